@@ -1,0 +1,64 @@
+"""The one place that picks a back end.
+
+`cpp` runs CPU tensors, `triton` CUDA tensors, and `reference` everything else.
+"""
+
+import functools
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+import torch
+
+from fastproto.backends import cpp, triton
+
+NAMES = ("cpp", "triton", "cuda", "reference")
+
+forced: ContextVar[str | None] = ContextVar("backend", default=os.environ.get("FASTPROTO_BACKEND") or None)
+
+
+class BackendError(RuntimeError):
+    """A forced back end cannot run."""
+
+
+@contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Forces this thread's ops onto one back end, and their backward passes too. An op that it cannot run raises."""
+    if name not in NAMES:
+        raise ValueError(f"name must be one of {', '.join(NAMES)}; got {name!r}")
+    token = forced.set(name)
+    try:
+        yield
+    finally:
+        forced.reset(token)
+
+
+def backend_for(device: torch.device | str = "cpu") -> str:
+    """The name of the back end that ops on this device run on now."""
+    return pick(torch.device(device).type, forced.get())
+
+
+def obstacle(name: str, device_type: str) -> str | None:
+    """Why a back end cannot run tensors of this kind of device, and how to mend it; None if it can."""
+    if name == "cpp":
+        return cpp.obstacle(device_type)
+    if name == "triton":
+        return triton.obstacle(device_type)
+    return "this version of fastproto has no CUDA extension; use triton" if name == "cuda" else None
+
+
+@functools.cache
+def pick(device_type: str, wanted: str | None) -> str:
+    """Being cached, it gives each warning once."""
+    if wanted is not None and wanted not in NAMES:
+        raise BackendError(f"FASTPROTO_BACKEND must be one of {', '.join(NAMES)}; got {wanted!r}")
+    name = wanted or {"cpu": "cpp", "cuda": "triton"}.get(device_type, "reference")
+    reason = obstacle(name, device_type)
+    if reason is None:
+        return name
+    if wanted:
+        raise BackendError(f"the {name} back end was forced but cannot run: {reason}")
+    warnings.warn(f"fastproto falls back from {name} to its slower reference back end: {reason}", stacklevel=2)
+    return "reference"

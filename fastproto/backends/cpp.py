@@ -1,0 +1,79 @@
+"""Loads the C++ kernels and hands them PyTorch's thread pool."""
+
+import ctypes
+import importlib
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+INSTRUCTION_SETS = ("portable", "avx2", "avx512")
+
+# In the order of DType in csrc/cpu/kernel.h.
+DTYPE_CODES = {
+    dtype: code
+    for code, dtypes in enumerate(
+        [
+            [torch.float32],
+            [torch.float64],
+            [torch.bfloat16],
+            [torch.float16],
+            [torch.bool, torch.int8, torch.uint8],
+            [torch.int16, torch.uint16],
+            [torch.int32, torch.uint32],
+            [torch.int64, torch.uint64],
+        ]
+    )
+    for dtype in dtypes
+}
+
+
+def _find_parallel_for() -> int:
+    """The address of torch_parallel_for, or 0. A second OpenMP of our own would ignore torch.set_num_threads."""
+    # A handle to torch._C finds the symbols of the libraries that it links, wherever a distribution put them.
+    for path in [torch._C.__file__, *Path(torch.__file__).with_name("lib").glob("*torch_cpu.*")]:
+        try:
+            return ctypes.cast(ctypes.CDLL(str(path)).torch_parallel_for, ctypes.c_void_p).value or 0
+        except (OSError, AttributeError):
+            continue
+    return 0
+
+
+def _capped(available: Sequence[str]) -> int:
+    cap = os.environ.get("FASTPROTO_ISA") or INSTRUCTION_SETS[-1]
+    if cap not in INSTRUCTION_SETS:
+        raise ValueError(f"FASTPROTO_ISA must be one of {', '.join(INSTRUCTION_SETS)}; got {cap!r}")
+    return min(INSTRUCTION_SETS.index(cap), len(available) - 1)
+
+
+native: Any = None
+available: list[str] = []  # the instruction sets that this CPU runs, slowest first
+level = 0  # the one in use
+threaded = False
+_kernels: dict[str, int] = {}
+_failure: str | None = None
+try:
+    native = importlib.import_module("fastproto._cpu")
+    _parallel_for = _find_parallel_for()
+    native.configure(_parallel_for, DTYPE_CODES)
+    available, threaded = native.instruction_sets(), _parallel_for != 0
+    _kernels = {name: index for index, name in enumerate(native.kernels())}
+    level = _capped(available)
+except ImportError as error:
+    _failure = (
+        f"the C++ extension is not built ({error}); install GCC or Clang, then reinstall fastproto with "
+        "FASTPROTO_REQUIRE_NATIVE=1 set to see any build error"
+    )
+except ValueError as error:
+    _failure = str(error)
+
+
+def obstacle(device_type: str) -> str | None:
+    return _failure or (None if device_type == "cpu" else f"it takes CPU tensors, and these are on {device_type}")
+
+
+def launch(kernel: str, operands: Sequence[Tensor | None], scalar: float) -> None:
+    native.run(level, _kernels[kernel], torch.get_num_threads(), scalar, *operands)

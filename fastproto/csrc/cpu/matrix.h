@@ -1,0 +1,87 @@
+// Dense working copies of a tile's operands.
+#pragma once
+
+#include "convert.h"
+
+namespace fastproto::ISA {
+
+template <class T>
+INLINE T* scratch_array(Index count) { return static_cast<T*>(scratch(count * sizeof(T))); }
+
+// A matrix in scratch memory. Its rows are aligned and padded to whole vectors, so kernels have no ragged tail
+// along them.
+template <class T>
+struct Matrix {
+  Index rows, columns;
+  Index stride;  // an odd number of cache lines, so that a column spreads over all cache sets
+  T* data;
+
+  Matrix(Index rows, Index columns)
+      : rows(rows),
+        columns(columns),
+        stride((ceil_div(columns * sizeof(T), CACHE_LINE) | 1) * (CACHE_LINE / sizeof(T))),
+        data(scratch_array<T>(rows * stride)) {}
+
+  // A copy of a two-dimensional view, padded with zeros. `repeat` says that the previous tile left it in place.
+  Matrix(const View& view, Index rows, Index columns, bool repeat = false) : Matrix(rows, columns) {
+    if (view && !repeat) read(view);
+  }
+
+  static Matrix zeros(Index rows, Index columns) {
+    const Matrix matrix(rows, columns);
+    matrix.clear();
+    return matrix;
+  }
+
+  INLINE T* operator[](Index row) const { return data + row * stride; }
+
+  // `count` rows of this matrix, not copied.
+  INLINE Matrix slice(Index first, Index count) const {
+    Matrix part = *this;
+    part.data += first * stride, part.rows = count;
+    return part;
+  }
+
+  void clear() const { __builtin_memset(data, 0, rows * stride * sizeof(T)); }
+
+  void read(const View& view) const {
+    for (Index i = 0; i < rows; ++i) load_row((*this)[i], view[i], columns);
+  }
+
+  void write(const View& view) const {
+    for (Index i = 0; view && i < rows; ++i) store_row(view[i], (*this)[i], columns);
+  }
+};
+
+template <class T>
+INLINE void fill(T* row, Index n, T value) {
+  for (Index i = 0; i < n; i += LANES<T>) store(row + i, splat(value));
+}
+
+// The positions that a mask keeps, in order.
+struct Kept {
+  Index* at;
+  Index count = 0;
+
+  explicit Kept(Index capacity) : at(scratch_array<Index>(capacity)) {}
+  Kept(const View& mask, Index n) : Kept(n) { read(mask, n); }
+
+  void read(const View& mask, Index n) {
+    Index found = 0;
+    for (Index i = 0; i < n; ++i) at[found] = i, found += is_kept(mask, i);
+    count = found;
+  }
+
+  INLINE Index operator[](Index i) const { return at[i]; }
+
+  // Writes the rows of a packed matrix to the kept rows of an n-row output, and `zeros` to the others.
+  template <class T>
+  void scatter(const View& output, Index n, const Matrix<T>& packed, const T* zeros) const {
+    for (Index i = 0, next = 0; output && i < n; ++i) {
+      if (next < count && at[next] == i) store_row(output[i], packed[next++], packed.columns);
+      else if (!output.add) store_row(output[i], zeros, packed.columns);
+    }
+  }
+};
+
+}  // namespace fastproto::ISA

@@ -1,0 +1,167 @@
+// fastproto._cpu: the Python face of the CPU kernels.
+//
+// It uses Python's limited API and no header or symbol of PyTorch, so one binary serves every version of both.
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include <cstring>
+#include <new>
+#include <stdexcept>
+
+#if defined(__linux__)
+#include <sys/mman.h>
+#endif
+
+#include "schedule.h"
+
+namespace fastproto {
+namespace {
+
+struct InstructionSet {
+  const char* name;
+  const Library* library;
+  bool (*supported)();
+};
+
+// Slowest first.
+const InstructionSet INSTRUCTION_SETS[] = {
+    {"portable", &portable::LIBRARY, [] { return true; }},
+#if defined(FASTPROTO_X86)
+    // Every CPU with AVX2 and FMA also has F16C.
+    {"avx2", &avx2::LIBRARY, [] { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }},
+    {"avx512", &avx512::LIBRARY,
+     [] {
+       return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
+              __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
+     }},
+#endif
+};
+
+ParallelFor parallel_for = nullptr;
+PyObject* dtype_codes = nullptr;
+PyObject *DATA_PTR, *DTYPE, *SHAPE, *STRIDE;
+
+struct PythonError {};
+
+// Owns a new reference.
+struct Object {
+  PyObject* object;
+  explicit Object(PyObject* object) : object(object) {
+    if (!object) throw PythonError();
+  }
+  Object(const Object&) = delete;
+  ~Object() { Py_DECREF(object); }
+  operator PyObject*() const { return object; }
+};
+
+struct WithoutGil {
+  PyThreadState* state = PyEval_SaveThread();
+  ~WithoutGil() { PyEval_RestoreThread(state); }
+};
+
+void describe(PyObject* object, Tensor& tensor) {
+  tensor.data = nullptr, tensor.dtype = DType::F32, tensor.dims = 0;
+  if (object == Py_None) return;
+  const Object shape(PyObject_GetAttr(object, SHAPE)), stride(PyObject_CallMethodObjArgs(object, STRIDE, nullptr));
+  tensor.data = static_cast<char*>(PyLong_AsVoidPtr(Object(PyObject_CallMethodObjArgs(object, DATA_PTR, nullptr))));
+  tensor.dtype = DType(PyLong_AsLong(Object(PyObject_GetItem(dtype_codes, Object(PyObject_GetAttr(object, DTYPE))))));
+  tensor.dims = int(PyTuple_Size(shape));
+  if (!tensor.data) throw std::invalid_argument("an operand has no memory");
+  if (tensor.dims > MAX_DIMS) throw std::invalid_argument("an operand has more than 64 dimensions");
+  for (int i = 0; i < tensor.dims; ++i) {
+    tensor.size[i] = PyLong_AsLongLong(PyTuple_GetItem(shape, i));
+    tensor.stride[i] = PyLong_AsLongLong(PyTuple_GetItem(stride, i));
+  }
+  if (PyErr_Occurred()) throw PythonError();
+}
+
+// Writing a fresh output is bound by page faults, and huge pages take 512 times fewer.
+void ask_for_huge_pages([[maybe_unused]] const Tensor& output) {
+#if defined(MADV_HUGEPAGE)
+  constexpr Index PAGE = 2 << 20;
+  Index span = 0;
+  for (int i = 0; i < output.dims; ++i) span += (output.size[i] - 1) * output.stride[i] * size_of(output.dtype);
+  const Index address = reinterpret_cast<intptr_t>(output.data), first = round_up(address, PAGE);
+  if (span >= 2 * PAGE) madvise(reinterpret_cast<void*>(first), (address + span - first) / PAGE * PAGE, MADV_HUGEPAGE);
+#endif
+}
+
+PyObject* run(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  try {
+    if (count < 4 || count > 4 + MAX_OPERANDS || !dtype_codes) throw std::invalid_argument("wrong call of run()");
+    const size_t set = PyLong_AsSize_t(args[0]), index = PyLong_AsSize_t(args[1]);
+    const int threads = int(PyLong_AsLong(args[2]));
+    const double scalar = PyFloat_AsDouble(args[3]);
+    if (PyErr_Occurred()) return nullptr;
+    if (set >= sizeof INSTRUCTION_SETS / sizeof *INSTRUCTION_SETS || !INSTRUCTION_SETS[set].supported())
+      throw std::invalid_argument("this CPU lacks that instruction set");
+    const Library& library = *INSTRUCTION_SETS[set].library;
+    if (index >= size_t(library.count)) throw std::invalid_argument("no such kernel");
+
+    Tensor tensors[MAX_OPERANDS];
+    for (int i = 4; i < count; ++i) describe(args[i], tensors[i - 4]);
+    const Problem problem(library, library.kernels[index], tensors, int(count - 4), scalar);
+    const WithoutGil released;
+    for (int i = problem.first_output; i < problem.operand_count; ++i) ask_for_huge_pages(tensors[i]);
+    solve(problem, {parallel_for, parallel_for ? threads : 1});
+  } catch (const PythonError&) {
+    return nullptr;
+  } catch (const std::bad_alloc&) {
+    return PyErr_NoMemory();
+  } catch (const std::exception& error) {
+    return PyErr_Format(PyExc_ValueError, "%s", error.what());
+  }
+  Py_RETURN_NONE;
+}
+
+PyObject* configure(PyObject*, PyObject* args) {
+  unsigned long long address;
+  PyObject* codes;
+  if (!PyArg_ParseTuple(args, "KO!", &address, &PyDict_Type, &codes)) return nullptr;
+  parallel_for = reinterpret_cast<ParallelFor>(address);
+  Py_INCREF(codes);
+  Py_XDECREF(dtype_codes);
+  dtype_codes = codes;
+  Py_RETURN_NONE;
+}
+
+template <class Item, class Filter>
+PyObject* names(const Item* items, size_t count, Filter wanted) {
+  PyObject* list = PyList_New(0);
+  for (size_t i = 0; list && i < count && wanted(items[i]); ++i) {
+    PyObject* name = PyUnicode_FromString(items[i].name);
+    if (!name || PyList_Append(list, name) != 0) Py_CLEAR(list);
+    Py_XDECREF(name);
+  }
+  return list;
+}
+
+PyObject* instruction_sets(PyObject*, PyObject*) {
+  const size_t count = sizeof INSTRUCTION_SETS / sizeof *INSTRUCTION_SETS;
+  return names(INSTRUCTION_SETS, count, [](const InstructionSet& set) { return set.supported(); });
+}
+
+PyObject* kernels(PyObject*, PyObject*) {
+  return names(portable::LIBRARY.kernels, portable::LIBRARY.count, [](const Kernel&) { return true; });
+}
+
+PyMethodDef METHODS[] = {
+    {"run", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(run)), METH_FASTCALL,
+     "run(instruction_set, kernel, threads, scalar, *tensors): the first two are positions in their lists."},
+    {"configure", configure, METH_VARARGS, "configure(address of torch_parallel_for or 0, {dtype: code})"},
+    {"instruction_sets", instruction_sets, METH_NOARGS, "The instruction sets that this CPU can run, slowest first."},
+    {"kernels", kernels, METH_NOARGS, "The names of the kernels."},
+    {nullptr, nullptr, 0, nullptr},
+};
+
+PyModuleDef MODULE = {PyModuleDef_HEAD_INIT, "fastproto._cpu", nullptr, -1, METHODS, nullptr, nullptr, nullptr, nullptr};
+
+}  // namespace
+}  // namespace fastproto
+
+PyMODINIT_FUNC PyInit__cpu() {
+  using namespace fastproto;
+  DATA_PTR = PyUnicode_InternFromString("data_ptr"), DTYPE = PyUnicode_InternFromString("dtype");
+  SHAPE = PyUnicode_InternFromString("shape"), STRIDE = PyUnicode_InternFromString("stride");
+  return DATA_PTR && DTYPE && SHAPE && STRIDE ? PyModule_Create(&MODULE) : nullptr;
+}

@@ -1,0 +1,31 @@
+"""tanh and its derivative, in plain Triton: the same code runs on NVIDIA, on AMD and in the interpreter."""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def tanh(x: Any) -> Any:
+    if x.dtype == tl.float64:
+        # (e − 1) y / log e is exp(y) − 1 without its cancellation near 0 (Kahan).
+        y = tl.where(tl.abs(x) > 20, -40, -2 * tl.abs(x))
+        e = tl.exp(y)
+        expm1 = tl.where(e == 1, y, (e - 1) * y / tl.log(tl.where(e == 1, 2, e)))
+        result = tl.where(x < 0, expm1, -expm1) / (expm1 + 2)
+    else:
+        # The rational function of csrc/cpu/vec_math.h.
+        x = tl.clamp(x, -8.7, 8.7, propagate_nan=tl.PropagateNan.ALL)
+        u = x * x
+        p = (((u + 1510.60193) * u + 253189.359) * u + 9642230.0) * u + 71954424.0
+        q = (((u + 415.635742) * u + 32470.1309) * u + 584424.375) * u + 1250539.25
+        result = 0.0173796024 * x * (p / q)
+    return result
+
+
+@triton.jit
+def tanh_slope(x: Any) -> Any:
+    """Exactly 0 where tanh rounds to 1."""
+    e = tl.exp(-2 * tl.abs(x))
+    return tl.where(tl.abs(x) > (19 if x.dtype == tl.float64 else 10), 0, 4 * e / ((1 + e) * (1 + e)))

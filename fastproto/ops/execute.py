@@ -1,0 +1,105 @@
+"""Runs an op's forward or backward on real tensors: allocates the results and launches the back end's kernel."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastproto.backends import cpp, forced, pick, triton
+from fastproto.ops.signature import Plan, Signature
+
+PLANS_KEPT = 1024
+
+
+def as_tuple(result: Any) -> tuple[Tensor, ...]:
+    return tuple(result) if isinstance(result, tuple | list) else (result,)
+
+
+def restricted(function: Callable[..., Any], args: Sequence[Any], chosen: Sequence[bool]) -> Callable[..., Any]:
+    """`function` of the chosen arguments alone, with the others fixed."""
+
+    def call(*values: Tensor) -> Any:
+        new = iter(values)
+        return function(*(next(new) if take else arg for arg, take in zip(args, chosen, strict=True)))
+
+    return call
+
+
+class Executor:
+    """A kernel takes the op's inputs and then its outputs. A backward kernel takes the inputs, the outputs'
+    gradients, and a gradient to fill (or None) for each input that is not a mask.
+
+    `split` maps the outputs, or their gradients, to the kernel's operands where the two differ.
+    """
+
+    def __init__(
+        self,
+        signature: Signature,
+        formula: Callable[..., Any],
+        kernel: str,
+        split: Callable[..., Sequence[Tensor | None]] | None,
+    ) -> None:
+        self.signature, self.formula, self.split = signature, formula, split
+        self.forward_kernel, self.backward_kernel = f"{kernel}.forward", f"{kernel}.backward"
+        self.count = len(signature.inputs)
+        self.plans: dict[tuple[Any, ...], Plan] = {}
+
+    def plan(self, args: Sequence[Any]) -> Plan:
+        """Checks a call. Checking costs more than a 5-way episode's arithmetic, so the verdicts are kept."""
+        key = tuple([None if x is None else (x.shape, x.dtype, x.device) for x in args[: self.count]])
+        plan = self.plans.get(key)
+        if plan is None:
+            if len(self.plans) >= PLANS_KEPT:
+                self.plans.clear()
+            plan = self.plans[key] = self.signature.check(args)
+        return plan
+
+    def forward(self, args: Sequence[Any]) -> Any:
+        shapes, dtype, device_type, empty = self.plan(args)
+        backend = pick(device_type, forced.get())
+        if empty or backend == "reference":
+            outputs = self._formula_forward(args, dtype)
+        else:
+            outputs = [args[0].new_empty(*shape, dtype=dtype) for shape in shapes]
+            self._launch(backend, self.forward_kernel, args, self.split(*outputs) if self.split else outputs)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def backward(self, args: Sequence[Any], grads: Sequence[Tensor], needs: Sequence[bool]) -> list[Tensor]:
+        """The gradients of the arguments marked in `needs`."""
+        _, _, device_type, empty = self.plan(args)
+        backend = pick(device_type, forced.get())
+        if empty or backend == "reference":
+            return self._formula_backward(args, grads, needs)
+        results = [x.new_empty(x.shape) if need else None for x, need in zip(args, needs, strict=True)]
+        slots = [x for x, arg in zip(results, self.signature.inputs, strict=False) if not arg.is_mask]
+        self._launch(backend, self.backward_kernel, args, [*(self.split(*grads) if self.split else grads), *slots])
+        return [x for x in results if x is not None]
+
+    def _launch(self, backend: str, kernel: str, args: Sequence[Any], more: Sequence[Tensor | None]) -> None:
+        count = self.count
+        if backend == "cpp":
+            cpp.launch(kernel, (*args[:count], *more), args[count] if len(args) > count else 0.0)
+        else:
+            triton.launch(kernel, (*args[:count], *more), args[count:])
+
+    def _formula(self, *args: Any) -> tuple[Tensor, ...]:
+        if torch._C._is_any_autocast_enabled():
+            with torch.autocast(args[0].device.type, enabled=False):
+                return as_tuple(self.formula(*args))
+        return as_tuple(self.formula(*args))
+
+    def _formula_forward(self, args: Sequence[Any], dtype: torch.dtype) -> list[Tensor]:
+        return [x.to(dtype, memory_format=torch.contiguous_format, copy=True) for x in self._formula(*args)]
+
+    def _formula_backward(self, args: Sequence[Any], grads: Sequence[Tensor], needs: Sequence[bool]) -> list[Tensor]:
+        # The dispatcher switches autograd off before it calls an op's implementation.
+        with torch._C._SetExcludeDispatchKeyGuard(torch.DispatchKey.AutogradFunctionality, False), torch.enable_grad():
+            leaves = [x.detach().requires_grad_() for x, need in zip(args, needs, strict=True) if need]
+            results = torch.autograd.grad(restricted(self._formula, args, needs)(*leaves), leaves, grads)
+        return [x.clone(memory_format=torch.contiguous_format) for x in results]
+
+    def formula_gradients(self, args: Sequence[Any], grads: Sequence[Tensor], needs: Sequence[bool]) -> Any:
+        """What `backward` gives, as a formula that can be differentiated again."""
+        leaves = [x for x, need in zip(args, needs, strict=True) if need]
+        return torch.func.vjp(restricted(self._formula, args, needs), *leaves)[1](tuple(grads))

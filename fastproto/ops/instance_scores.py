@@ -1,0 +1,21 @@
+from torch import Tensor
+
+from fastproto import reference
+from fastproto.ops.op import Op
+from fastproto.ops.signature import Input, Signature
+
+_INPUTS = (Input("query", "Q D"), Input("support", "N K D"))
+_OP = Op(Signature("instance_scores", _INPUTS, ("Q N K",), widens=True), reference.instance_scores)
+
+
+def instance_scores(query: Tensor, support: Tensor) -> Tensor:
+    """Σ_d tanh(q_d s_nkd) for every query q and shot s: the logits of Proto-HATT's instance attention.
+
+    Args:
+        query: (..., Q, D).
+        support: (..., N, K, D).
+
+    Returns:
+        (..., Q, N, K); float32 for half-precision inputs.
+    """
+    return _OP(query, support)

@@ -1,0 +1,137 @@
+"""An op's arguments and results, declared once: checks, shapes, dtypes and schema all follow from it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+MASKS = (torch.bool, *(getattr(torch, f"{kind}{bits}") for kind in ("int", "uint") for bits in (8, 16, 32, 64)))
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    dims: str  # the trailing dimensions, as in "N K D"
+    optional: bool = False
+    is_mask: bool = False
+
+    @property
+    def rank(self) -> int:
+        return self.dims.count(" ") + 1
+
+    @property
+    def shape(self) -> str:
+        return f"(..., {self.dims.replace(' ', ', ')})"
+
+
+def mask(name: str, dims: str) -> Input:
+    return Input(name, dims, optional=True, is_mask=True)
+
+
+class Plan(NamedTuple):
+    """What a checked call returns."""
+
+    shapes: tuple[tuple[int, ...], ...]
+    dtype: torch.dtype
+    device_type: str
+    empty: bool  # some input has no elements
+
+
+@dataclass(frozen=True)
+class Signature:
+    name: str
+    inputs: tuple[Input, ...]
+    outputs: tuple[str, ...]  # the trailing dimensions of each; "2D" is twice D
+    widens: bool = False  # half-precision inputs give a float32 result
+    scalar: str | None = None  # the name of a plain number that follows the tensors
+
+    def parameters(self, defaults: bool) -> str:
+        """The parameter list of a torch.library schema."""
+        none = "=None" if defaults else ""
+        parts = [f"Tensor? {arg.name}{none}" if arg.optional else f"Tensor {arg.name}" for arg in self.inputs]
+        if self.scalar:
+            parts.append(f"float {self.scalar}{'=1.0' if defaults else ''}")
+        return ", ".join(parts)
+
+    def completed(self, args: Sequence[Any]) -> tuple[Any, ...]:
+        """Puts back the trailing defaults that PyTorch's dispatcher leaves out."""
+        defaults = [None] * len(self.inputs) + [1.0] * bool(self.scalar)
+        return (*args, *defaults[len(args) :])
+
+    def check_types(self, args: Sequence[Any]) -> None:
+        for arg, value in zip(self.inputs, args, strict=False):
+            if value is None and arg.optional:
+                continue
+            if not isinstance(value, Tensor):
+                raise TypeError(f"{self.name}: {arg.name} must be a tensor {arg.shape}, got {type(value).__name__}")
+            if value.layout != torch.strided or value.is_nested:
+                raise TypeError(f"{self.name}: {arg.name} must be a dense tensor, not a sparse or nested one")
+
+    def check(self, args: Sequence[Any]) -> Plan:
+        """Raises TypeError or ValueError, naming the argument, unless the call is valid. Sizes may be symbolic."""
+        self.check_types(args)
+        given = [(arg, value) for arg, value in zip(self.inputs, args, strict=False) if value is not None]
+        first_arg, first = given[0]
+        dtype = first.dtype
+        sizes: dict[str, tuple[int, str]] = {}
+        batch: list[int] = []
+        for arg, value in given:
+            problem = f"{self.name}: {arg.name} must"
+            self._check_dtype(arg, value.dtype, first.dtype)
+            if not arg.is_mask:
+                dtype = torch.promote_types(dtype, value.dtype)
+            if value.device != first.device:
+                raise ValueError(f"{problem} be on {first.device} like {first_arg.name}, got {value.device}")
+            if value.dim() < arg.rank:
+                raise ValueError(f"{problem} have shape {arg.shape}, got {tuple(value.shape)}")
+            for dim, size in zip(arg.dims.split(), value.shape[-arg.rank :], strict=True):
+                known, source = sizes.setdefault(dim, (size, arg.name))
+                if size != known:
+                    raise ValueError(
+                        f"{problem} have shape {arg.shape} with {dim} = {known} as in {source}, "
+                        f"got {tuple(value.shape)}"
+                    )
+            leading = value.shape[: -arg.rank]
+            merged = _broadcast(batch, leading)
+            if merged is None:
+                raise ValueError(
+                    f"{problem} have shape {arg.shape} with leading dimensions that broadcast with {tuple(batch)}, "
+                    f"got {tuple(value.shape)}"
+                )
+            batch = merged
+
+        def size_of(dim: str) -> int:
+            return 2 * sizes[dim[1:]][0] if dim[0] == "2" else sizes[dim][0]
+
+        return Plan(
+            tuple((*batch, *map(size_of, dims.split())) for dims in self.outputs),
+            torch.promote_types(dtype, torch.float32) if self.widens else dtype,
+            first.device.type,
+            any(size == 0 for _, value in given for size in value.shape),
+        )
+
+    def _check_dtype(self, arg: Input, dtype: torch.dtype, first: torch.dtype) -> None:
+        problem = f"{self.name}: {arg.name} must be"
+        if arg.is_mask:
+            if dtype not in MASKS:
+                raise TypeError(
+                    f"{problem} bool or integer, got {dtype}; pass `{arg.name} != 0` for a 1/0 mask, "
+                    f"or `{arg.name} == 0` for an additive 0/-inf mask"
+                )
+        elif dtype not in FLOATS:
+            raise TypeError(f"{problem} float32, float64, bfloat16 or float16, got {dtype}")
+        elif (dtype == torch.float64) != (first == torch.float64):
+            raise TypeError(
+                f"{problem} {first} like {self.inputs[0].name}, got {dtype}; float64 mixes with no other dtype"
+            )
+
+
+def _broadcast(a: Sequence[int], b: Sequence[int]) -> list[int] | None:
+    rank = max(len(a), len(b))
+    pairs = list(zip([1] * (rank - len(a)) + list(a), [1] * (rank - len(b)) + list(b), strict=True))
+    if any(x != 1 and y != 1 and x != y for x, y in pairs):
+        return None
+    return [y if x == 1 else x for x, y in pairs]

@@ -1,0 +1,22 @@
+from torch import Tensor
+
+from fastproto import reference
+from fastproto.ops.op import Op
+from fastproto.ops.signature import Input, Signature
+
+_INPUTS = (Input("query", "Q D"), Input("prototypes", "N D"), Input("feature_scores", "N D", optional=True))
+_OP = Op(Signature("weighted_sqdist", _INPUTS, ("Q N",), widens=True), reference.weighted_sqdist)
+
+
+def weighted_sqdist(query: Tensor, prototypes: Tensor, feature_scores: Tensor | None = None) -> Tensor:
+    """Σ_d z_nd (q_d − c_nd)² for every query q and prototype c. Equal vectors are at distance exactly 0.
+
+    Args:
+        query: (..., Q, D).
+        prototypes: (..., N, D).
+        feature_scores: z, (..., N, D), of any sign; ones by default.
+
+    Returns:
+        (..., Q, N); float32 for half-precision inputs.
+    """
+    return _OP(query, prototypes, feature_scores)

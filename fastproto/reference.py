@@ -1,0 +1,84 @@
+"""Every op as its formula in plain PyTorch: the truth that the kernels are tested against.
+
+Half precision is computed in float32. Masked values are replaced before any arithmetic, so that a NaN under a
+mask reaches neither a result nor a gradient.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+
+def _wide(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def _kept(mask: Tensor | None, rows: Tensor) -> Tensor:
+    """The mask of `rows` (..., T, D) as bool (..., T)."""
+    if mask is None:
+        return rows.new_ones(rows.shape[-2], dtype=torch.bool)
+    if mask.is_floating_point():
+        raise TypeError("a mask must be bool or integer; pass `mask != 0`, or `mask == 0` for an additive mask")
+    return mask.bool()
+
+
+def masked_softmax(logits: Tensor, keep: Tensor) -> Tensor:
+    """Softmax over the last dimension's kept entries. The others are 0, as is a row with none kept."""
+    logits = torch.where(keep, logits, -math.inf)
+    return torch.where(keep, torch.where(keep.any(-1, keepdim=True), logits, 0).softmax(-1), 0)
+
+
+def masked_max_pool(x: Tensor, mask: Tensor | None = None) -> Tensor:
+    """(..., T, D), (..., T) → (..., D). The first of equal maxima gets the gradient."""
+    keep = _kept(mask, x).unsqueeze(-1)
+    kept = torch.where(keep, x, -math.inf)
+    if x.shape[-2] == 0:
+        return kept.sum(-2).to(x.dtype)
+    wins = keep & ((kept == kept.amax(-2, keepdim=True)) | kept.isnan())
+    first = wins.to(torch.uint8).argmax(-2, keepdim=True)
+    return torch.where(keep.any(-2), kept.gather(-2, first).squeeze(-2), 0)
+
+
+def masked_avg_pool(x: Tensor, mask: Tensor | None = None) -> Tensor:
+    """(..., T, D), (..., T) → (..., D)."""
+    keep = _kept(mask, x).unsqueeze(-1)
+    return (torch.where(keep, _wide(x), 0).sum(-2) / keep.sum(-2).clamp(min=1)).to(x.dtype)
+
+
+def masked_max_avg_pool(x: Tensor, mask: Tensor | None = None) -> Tensor:
+    """(..., T, D), (..., T) → (..., 2D)."""
+    return torch.cat([masked_max_pool(x, mask), masked_avg_pool(x, mask)], -1)
+
+
+def weighted_sqdist(query: Tensor, prototypes: Tensor, feature_scores: Tensor | None = None) -> Tensor:
+    """(..., Q, D), (..., N, D), (..., N, D) → (..., Q, N)."""
+    squares = (_wide(query).unsqueeze(-2) - _wide(prototypes).unsqueeze(-3)).square()
+    if feature_scores is not None:
+        squares = squares * _wide(feature_scores).unsqueeze(-3)
+    return squares.sum(-1)
+
+
+def instance_scores(query: Tensor, support: Tensor) -> Tensor:
+    """(..., Q, D), (..., N, K, D) → (..., Q, N, K)."""
+    return (_wide(query)[..., None, None, :] * _wide(support).unsqueeze(-4)).tanh().sum(-1)
+
+
+def attended_sqdist(
+    query: Tensor,
+    support: Tensor,
+    logits: Tensor,
+    feature_scores: Tensor | None = None,
+    support_mask: Tensor | None = None,
+) -> Tensor:
+    """(..., Q, D), (..., N, K, D), (..., Q, N, K), (..., N, D), (..., N, K) → (..., Q, N)."""
+    keep = _kept(support_mask, support)
+    keep = keep.expand(*keep.shape[:-2], *support.shape[-3:-1]).unsqueeze(-3)
+    present = keep.any(-1)
+    weights = masked_softmax(_wide(logits), keep)
+    # The weights sum to 1, so q − Σ a s = Σ a (q − s), which keeps its digits far from the origin.
+    to_shots = torch.where(keep.unsqueeze(-1), _wide(query)[..., None, None, :] - _wide(support).unsqueeze(-4), 0)
+    squares = (weights.unsqueeze(-1) * to_shots).sum(-2).square()
+    if feature_scores is not None:
+        squares = squares * torch.where(present.unsqueeze(-1), _wide(feature_scores).unsqueeze(-3), 0)
+    return torch.where(present, squares.sum(-1), math.inf)

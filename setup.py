@@ -1,0 +1,68 @@
+"""Builds fastproto._cpu, the C++ kernels. The build does not need PyTorch.
+
+A failed build leaves a working package that runs on the reference back end.
+FASTPROTO_REQUIRE_NATIVE=1 makes the failure fatal instead.
+"""
+
+import os
+import platform
+import sys
+import sysconfig
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+SOURCE = Path("fastproto/csrc/cpu")
+LIBRARY = SOURCE / "library.cpp"
+# Contraction is off so that only the FMAs written in the source are fused, whatever the compiler.
+FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fvisibility=hidden", "-Wno-psabi"]
+# Python's own flags make signed overflow wrap, which costs the inner loops registers.
+FLAGS += ["-fno-wrapv", "-fstrict-overflow"]
+AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+INSTRUCTION_SETS = {"portable": ["-DVECTOR_BYTES=16"]}
+MACROS: list[tuple[str, str | None]] = [("Py_LIMITED_API", "0x030A0000")]
+
+# A universal macOS build compiles each file for Arm too, where the x86 flags are errors.
+if platform.machine().lower() in ("x86_64", "amd64") and "universal" not in sysconfig.get_platform():
+    INSTRUCTION_SETS["avx2"] = ["-DVECTOR_BYTES=32", *AVX2]
+    INSTRUCTION_SETS["avx512"] = ["-DVECTOR_BYTES=64", *AVX2, "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl"]
+    MACROS.append(("FASTPROTO_X86", None))
+
+
+class BuildKernels(build_ext):
+    """Compiles the kernels once for each instruction set, and links them all into one module."""
+
+    def build_extension(self, ext: Extension) -> None:
+        def compile_for(name: str) -> list[str]:
+            return self.compiler.compile(
+                [str(LIBRARY)],
+                output_dir=os.path.join(self.build_temp, name),
+                extra_postargs=[*FLAGS, f"-DISA={name}", *INSTRUCTION_SETS[name]],
+            )
+
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            ext.extra_objects = [path for paths in pool.map(compile_for, INSTRUCTION_SETS) for path in paths]
+        super().build_extension(ext)
+
+
+setup(
+    ext_modules=[
+        Extension(
+            "fastproto._cpu",
+            sources=sorted(str(path) for path in SOURCE.glob("*.cpp") if path != LIBRARY),
+            depends=sorted(map(str, [LIBRARY, *SOURCE.glob("*.h")])),
+            define_macros=MACROS,
+            extra_compile_args=FLAGS,
+            language="c++",
+            py_limited_api=True,
+            optional=os.environ.get("FASTPROTO_REQUIRE_NATIVE") != "1",
+        )
+    ]
+    # The kernels use the vector types of GCC and Clang, which MSVC lacks.
+    if sys.platform != "win32"
+    else [],
+    cmdclass={"build_ext": BuildKernels},
+    options={"bdist_wheel": {"py_limited_api": "cp310"}},
+)

@@ -1,0 +1,76 @@
+"""Forces a back end for a test, and fails the test if any other ran."""
+
+import importlib.util
+import os
+import subprocess
+import sys
+import warnings
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+import torch
+
+import fastproto
+from fastproto.backends import cpp, triton
+from fastproto.ops.execute import Executor
+
+CPP = [f"cpp-{name}" for name in cpp.INSTRUCTION_SETS]
+FAST = [*CPP, "triton-cuda"]
+ALL = [*FAST, "triton-interpreter", "reference"]
+
+
+def skip_unless_available(target):
+    name, _, variant = target.partition("-")
+    if name == "cpp":
+        assert cpp.native is not None, cpp.obstacle("cpu")
+        if variant not in cpp.available:
+            pytest.skip(f"this CPU has no {variant}")
+    if name == "triton" and importlib.util.find_spec("triton") is None:
+        pytest.skip("Triton is not installed")
+    if variant == "cuda" and not torch.cuda.is_available():
+        pytest.skip("there is no GPU")
+    if variant == "interpreter" and os.environ.get("TRITON_INTERPRET") != "1":
+        pytest.skip("Triton runs on the GPU here")
+
+
+@contextmanager
+def running_on(target):
+    skip_unless_available(target)
+    name, _, variant = target.partition("-")
+    ran = set()
+
+    def spy(patch, owner, attribute, label):
+        original = getattr(owner, attribute)
+        patch.setattr(owner, attribute, lambda *args: (ran.add(label(*args)), original(*args))[1])
+
+    def by_formula(executor, args, *_):
+        # Every back end leaves tensors without elements to the formula.
+        return name if executor.plan(args).empty else "reference"
+
+    with pytest.MonkeyPatch.context() as patch, fastproto.use_backend(name), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", category=RuntimeWarning, module="triton")  # numpy, on lanes that are masked
+        if name == "cpp":
+            patch.setattr(cpp, "level", cpp.INSTRUCTION_SETS.index(variant))
+        spy(patch, cpp, "launch", lambda *_: "cpp")
+        spy(patch, triton, "launch", lambda *_: "triton")
+        spy(patch, Executor, "_formula_forward", by_formula)
+        spy(patch, Executor, "_formula_backward", by_formula)
+        # Fresh tensors start as NaN, so an element that no kernel wrote is seen.
+        empty = torch.Tensor.new_empty
+        patch.setattr(torch.Tensor, "new_empty", lambda *args, **kwargs: _poisoned(empty(*args, **kwargs)))
+        yield "cuda" if variant == "cuda" else "cpu"
+    assert ran == {name}
+
+
+def _poisoned(x):
+    return x.fill_(torch.nan) if type(x) is torch.Tensor and x.is_floating_point() else x
+
+
+def python(*args, check=True, **env):
+    """Runs a fresh interpreter in the checkout. A variable set to None is removed from its environment."""
+    env = {key: value for key, value in {**os.environ, **env}.items() if value is not None}
+    root = Path(__file__).parents[1]
+    done = subprocess.run([sys.executable, *map(str, args)], env=env, cwd=root, capture_output=True, text=True)
+    assert not check or done.returncode == 0, done.stderr
+    return done

@@ -1,0 +1,88 @@
+"""The table of cases that drives every op on every back end."""
+
+from dataclasses import dataclass
+
+import torch
+
+import fastproto
+
+
+@dataclass(frozen=True)
+class Spec:
+    """`args` gives each argument's trailing dimensions. A leading ? marks an optional one, and ! a mask."""
+
+    name: str
+    args: dict[str, str]
+    sizes: list[dict[str, int]]  # small enough for the interpreter; the first is the usual case
+    large: list[dict[str, int]]  # several tiles along every axis
+
+    @property
+    def op(self):
+        return getattr(fastproto, self.name)
+
+    @property
+    def formula(self):
+        return getattr(fastproto.reference, self.name)
+
+    @property
+    def axes(self):
+        return list(self.sizes[0])
+
+    def make(self, sizes=None, batch=(), dtype=torch.float32, device="cpu", optional=True, mean=0.0):
+        """Random arguments. `batch` is the leading shape of all of them, or a list with one for each."""
+        sizes = sizes or self.sizes[0]
+        batches = batch if isinstance(batch, list) else [batch] * len(self.args)
+        values = []
+        for dims, leading in zip(self.args.values(), batches, strict=True):
+            shape = (*leading, *(sizes[dim] for dim in dims.lstrip("?!")))
+            if dims[0] in "?!" and not optional:
+                values.append(None)
+            elif dims[0] == "!":
+                values.append((torch.rand(shape) < 0.7).to(device))
+            else:
+                values.append((torch.randn(shape, dtype=torch.float64) + mean).to(device, dtype))
+        return values
+
+    def tiny(self):
+        """Sizes for finite differences."""
+        return {axis: 2 + i % 2 for i, axis in enumerate(self.axes)}
+
+
+def grid(axes, *rows):
+    return [dict(zip(axes, row, strict=True)) for row in rows]
+
+
+def pool(name):
+    sizes = grid("TD", (7, 19), (1, 1), (40, 230), (3, 768), (2, 1024), (150, 5))
+    return Spec(name, {"x": "TD", "mask": "!T"}, sizes, grid("TD", (300, 2100), (70_000, 9)))
+
+
+SPECS = [
+    pool("masked_max_pool"),
+    pool("masked_avg_pool"),
+    pool("masked_max_avg_pool"),
+    Spec(
+        "weighted_sqdist",
+        {"query": "QD", "prototypes": "ND", "feature_scores": "?ND"},
+        grid("QND", (7, 5, 19), (1, 1, 1), (19, 11, 40), (5, 5, 230), (2, 1, 768), (1, 2, 1024), (140, 1, 3)),
+        grid("QND", (270, 263, 70), (21, 35, 2100), (1, 40_000, 17), (40_000, 2, 17)),
+    ),
+    Spec(
+        "instance_scores",
+        {"query": "QD", "support": "NKD"},
+        grid("QNKD", (5, 3, 2, 19), (1, 1, 1, 1), (11, 3, 5, 40), (3, 2, 2, 230), (1, 1, 2, 768), (2, 1, 1, 1024)),
+        grid("QNKD", (135, 29, 5, 70), (9, 3, 70, 600), (1, 20_000, 2, 9), (20_000, 1, 2, 9)),
+    ),
+    Spec(
+        "attended_sqdist",
+        {"query": "QD", "support": "NKD", "logits": "QNK", "feature_scores": "?ND", "support_mask": "!NK"},
+        grid("QNKD", (5, 3, 4, 19), (1, 1, 1, 1), (11, 2, 10, 9), (3, 2, 5, 230), (1, 1, 2, 768), (2, 1, 3, 1024)),
+        grid("QNKD", (71, 135, 5, 30), (9, 3, 70, 1100), (1, 20_000, 2, 9), (20_000, 1, 2, 9), (37, 1, 600, 150)),
+    ),
+]
+
+
+def label(value):
+    if isinstance(value, Spec):
+        return value.name
+    return "-".join(f"{axis}{size}" for axis, size in value.items()) if isinstance(value, dict) else None

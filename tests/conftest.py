@@ -1,0 +1,54 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+# Triton reads this when it is imported.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+pytest.register_assert_rewrite("tests.accuracy", "tests.backends")
+
+from tests.backends import ALL, FAST, running_on  # noqa: E402
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=25, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=ALL)
+def device(request):
+    """Runs the test once on every back end and instruction set, and gives the device for its tensors."""
+    with running_on(request.param) as device:
+        yield device
+
+
+@pytest.fixture(params=FAST)
+def fast_device(request):
+    """As `device`, without the Triton interpreter, for tests that are too large for it."""
+    with running_on(request.param) as device:
+        yield device
+
+
+@pytest.fixture
+def threads():
+    """Gives torch.set_num_threads, and undoes it."""
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+@pytest.fixture(scope="session")
+def shared():
+    path = Path(__file__).parents[2] / "shared"
+    if not path.is_dir():
+        pytest.skip("the real data sets and the published models' outputs are not beside this checkout")
+    return path
