@@ -52,6 +52,8 @@ def running_on(target):
         warnings.filterwarnings("ignore", category=RuntimeWarning, module="triton")  # numpy, on lanes that are masked
         if name == "cpp":
             patch.setattr(cpp, "level", cpp.INSTRUCTION_SETS.index(variant))
+        if variant == "interpreter":
+            _speed_up_interpreter(patch)
         spy(patch, cpp, "launch", lambda *_: "cpp")
         spy(patch, triton, "launch", lambda *_: "triton")
         spy(patch, Executor, "_formula_forward", by_formula)
@@ -61,6 +63,21 @@ def running_on(target):
         patch.setattr(torch.Tensor, "new_empty", lambda *args, **kwargs: _poisoned(empty(*args, **kwargs)))
         yield "cuda" if variant == "cuda" else "cpu"
     assert ran == {name}
+
+
+def _speed_up_interpreter(patch):
+    """Triton's interpreter patches its whole language again at each call of a helper. Once a module is enough."""
+    from triton.runtime.interpreter import InterpretedFunction
+
+    original, patched = InterpretedFunction.__call__, set()
+
+    def call(self, *args, **kwargs):
+        if self.fn.__module__ in patched:
+            return self.rewrite()(*args, **kwargs)
+        patched.add(self.fn.__module__)
+        return original(self, *args, **kwargs)
+
+    patch.setattr(InterpretedFunction, "__call__", call)
 
 
 def _poisoned(x):

@@ -44,13 +44,11 @@ def assert_same_with_gradients(function, spec, args):
 def test_opcheck(spec, target):
     with running_on(target) as device:
         args = [x.requires_grad_() if is_float(x) else x for x in spec.make(spec.tiny(), (2,), device=device)]
-        if op := getattr(torch.ops.fastproto, spec.name, None):
-            assert set(torch.library.opcheck(op.default, args).values()) == {"SUCCESS"}
-            grads = [torch.randn_like(y) for y in as_tuple(op(*args))]
-            scalars = [1.0] * (len(op.default._schema.arguments) - len(args))
-            rest = [*grads, *(x.detach() for x in args), *scalars]
-            backward = getattr(torch.ops.fastproto, f"{spec.name}_backward").default
-            assert set(torch.library.opcheck(backward, ([is_float(x) for x in rest[len(grads) :]], *rest)).values()) == {"SUCCESS"}
+        forward, backward = (getattr(torch.ops.fastproto, spec.name + end).default for end in ("", "_backward"))
+        grads = [torch.randn_like(y) for y in as_tuple(forward(*args))]
+        plain = [x.detach() for x in args] + [1.0] * (len(forward._schema.arguments) - len(args))
+        for op, values in [(forward, args), (backward, [[is_float(x) for x in plain], *grads, *plain])]:
+            assert set(torch.library.opcheck(op, values).values()) == {"SUCCESS"}
 
 
 def test_compile_once_for_all_sizes(spec, where):

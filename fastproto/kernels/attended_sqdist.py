@@ -3,8 +3,6 @@
 As in the C++ kernel, query minus prototype is summed as Σ_k a_k (q − s_k).
 """
 
-from typing import Any
-
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -17,7 +15,7 @@ TILE = {"BK": BK, "BQ": BQ, "BD": BD}
 
 
 @triton.jit
-def _softmax(logits: Any, Mask: Any, grid: Any, b: Any, q: Any, n: Any, K: Any, ACC: tl.constexpr, BK: tl.constexpr) -> Any:
+def _softmax(logits: tl.tuple, Mask: tl.tuple, grid: tl.tuple, b: tl.tensor, q: tl.tensor, n: tl.tensor, K: tl.tensor, ACC: tl.constexpr, BK: tl.constexpr) -> tl.tuple:
     """Each query's largest logit and softmax denominator in class n, and whether the class has a shot."""
     top, total, shots = tl.full(q.shape, float("-inf"), ACC), tl.zeros(q.shape, ACC), tl.zeros((1, 1, 1), tl.int32)
     for step in range(tl.cdiv(K, BK)):
@@ -34,9 +32,9 @@ def _softmax(logits: Any, Mask: Any, grid: Any, b: Any, q: Any, n: Any, K: Any, 
 
 @triton.jit
 def _attend(
-    support: Any, logits: Any, Mask: Any, grid: Any, b: Any, x: Any, q: Any, n: Any, k: Any, d: Any, K: Any,
-    softmax: Any, ACC: tl.constexpr,
-) -> Any:  # fmt: skip
+    support: tl.tuple, logits: tl.tuple, Mask: tl.tuple, grid: tl.tuple, b: tl.tensor, x: tl.tensor, q: tl.tensor, n: tl.tensor, k: tl.tensor, d: tl.tensor, K: tl.tensor,
+    softmax: tl.tuple, ACC: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
     """The weights of shots k and the queries' differences from them, both 0 where masked, and the mask."""
     keep = kept(Mask, grid, b, (n, k), K)
     weights = tl.where(keep, tl.exp(load(logits, (q, n, k), ACC) - softmax[0]) / softmax[1], 0)
@@ -45,9 +43,9 @@ def _attend(
 
 @triton.jit
 def _difference(
-    support: Any, logits: Any, Mask: Any, grid: Any, b: Any, x: Any, q: Any, n: Any, d: Any, K: Any,
-    softmax: Any, ACC: tl.constexpr, BK: tl.constexpr,
-) -> Any:  # fmt: skip
+    support: tl.tuple, logits: tl.tuple, Mask: tl.tuple, grid: tl.tuple, b: tl.tensor, x: tl.tensor, q: tl.tensor, n: tl.tensor, d: tl.tensor, K: tl.tensor,
+    softmax: tl.tuple, ACC: tl.constexpr, BK: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     total = tl.zeros(x.shape, ACC)
     for step in range(tl.cdiv(K, BK)):
         k = span(step, BK)[:, None, None]
@@ -58,7 +56,7 @@ def _difference(
 
 @triton.jit
 def _distances(
-    grid: Any, Query: Any, Support: Any, Logits: Any, Scores: Any, Mask: Any, Out: Any,
+    grid: tl.tuple, Query: tl.tuple, Support: tl.tuple, Logits: tl.tuple, Scores: tl.tuple, Mask: tl.tuple, Out: tl.tuple,
     ACC: tl.constexpr, BK: tl.constexpr, BQ: tl.constexpr, BD: tl.constexpr,
 ) -> None:  # fmt: skip
     tile, b, _, _, _ = work(grid)
@@ -78,7 +76,7 @@ def _distances(
 
 
 @triton.jit
-def _place(tile: Any, step: Any, N: Any, K: Any, D: Any, OF: tl.constexpr, BK: tl.constexpr, BD: tl.constexpr) -> Any:
+def _place(tile: tl.tensor, step: tl.tensor, N: tl.tensor, K: tl.tensor, D: tl.tensor, OF: tl.constexpr, BK: tl.constexpr, BD: tl.constexpr) -> tl.tuple:
     """The tile numbers (shot, query, class, feature). The axis that a gradient lacks is the one it steps through."""
     features, shots = tl.cdiv(D, BD), tl.cdiv(K, BK)
     if OF == "query":
@@ -94,7 +92,7 @@ def _place(tile: Any, step: Any, N: Any, K: Any, D: Any, OF: tl.constexpr, BK: t
 
 @triton.jit
 def _gradient(
-    grid: Any, Query: Any, Support: Any, Logits: Any, Scores: Any, Mask: Any, Grad: Any, Out: Any,
+    grid: tl.tuple, Query: tl.tuple, Support: tl.tuple, Logits: tl.tuple, Scores: tl.tuple, Mask: tl.tuple, Grad: tl.tuple, Out: tl.tuple,
     ACC: tl.constexpr, OF: tl.constexpr, BK: tl.constexpr, BQ: tl.constexpr, BD: tl.constexpr,
 ) -> None:  # fmt: skip
     tile, first, last, first_step, last_step = work(grid)
@@ -128,7 +126,7 @@ def _gradient(
 
 @triton.jit
 def _store_gradient(
-    out: Any, total: Any, place: Any, OF: tl.constexpr, BK: tl.constexpr, BQ: tl.constexpr, BD: tl.constexpr
+    out: tl.tuple, total: tl.tensor, place: tl.tuple, OF: tl.constexpr, BK: tl.constexpr, BQ: tl.constexpr, BD: tl.constexpr
 ) -> None:
     k, q = span(place[0], BK)[:, None, None], span(place[1], BQ)[None, :, None]
     n, d = place[2], span(place[3], BD)[None, None, :]

@@ -1,13 +1,11 @@
 """tanh and its derivative, in plain Triton: the same code runs on NVIDIA, on AMD and in the interpreter."""
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
 
 @triton.jit
-def tanh(x: Any) -> Any:
+def tanh(x: tl.tensor) -> tl.tensor:
     if x.dtype == tl.float64:
         # (e − 1) y / log e is exp(y) − 1 without its cancellation near 0 (Kahan).
         y = tl.where(tl.abs(x) > 20, -40, -2 * tl.abs(x))
@@ -25,7 +23,7 @@ def tanh(x: Any) -> Any:
 
 
 @triton.jit
-def tanh_slope(x: Any) -> Any:
+def tanh_slope(x: tl.tensor) -> tl.tensor:
     """Exactly 0 where tanh rounds to 1."""
     e = tl.exp(-2 * tl.abs(x))
     return tl.where(tl.abs(x) > (19 if x.dtype == tl.float64 else 10), 0, 4 * e / ((1 + e) * (1 + e)))

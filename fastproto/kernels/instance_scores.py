@@ -1,7 +1,5 @@
 """Σ_d tanh(q_d s_nkd). Tiles are (query, shot, feature), with the N × K shots numbered as one list."""
 
-from typing import Any
-
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -16,7 +14,7 @@ TILE = {"BQ": BQ, "BM": BM, "BD": BD}
 
 @triton.jit
 def _scores(
-    grid: Any, Query: Any, Support: Any, Out: Any,
+    grid: tl.tuple, Query: tl.tuple, Support: tl.tuple, Out: tl.tuple,
     ACC: tl.constexpr, BQ: tl.constexpr, BM: tl.constexpr, BD: tl.constexpr,
 ) -> None:  # fmt: skip
     tile, b, _, _, _ = work(grid)
@@ -34,7 +32,7 @@ def _scores(
 
 @triton.jit
 def _gradient(
-    grid: Any, Query: Any, Support: Any, Grad: Any, Out: Any,
+    grid: tl.tuple, Query: tl.tuple, Support: tl.tuple, Grad: tl.tuple, Out: tl.tuple,
     ACC: tl.constexpr, OF: tl.constexpr, BQ: tl.constexpr, BM: tl.constexpr, BD: tl.constexpr,
 ) -> None:  # fmt: skip
     """The query's gradient steps through the shots; the support's steps through the queries."""

@@ -1,7 +1,5 @@
 """Maximum and mean over the kept tokens. Tiles are (token, feature)."""
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -15,7 +13,7 @@ BT, BD = 16, 64
 
 @triton.jit
 def _pool(
-    grid: Any, X: Any, Mask: Any, Max: Any, Mean: Any, Winner: Any, Count: Any,
+    grid: tl.tuple, X: tl.tuple, Mask: tl.tuple, Max: tl.tuple, Mean: tl.tuple, Winner: tl.tuple, Count: tl.tuple,
     ACC: tl.constexpr, BT: tl.constexpr, BD: tl.constexpr,
 ) -> None:  # fmt: skip
     """Fills the outputs that are not None. Winner is the first token that reaches the maximum, or T if none is kept."""
@@ -50,7 +48,7 @@ def _pool(
 
 @triton.jit
 def _spread(
-    grid: Any, Mask: Any, GradMax: Any, GradMean: Any, Winner: Any, Count: Any, GradX: Any,
+    grid: tl.tuple, Mask: tl.tuple, GradMax: tl.tuple, GradMean: tl.tuple, Winner: tl.tuple, Count: tl.tuple, GradX: tl.tuple,
     ACC: tl.constexpr, BT: tl.constexpr, BD: tl.constexpr,
 ) -> None:  # fmt: skip
     tile, first, last, _, _ = work(grid)

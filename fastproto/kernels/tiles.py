@@ -3,19 +3,17 @@
 All offsets are 64-bit, and the grid has one axis, since the other two end at 65,535.
 """
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
 
 @triton.jit
-def _revealed(value: Any) -> Any:
+def _revealed(value: tl.tensor) -> tl.tensor:
     return (value.to(tl.int64) - 3) >> 1
 
 
 @triton.jit
-def work(grid: Any) -> Any:
+def work(grid: tl.tuple) -> tl.tuple:
     """This program's tile, its range of batch elements, and its range of steps."""
     pieces, tiles, owned = _revealed(grid[0][0]), _revealed(grid[1][0]), _revealed(grid[1][1])
     repeats, steps, step_pieces = _revealed(grid[1][2]), _revealed(grid[1][3]), _revealed(grid[1][4])
@@ -33,13 +31,13 @@ def work(grid: Any) -> Any:
 
 
 @triton.jit
-def size(operand: Any, dim: tl.constexpr) -> Any:
+def size(operand: tl.tuple, dim: tl.constexpr) -> tl.tensor:
     """The size of one of an operand's trailing dimensions."""
     return _revealed(operand[2][dim])
 
 
 @triton.jit
-def view(operand: Any, grid: Any, b: Any) -> Any:
+def view(operand: tl.tuple, grid: tl.tuple, b: tl.tensor) -> tl.tuple:
     """An operand's batch element b."""
     pointer = operand[0]
     for i in tl.static_range(len(grid[0]) - 1, 0, -1):
@@ -50,7 +48,7 @@ def view(operand: Any, grid: Any, b: Any) -> Any:
 
 
 @triton.jit
-def _locate(element: Any, index: Any) -> Any:
+def _locate(element: tl.tuple, index: tl.tuple) -> tl.tuple:
     last = index[len(index) - 1]
     offset, inside = last.to(tl.int64) * element[3], last < _revealed(element[1][len(index) - 1])
     for i in tl.static_range(len(index) - 1):
@@ -60,27 +58,27 @@ def _locate(element: Any, index: Any) -> Any:
 
 
 @triton.jit
-def load(element: Any, index: Any, dtype: tl.constexpr) -> Any:
+def load(element: tl.tuple, index: tl.tuple, dtype: tl.constexpr) -> tl.tensor:
     """The values at a tuple of index tensors, which broadcast; 0 outside the operand."""
     pointers, inside = _locate(element, index)
     return tl.load(pointers, inside, other=0).to(dtype)
 
 
 @triton.jit
-def load_kept(element: Any, index: Any, keep: Any, dtype: tl.constexpr) -> Any:
+def load_kept(element: tl.tuple, index: tl.tuple, keep: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """As `load`, but 0, and unread, where `keep` is false."""
     pointers, inside = _locate(element, index)
     return tl.load(pointers, inside & keep, other=0).to(dtype)
 
 
 @triton.jit
-def store(element: Any, index: Any, values: Any) -> None:
+def store(element: tl.tuple, index: tl.tuple, values: tl.tensor) -> None:
     pointers, inside = _locate(element, index)
     tl.store(pointers, values, inside)
 
 
 @triton.jit
-def kept(mask: Any, grid: Any, b: Any, index: Any, count: Any) -> Any:
+def kept(mask: tl.tuple, grid: tl.tuple, b: tl.tensor, index: tl.tuple, count: tl.tensor) -> tl.tensor:
     """Where the last index is below `count` and the mask, which may be None, keeps it."""
     keep = index[len(index) - 1] < count
     if mask is not None:
@@ -90,6 +88,6 @@ def kept(mask: Any, grid: Any, b: Any, index: Any, count: Any) -> Any:
 
 
 @triton.jit
-def span(tile: Any, SIZE: tl.constexpr) -> Any:
+def span(tile: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
     """The indices of tile number `tile`."""
     return tile * SIZE + tl.arange(0, SIZE)

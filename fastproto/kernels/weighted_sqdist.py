@@ -1,7 +1,5 @@
 """Σ_d z_nd (q_d − c_nd)². Tiles are (query, class, feature), summed over one axis once, after the loop."""
 
-from typing import Any
-
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -15,7 +13,7 @@ TILE = {"BQ": BQ, "BN": BN, "BD": BD}
 
 @triton.jit
 def _distances(
-    grid: Any, Query: Any, Prototypes: Any, Scores: Any, Out: Any,
+    grid: tl.tuple, Query: tl.tuple, Prototypes: tl.tuple, Scores: tl.tuple, Out: tl.tuple,
     ACC: tl.constexpr, BQ: tl.constexpr, BN: tl.constexpr, BD: tl.constexpr,
 ) -> None:  # fmt: skip
     tile, b, _, _, _ = work(grid)
@@ -35,7 +33,7 @@ def _distances(
 
 @triton.jit
 def _gradient(
-    grid: Any, Query: Any, Prototypes: Any, Scores: Any, Grad: Any, Out: Any,
+    grid: tl.tuple, Query: tl.tuple, Prototypes: tl.tuple, Scores: tl.tuple, Grad: tl.tuple, Out: tl.tuple,
     ACC: tl.constexpr, OF: tl.constexpr, BQ: tl.constexpr, BN: tl.constexpr, BD: tl.constexpr,
 ) -> None:  # fmt: skip
     """The query's gradient steps through the classes; the other two step through the queries."""

@@ -1,0 +1,43 @@
+"""Draws the table: speed-ups at each size, and times over the sweep of N."""
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from bench.table import BASELINES, Row
+
+LABELS = {"fastproto": "fastproto", "plain": "plain eager", "algebra": "best eager algebra", "compile": "torch.compile"}
+COLOURS = dict(zip(LABELS, ["#d55e00", "#999999", "#0072b2", "#009e73"], strict=True))
+
+
+def _bars(axes: Axes, rows: list[Row]) -> None:
+    for offset, kind in enumerate(kind for kind in BASELINES if kind in rows[0]):
+        ratios = [row[kind]["seconds"] / row["fastproto"]["seconds"] for row in rows]
+        places = [i + 0.27 * (offset - 1) for i in range(len(rows))]
+        axes.bar_label(axes.barh(places, ratios, 0.27, color=COLOURS[kind], label=LABELS[kind]), fmt=" %.1f", size=7)
+    axes.set_yticks(range(len(rows)), [row["op"] for row in rows])
+    axes.set(xscale="log", xlabel="fastproto's speed-up, forward", xmargin=0.15)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.invert_yaxis()
+
+
+def _curves(axes: Axes, rows: list[Row]) -> None:
+    for kind in (kind for kind in LABELS if kind in rows[0]):
+        times = [row[kind]["seconds"] * 1e3 for row in rows]
+        axes.loglog([row["shape"]["N"] for row in rows], times, "o-", color=COLOURS[kind], label=LABELS[kind])
+    axes.set(xlabel="classes", ylabel="ms, forward")
+
+
+def plot(rows: list[Row], path: str) -> None:
+    panels: dict[str, list[Row]] = {}
+    for row in rows:
+        if not row["backward"]:
+            subject = row["op"] if row["size"].startswith("N=") else f"{row['size']} size"
+            panels.setdefault(f"{subject} ({row['device']})", []).append(row)
+    columns = min(3, len(panels))
+    lines = -(-len(panels) // columns)
+    figure = Figure(figsize=(5.5 * columns, 4.5 * lines), layout="constrained")
+    for i, (title, members) in enumerate(panels.items(), 1):
+        axes = figure.add_subplot(lines, columns, i, title=title)
+        (_curves if members[0]["size"].startswith("N=") else _bars)(axes, members)
+        axes.legend(fontsize=8)
+    figure.savefig(path, dpi=100)

@@ -1,0 +1,37 @@
+"""What a benchmarked op consists of."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Function = Callable[..., Any]
+Shape = dict[str, int]
+
+SIZES = ("5-way", "20-way", "large", "sweep")
+SWEEP = (10, 100, 1000, 10_000)
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    shapes: dict[str, Shape]  # by size; those of the sweep over N are named "N=..."
+    make: Callable[..., list[Tensor]]  # the arguments, from a shape's sizes
+    fused: Function
+    plain: Function  # eager, as the papers' code writes it
+    algebra: tuple[Function, ...]  # better eager forms; the table shows the fastest
+    compiled: tuple[Function, ...]  # the forms given to torch.compile; the table shows the fastest
+    flops: Callable[..., float]  # of the forward kernel, from its arguments; an FMA counts as 2
+    traffic: Callable[..., float] | None = None  # the bytes that it must move, if not all its inputs and outputs
+
+
+def shapes(five_way: Shape, twenty_way: Shape, large: Shape, sweep: Shape | None = None) -> dict[str, Shape]:
+    swept = {f"N={n}": {**sweep, "N": n} for n in SWEEP} if sweep else {}
+    return {"5-way": five_way, "20-way": twenty_way, "large": large, **swept}
+
+
+def sentence_mask(*leading: int, T: int = 40) -> Tensor:
+    """Lengths are uniform from 12 to 36."""
+    return torch.arange(T) < torch.randint(12, 37, (*leading, 1))

@@ -1,0 +1,5 @@
+import sys
+
+from fastproto.cli import main
+
+sys.exit(main())

@@ -1,0 +1,13 @@
+"""Show which back ends will run here, and why."""
+
+import argparse
+
+from fastproto.info import describe
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """It takes none."""
+
+
+def run(args: argparse.Namespace) -> None:
+    print(describe())

@@ -1,0 +1,32 @@
+"""Train a model, and save it as a checkpoint folder."""
+
+import argparse
+
+from fastproto.cli.options import add_option, add_shared, examples_of, keywords_for
+from fastproto.data import read_examples
+from fastproto.episodes.training import RECIPES, train
+from fastproto.models import MODELS
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--out", required=True, metavar="DIR", help="the checkpoint folder to write")
+    parser.add_argument("--model", choices=MODELS, default="hatt", help="(hatt)")
+    parser.add_argument("--vectors", metavar="FILE", help="GloVe, word2vec or FewRel JSON; by default learnt from scratch")
+    for name, text in [("steps", "training steps"), ("batch", "episodes a step")]:
+        defaults = ", ".join(f"{model} {getattr(recipe, name)}" for model, recipe in RECIPES.items())
+        parser.add_argument(f"--{name}", type=int, metavar="N", help=f"{text} ({defaults})")
+    add_shared(parser, train)
+    add_option(parser, train, "learning_rate", "the first rate of SGD")
+    add_option(parser, train, "max_grad_norm", "clip gradients to this norm; 0 for none")
+    parser.add_argument("--max-length", type=int, default=40, metavar="N", help="tokens a sentence (40)")
+    parser.add_argument("--val", metavar="FILE", help="data to report accuracy on; it does not affect the model")
+    add_option(parser, train, "val_every", "steps between reports")
+    add_option(parser, train, "val_episodes", "episodes a report")
+    add_option(parser, train, "overwrite", "replace the checkpoint that --out holds")
+
+
+def run(args: argparse.Namespace) -> None:
+    keywords = keywords_for(train, args)
+    keywords["val"] = None if args.val is None else read_examples(args.val)
+    train(examples_of(args), settings={"max_length": args.max_length}, **keywords)
+    print(f"saved {args.out}")

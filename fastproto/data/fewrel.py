@@ -1,0 +1,53 @@
+"""FewRel's JSON: {label: [{"tokens": [...], "h": [name, id, [[positions], ...]], "t": ...}, ...]}."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from fastproto.data.examples import Example, Span
+from fastproto.data.text import DataError, PathLike, parse_json
+
+
+def parse_fewrel(path: PathLike, lines: Iterable[str]) -> list[Example]:
+    classes = parse_json(path, lines)
+    if not isinstance(classes, dict):
+        raise DataError(f"{path}: FewRel JSON is an object that maps each label to a list of sentences")
+    examples = []
+    for label, rows in classes.items():
+        if not isinstance(rows, list) or not rows:
+            raise DataError(f"{path}: class {label!r} must be a list of one or more sentences")
+        for number, row in enumerate(rows, 1):
+            try:
+                examples.append(_example(row, label))
+            except ValueError as error:
+                raise DataError(f"{path}, class {label!r}, sentence {number}: {error}") from None
+    return examples
+
+
+def _example(row: Any, label: str) -> Example:
+    tokens = row.get("tokens") if isinstance(row, dict) else None
+    if not isinstance(tokens, list) or not all(isinstance(token, str) for token in tokens):
+        raise ValueError('expected an object whose "tokens" is a list of strings')
+    return Example(tuple(tokens), label, _span(row, "h"), _span(row, "t"))
+
+
+def _span(row: dict[str, Any], key: str) -> Span | None:
+    """An entity's first mention."""
+    match row.get(key):
+        case None:
+            return None
+        case [_, _, [[*positions], *_]] if positions and all(isinstance(p, int | float) and p % 1 == 0 for p in positions):
+            return int(min(positions)), int(max(positions)) + 1
+    raise ValueError(f'"{key}" must be [name, id, [[token positions], ...]], with whole numbers for positions')
+
+
+def write_fewrel(path: PathLike, examples: Iterable[Example]) -> None:
+    classes: dict[str, list[dict[str, Any]]] = {}
+    for example in examples:
+        row: dict[str, Any] = {"tokens": example.tokens}
+        for key, span in [("h", example.head), ("t", example.tail)]:
+            if span:
+                row[key] = [" ".join(example.tokens[slice(*span)]), "", [list(range(*span))]]
+        classes.setdefault(example.label, []).append(row)
+    Path(path).write_text(json.dumps(classes), encoding="utf-8")

@@ -1,0 +1,82 @@
+"""The one place where a user's file becomes text: encodings, line ends and JSON."""
+
+import codecs
+import io
+import itertools
+import json
+import os
+import re
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+PathLike = str | os.PathLike[str]
+
+_MARKS = [
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+]
+_ARCHIVES = {b"\x1f\x8b": "a gzip file", b"PK\x03\x04": "a zip archive", b"\xfd7zXZ": "an xz file"}
+_NOT_UTF8 = re.compile("[\udc80-\udcff]")
+
+
+class DataError(ValueError):
+    """A file cannot be read. The message names it, and the line where there is one."""
+
+
+def _encoding(path: PathLike, start: bytes) -> str:
+    for magic, kind in _ARCHIVES.items():
+        if start.startswith(magic):
+            raise DataError(f"{path} is {kind}; unpack it first")
+    return next((name for mark, name in _MARKS if start.startswith(mark)), "utf-8")
+
+
+def read_lines(path: PathLike) -> Iterator[str]:
+    """The lines of a file in UTF-8, UTF-16 or UTF-32 with a mark, or Windows-1252, with any line ends, streamed."""
+    warned = False
+    with open(path, "rb") as file:
+        encoding = _encoding(path, file.peek(8))
+        try:
+            for number, line in enumerate(io.TextIOWrapper(file, encoding, "surrogateescape"), 1):
+                if "\0" in line:
+                    raise DataError(
+                        f"{path}, line {number}: this is binary data, or UTF-16 without a byte-order mark; "
+                        "save it as UTF-8 text"
+                    )
+                if not line.isascii() and _NOT_UTF8.search(line):
+                    line = line.encode("utf-8", "surrogateescape").decode("cp1252")
+                    if not warned:
+                        warnings.warn(f"{path}, line {number} is not UTF-8; reading it as Windows-1252", stacklevel=2)
+                    warned = True
+                yield line.lstrip("\ufeff")  # files that were joined have marks in the middle too
+        except UnicodeDecodeError as error:
+            raise DataError(f"{path} is not valid {encoding.upper()} text ({error.reason}); save it as UTF-8") from None
+
+
+def first_and_all(path: PathLike) -> tuple[str, Iterator[str]]:
+    """The first line that is not blank, stripped, and all the lines. The file is read once, so it may be a pipe."""
+    lines, seen = read_lines(path), []
+    for line in lines:
+        seen.append(line)
+        if line.strip():
+            return line.strip(), itertools.chain(seen, lines)
+    raise DataError(f"{path} is empty")
+
+
+def parse_json(path: PathLike, lines: Iterable[str]) -> Any:
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        result: dict[str, Any] = {}
+        for key, value in pairs:
+            if key in result:
+                raise DataError(f"{path}: the key {key!r} occurs twice in one object, and one value would be lost")
+            result[key] = value
+        return result
+
+    try:
+        return json.loads("".join(lines), object_pairs_hook=without_repeats)
+    except json.JSONDecodeError as error:
+        raise DataError(f"{path}, line {error.lineno}, column {error.colno}: not valid JSON ({error.msg})") from None
+    except RecursionError:
+        raise DataError(f"{path}: the JSON is nested too deeply") from None

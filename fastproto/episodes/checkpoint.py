@@ -1,0 +1,154 @@
+"""A trained model on disk: a folder of JSON and safetensors files, complete in itself.
+
+`checkpoint.json` names the other files, whose names hold their checksums. It is replaced last and in one step, so
+the folder holds the old checkpoint or the new one, whenever a write stops.
+"""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+import tempfile
+import uuid
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+
+from fastproto.data import Vocabulary
+from fastproto.data.text import PathLike
+from fastproto.models import MODELS, Model
+
+FORMAT, VERSION = "fastproto-checkpoint", 1
+MANIFEST = "checkpoint.json"
+_PART = re.compile(r"weights-[0-9a-f]{16}\.safetensors|vocabulary-[0-9a-f]{16}\.json")
+
+
+class CheckpointError(ValueError):
+    """A folder holds no checkpoint that this version can read."""
+
+
+@dataclass
+class Checkpoint:
+    model: Model
+    vocabulary: Vocabulary
+    training: dict[str, Any] = field(default_factory=dict)  # how it was trained, and on which classes
+
+    def save(self, folder: PathLike, overwrite: bool = False) -> None:
+        """Writes atomically. Files in the folder that are no part of a checkpoint stay as they are."""
+        folder = Path(folder)
+        check_destination(folder, overwrite)
+        if folder.is_dir():
+            return self._write(folder)
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        draft = _draft_of(folder)
+        draft.mkdir()
+        try:
+            self._write(draft)
+            draft.rename(folder)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+
+    def _write(self, folder: Path) -> None:
+        weights = {name: x.detach().cpu().contiguous() for name, x in self.model.state_dict().items()}
+        files = {}
+        for part, suffix, content in [
+            ("weights", "safetensors", safetensors.torch.save(weights)),
+            ("vocabulary", "json", json.dumps(self.vocabulary.words).encode()),
+        ]:
+            files[part] = f"{part}-{_checksum(content)}.{suffix}"
+            _write_atomically(folder / files[part], content)
+        manifest = {
+            "format": FORMAT,
+            "format_version": VERSION,
+            "model": self.model.name,
+            "settings": self.model.settings,
+            "files": files,
+            "training": self.training,
+        }
+        _write_atomically(folder / MANIFEST, json.dumps(manifest, indent=2).encode() + b"\n")
+        for path in folder.iterdir():
+            if _PART.fullmatch(path.name) and path.name not in files.values():
+                path.unlink()
+
+    @classmethod
+    def load(cls, folder: PathLike) -> "Checkpoint":
+        """The model comes on the CPU, in evaluation mode."""
+        folder = Path(folder)
+        manifest = _read_manifest(folder)
+        try:
+            vocabulary = Vocabulary(json.loads(_read_part(folder, manifest["files"]["vocabulary"])))
+            weights = safetensors.torch.load(_read_part(folder, manifest["files"]["weights"]))
+            with torch.device("meta"):  # nothing is allocated on the settings' word alone
+                model = MODELS[manifest["model"]](**manifest["settings"])
+            model.load_state_dict({name: x.clone() for name, x in weights.items()}, assign=True)
+            if len(vocabulary) != model.settings["vocabulary_size"]:
+                raise ValueError("the vocabulary does not fit the weights")
+            return cls(model.eval(), vocabulary, dict(manifest["training"]))
+        except (KeyError, TypeError, ValueError, RuntimeError, safetensors.SafetensorError) as error:
+            detail = f"unknown or missing {error}" if isinstance(error, KeyError) else " ".join(str(error).split())
+            raise CheckpointError(f"the checkpoint {folder} is damaged: {detail[:300]}") from None
+
+
+def check_destination(folder: PathLike, overwrite: bool) -> None:
+    """Raises now what saving would raise after a night's training."""
+    folder = Path(folder)
+    if (folder / MANIFEST).exists() and not overwrite:
+        raise FileExistsError(f"{folder} already holds a checkpoint; --overwrite (overwrite=True) replaces it")
+    existing = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
+    if not existing.is_dir():
+        raise NotADirectoryError(f"cannot write a checkpoint to {folder}: {existing} is not a folder")
+    try:
+        tempfile.TemporaryFile(dir=existing).close()
+    except OSError as error:
+        raise OSError(f"cannot write a checkpoint to {folder}: {error.strerror}") from None
+
+
+def _checksum(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
+def _draft_of(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+
+
+def _write_atomically(path: Path, content: bytes) -> None:
+    draft = _draft_of(path)
+    try:
+        with draft.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _read_manifest(folder: Path) -> dict[str, Any]:
+    if not (folder / MANIFEST).is_file():
+        problem = f"it has no {MANIFEST}" if folder.is_dir() else "there is no such folder"
+        raise CheckpointError(f"{folder} is not a checkpoint: {problem}")
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"the checkpoint {folder} is damaged: {MANIFEST} is not valid JSON ({error})") from None
+    if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
+        raise CheckpointError(f"{folder} is not a checkpoint: its {MANIFEST} was not written by fastproto")
+    if manifest.get("format_version") != VERSION:
+        raise CheckpointError(
+            f"the checkpoint {folder} has format version {manifest.get('format_version')!r}, and this fastproto "
+            f"reads version {VERSION}; upgrade fastproto"
+        )
+    return manifest
+
+
+def _read_part(folder: Path, name: str) -> bytes:
+    if not _PART.fullmatch(name) or not (folder / name).is_file():
+        raise ValueError(f"{name!r} is missing")
+    content = (folder / name).read_bytes()
+    if _checksum(content) not in name:
+        raise ValueError(f"{name} was cut short or changed")
+    return content

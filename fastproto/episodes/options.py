@@ -1,0 +1,28 @@
+"""Checks of the options that training and evaluation share, and their progress bar."""
+
+import sys
+from numbers import Integral
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+
+def at_least(least: int, **values: int) -> None:
+    for name, value in values.items():
+        if not isinstance(value, Integral) or value < least:
+            raise ValueError(f"{name} must be a whole number of at least {least}, got {value!r}")
+
+
+def usable_device(device: torch.device | str) -> torch.device:
+    try:
+        probe = torch.zeros(1, device=device)
+        probe.item()
+    except (RuntimeError, AssertionError, ImportError) as error:  # PyTorch raises each of these for some device
+        raise ValueError(f"device {str(device)!r} cannot be used: {str(error).splitlines()[0][:200]}") from None
+    return probe.device
+
+
+def progress_bar(total: int, unit: str, shown: bool) -> Any:
+    # A log file keeps every refresh, so it gets fewer.
+    return tqdm(total=total, unit=unit, disable=not shown, mininterval=0.2 if sys.stderr.isatty() else 10)

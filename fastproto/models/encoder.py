@@ -1,0 +1,71 @@
+"""The papers' sentence encoder: word and position embeddings, a convolution, and a maximum over tokens."""
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from fastproto.models.head import check_positive
+from fastproto.ops.masked_pool import masked_max_pool
+
+if TYPE_CHECKING:
+    from fastproto.data import Sentences
+
+
+def convolve(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """conv1d with zero padding on (..., T, E), as one matrix product, which leaves each token's features dense."""
+    window, T = weight.shape[-1], x.shape[-2]
+    padded = functional.pad(x, (0, 0, window // 2, window // 2))
+    windows = torch.cat([padded[..., i : i + T, :] for i in range(window)], -1)
+    return functional.linear(windows, weight.transpose(1, 2).flatten(1), bias)
+
+
+class CNNEncoder(nn.Module):
+    """`Sentences` (..., T) → vectors (..., dim).
+
+    Args:
+        vocabulary_size: the number of word ids.
+        word_dim: the size of a word vector.
+        position_dim: the size of each of the two position embeddings; 0 for plain text.
+        dim: the number of filters.
+        max_length: the length that sentences are cut to. Tokens further than this from an entity share a position.
+    """
+
+    def __init__(
+        self, vocabulary_size: int, word_dim: int = 50, position_dim: int = 5, dim: int = 230, max_length: int = 40
+    ) -> None:
+        super().__init__()
+        check_positive(vocabulary_size=vocabulary_size, word_dim=word_dim, dim=dim, max_length=max_length)
+        self.word_dim, self.position_dim, self.dim, self.max_length = word_dim, position_dim, dim, max_length
+        self.words = nn.Embedding(vocabulary_size, word_dim)
+        nn.init.normal_(self.words.weight, std=word_dim**-0.5)  # about unit length, like loaded vectors
+        self.positions = nn.ModuleList(nn.Embedding(2 * max_length, position_dim) for _ in range(2 * bool(position_dim)))
+        self.conv = nn.Conv1d(word_dim + 2 * position_dim, dim, 3, padding=1)
+
+    @property
+    def settings(self) -> dict[str, int]:
+        sizes = {name: getattr(self, name) for name in ("word_dim", "position_dim", "dim", "max_length")}
+        return {"vocabulary_size": self.words.num_embeddings, **sizes}
+
+    def embed(self, sentences: "Sentences") -> Tensor:
+        """(..., T, E), zero on padding: a convolution then reads past a sentence's end as it does past the tensor's."""
+        words, mask, *entities = sentences
+        if mask.is_floating_point() or mask.shape != words.shape:
+            raise ValueError(f"sentences.mask must be bool or integer {tuple(words.shape)}, got {mask.dtype} {tuple(mask.shape)}")
+        keep = mask.bool()
+        parts = [self.words(words * keep)]
+        for table, start in zip(self.positions, entities, strict=False):
+            if start is None:
+                raise ValueError("this model was built for sentences with a head and a tail entity, and these have none")
+            distance = torch.arange(words.shape[-1], device=words.device) - start.unsqueeze(-1)
+            parts.append(table((distance + self.max_length).clamp(0, 2 * self.max_length - 1)))
+        return torch.where(keep.unsqueeze(-1), torch.cat(parts, -1), 0)
+
+    def convolve(self, embedded: Tensor) -> Tensor:
+        """The token states before ReLU, (..., T, dim)."""
+        return convolve(embedded, self.conv.weight, self.conv.bias)
+
+    def forward(self, sentences: "Sentences") -> Tensor:
+        # ReLU commutes with the maximum, and after it there are T times fewer numbers.
+        return masked_max_pool(self.convolve(self.embed(sentences)), sentences.mask).relu()

@@ -1,0 +1,54 @@
+"""Hybrid attention-based prototypical networks (Gao, Han, Liu and Sun, 2019)."""
+
+from torch import Tensor, nn
+
+from fastproto.models.encoder import CNNEncoder
+from fastproto.models.feature_attention import FeatureAttention
+from fastproto.models.head import Head, PreparedClasses, check_positive
+from fastproto.models.model import Model
+from fastproto.models.prototypes import AttendedPrototypes, MeanPrototypes
+from fastproto.ops.instance_scores import instance_scores
+
+
+class HATTHead(Head):
+    """logits = −attended_sqdist(q, S, instance_scores(g(q), g(S)), z), with g linear and z from `FeatureAttention`.
+
+    Args:
+        dim: D.
+        shots: the K that the feature attention is built for. Any other K works too.
+        instance_attention: off, the prototype is the mean.
+        feature_attention: off, z is 1.
+    """
+
+    def __init__(self, dim: int, shots: int, instance_attention: bool = True, feature_attention: bool = True) -> None:
+        super().__init__()
+        check_positive(dim=dim, shots=shots)
+        self.dim = dim
+        self.project = nn.Linear(dim, dim) if instance_attention else None
+        self.features = FeatureAttention(shots) if feature_attention else None
+
+    def prepare(self, support: Tensor, support_mask: Tensor | None = None) -> PreparedClasses:
+        support, mask = self.checked(support, support_mask)
+        scores = None if self.features is None else self.features(support, mask)
+        if self.project is None:
+            return MeanPrototypes(support, mask, scores)
+        project, keys = self.project, self.project(support)
+        return AttendedPrototypes(support, mask, scores, lambda query: instance_scores(project(query), keys))
+
+
+class ProtoHATT(Model):
+    """Takes the arguments of `HATTHead` and of `CNNEncoder`."""
+
+    name = "hatt"
+
+    def __init__(
+        self,
+        vocabulary_size: int,
+        shots: int = 5,
+        instance_attention: bool = True,
+        feature_attention: bool = True,
+        **encoder: int,
+    ) -> None:
+        switches = {"instance_attention": instance_attention, "feature_attention": feature_attention}
+        super().__init__(CNNEncoder(vocabulary_size, **encoder), shots=shots, **switches)
+        self.head = HATTHead(self.encoder.dim, shots, **switches)
