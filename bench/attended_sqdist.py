@@ -6,7 +6,7 @@ from torch import Tensor
 import fastproto
 from bench import instance_scores
 from bench.instance_scores import EPISODES
-from bench.workload import Function, Workload, shapes
+from bench.workload import Function, Workload, shapes, sweep
 
 
 def plain(query: Tensor, support: Tensor, logits: Tensor, scores: Tensor) -> Tensor:
@@ -18,7 +18,9 @@ def gram(query: Tensor, support: Tensor, logits: Tensor, scores: Tensor) -> Tens
     """The square multiplied out, with a K × K Gram matrix a class. It loses every digit far from the origin."""
     weights, weighted = logits.permute(1, 2, 0).softmax(1), support * scores.unsqueeze(1)
     cross = (weighted.flatten(0, 1) @ query.T).view(weights.shape)
-    return (scores @ (query * query).T + (weights * torch.baddbmm(cross, weighted @ support.mT, weights, beta=-2)).sum(1)).T
+    return (
+        scores @ (query * query).T + (weights * torch.baddbmm(cross, weighted @ support.mT, weights, beta=-2)).sum(1)
+    ).T
 
 
 def chained(score: Function, distance: Function) -> Function:
@@ -42,7 +44,7 @@ WORKLOADS = [
     ),
     Workload(
         "instance_attention",
-        shapes(*EPISODES, {"Q": 25, "N": 0, "K": 5, "D": 230}),
+        shapes(*EPISODES) | sweep(EPISODES[0]),
         lambda Q, N, K, D: [torch.randn(Q, D), torch.randn(N, K, D), torch.rand(N, D)],
         chained(fastproto.instance_scores, fastproto.attended_sqdist),
         chained(instance_scores.plain, plain),

@@ -16,7 +16,12 @@ from fastproto.backends import cpp
 
 
 def synchronized(call: Callable[[], Any], device: str) -> Callable[[], Any]:
-    return call if device == "cpu" else lambda: (call(), torch.cuda.synchronize())[0]
+    def call_and_wait() -> Any:
+        result = call()
+        torch.cuda.synchronize()
+        return result
+
+    return call if device == "cpu" else call_and_wait
 
 
 def _seconds(call: Callable[[], Any], device: str) -> float:

@@ -48,7 +48,12 @@ def groups(option: Any) -> Iterator[Group]:
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     option = metafunc.config.option
     cases = [
-        pytest.param(group, name, visit, id="-".join(map(str, [*group[:3], "backward" if group.backward else "forward", name, visit])))
+        pytest.param(
+            group,
+            name,
+            visit,
+            id="-".join(map(str, [*group[:3], "backward" if group.backward else "forward", name, visit])),
+        )
         for group in groups(option)
         for visit in range(option.visits)
         for name in contenders(WORKLOADS[group.op])
@@ -111,7 +116,9 @@ def test_speed(benchmark: Any, group: Group, name: str, visit: int) -> None:
         pytest.skip("a slow contender gets two visits")
     benchmark.group = " ".join(map(str, group))
     shape = WORKLOADS[group.op].shapes[group.size]
-    benchmark.extra_info.update(facts, **group._asdict(), contender=name, shape=shape, machine=machine.describe(group.device))
+    benchmark.extra_info.update(
+        facts, **group._asdict(), contender=name, shape=shape, machine=machine.describe(group.device)
+    )
     calls, started = 0, time.perf_counter()
     while not facts["slow"] and time.perf_counter() - started < SECONDS_A_VISIT / 4:  # warms the caches, and counts
         call()

@@ -2,7 +2,7 @@ import torch
 from torch import Tensor
 
 import fastproto
-from bench.workload import Workload, shapes
+from bench.workload import Workload, shapes, sweep
 
 
 def plain(query: Tensor, prototypes: Tensor, scores: Tensor) -> Tensor:
@@ -19,7 +19,8 @@ def product(query: Tensor, prototypes: Tensor, scores: Tensor) -> Tensor:
 WORKLOADS = [
     Workload(
         "weighted_sqdist",
-        shapes(*({"Q": Q, "N": N, "D": 230} for Q, N in [(25, 5), (100, 20), (1000, 1000), (100, 0)])),
+        shapes(*({"Q": Q, "N": N, "D": 230} for Q, N in [(25, 5), (100, 20), (1000, 1000)]))
+        | sweep({"Q": 100, "D": 230}),
         lambda Q, N, D: [torch.randn(Q, D), torch.randn(N, D), torch.rand(N, D)],
         fastproto.weighted_sqdist,
         plain,

@@ -27,9 +27,12 @@ class Workload:
     traffic: Callable[..., float] | None = None  # the bytes that it must move, if not all its inputs and outputs
 
 
-def shapes(five_way: Shape, twenty_way: Shape, large: Shape, sweep: Shape | None = None) -> dict[str, Shape]:
-    swept = {f"N={n}": {**sweep, "N": n} for n in SWEEP} if sweep else {}
-    return {"5-way": five_way, "20-way": twenty_way, "large": large, **swept}
+def shapes(five_way: Shape, twenty_way: Shape, large: Shape) -> dict[str, Shape]:
+    return {"5-way": five_way, "20-way": twenty_way, "large": large}
+
+
+def sweep(shape: Shape) -> dict[str, Shape]:
+    return {f"N={n}": {**shape, "N": n} for n in SWEEP}
 
 
 def sentence_mask(*leading: int, T: int = 40) -> Tensor:

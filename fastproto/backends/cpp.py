@@ -75,5 +75,5 @@ def obstacle(device_type: str) -> str | None:
     return _failure or (None if device_type == "cpu" else f"it takes CPU tensors, and these are on {device_type}")
 
 
-def launch(kernel: str, operands: Sequence[Tensor | None], scalar: float) -> None:
+def launch(kernel: str, operands: Sequence[Tensor | None], scalar: float = 0.0) -> None:
     native.run(level, _kernels[kernel], torch.get_num_threads(), scalar, *operands)

@@ -29,7 +29,7 @@ def _launcher(kernel: str) -> Callable[..., None]:
     return getattr(importlib.import_module(f"fastproto.kernels.{module}"), function)
 
 
-def launch(kernel: str, operands: Sequence[Tensor | None], scalars: Sequence[float]) -> None:
+def launch(kernel: str, operands: Sequence[Tensor | None], *scalars: float) -> None:
     # Triton launches on the current device, which need not be the tensors'.
     with torch.cuda.device_of(operands[0]):
         _launcher(kernel)(*operands, *scalars)

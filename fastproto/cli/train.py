@@ -11,7 +11,9 @@ from fastproto.models import MODELS
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", required=True, metavar="DIR", help="the checkpoint folder to write")
     parser.add_argument("--model", choices=MODELS, default="hatt", help="(hatt)")
-    parser.add_argument("--vectors", metavar="FILE", help="GloVe, word2vec or FewRel JSON; by default learnt from scratch")
+    parser.add_argument(
+        "--vectors", metavar="FILE", help="GloVe, word2vec or FewRel JSON; by default learnt from scratch"
+    )
     for name, text in [("steps", "training steps"), ("batch", "episodes a step")]:
         defaults = ", ".join(f"{model} {getattr(recipe, name)}" for model, recipe in RECIPES.items())
         parser.add_argument(f"--{name}", type=int, metavar="N", help=f"{text} ({defaults})")

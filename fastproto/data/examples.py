@@ -1,5 +1,6 @@
 """A labelled sentence, and how it is cut to a length."""
 
+from bisect import bisect_left
 from dataclasses import dataclass
 
 Span = tuple[int, int]  # the first token, and one past the last
@@ -43,5 +44,11 @@ class Example:
                 return min((max(a - i, i - b + 1, 0), abs(i - a)) for a, b in spans)
 
             kept = sorted(sorted(range(len(self.tokens)), key=remoteness)[:length])
-        head, tail = ((sum(i < a for i in kept), sum(i < b for i in kept)) for a, b in spans)
-        return Example(tuple(self.tokens[i] for i in kept), self.label, head, tail)
+        return self.keeping(kept)
+
+    def keeping(self, positions: list[int]) -> "Example":
+        """The tokens at these ascending positions, with the entities renumbered."""
+        head, tail = (
+            s and (bisect_left(positions, s[0]), bisect_left(positions, s[1])) for s in (self.head, self.tail)
+        )
+        return Example(tuple(self.tokens[i] for i in positions), self.label, head, tail)

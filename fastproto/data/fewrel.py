@@ -29,7 +29,10 @@ def _example(row: Any, label: str) -> Example:
     tokens = row.get("tokens") if isinstance(row, dict) else None
     if not isinstance(tokens, list) or not all(isinstance(token, str) for token in tokens):
         raise ValueError('expected an object whose "tokens" is a list of strings')
-    return Example(tuple(tokens), label, _span(row, "h"), _span(row, "t"))
+    example = Example(tuple(tokens), label, _span(row, "h"), _span(row, "t"))
+    # FewRel has a few tokens of white space alone. Without them a sentence reads the same in every format.
+    words = [i for i, token in enumerate(tokens) if token.strip()]
+    return example if len(words) == len(tokens) else example.keeping(words)
 
 
 def _span(row: dict[str, Any], key: str) -> Span | None:
@@ -37,7 +40,9 @@ def _span(row: dict[str, Any], key: str) -> Span | None:
     match row.get(key):
         case None:
             return None
-        case [_, _, [[*positions], *_]] if positions and all(isinstance(p, int | float) and p % 1 == 0 for p in positions):
+        case [_, _, [[*positions], *_]] if positions and all(
+            isinstance(p, int | float) and p % 1 == 0 for p in positions
+        ):
             return int(min(positions)), int(max(positions)) + 1
     raise ValueError(f'"{key}" must be [name, id, [[token positions], ...]], with whole numbers for positions')
 

@@ -54,7 +54,7 @@ def select_classes(
 
 def _resolve(items: Classes, known: set[str], what: str) -> set[str]:
     labels = set()
-    for item in map(os.fspath, [items] if isinstance(items, str | os.PathLike) else items):
+    for item in [str(items)] if isinstance(items, str | os.PathLike) else map(str, items):
         if item in known:
             labels.add(item)
         elif os.path.exists(item):

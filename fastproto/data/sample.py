@@ -44,7 +44,9 @@ def synthetic_sample(per_class: int = 60, seed: int = 0) -> tuple[list[Example],
 
     def sentence(action: str, thing: str) -> Example:
         own, other = clause(action, thing), clause(*rng.choice(classes))
-        tokens, start = ([*own, "while", *other], 0) if rng.random() < 0.5 else ([*other, "while", *own], len(other) + 1)
+        tokens, start = (
+            ([*own, "while", *other], 0) if rng.random() < 0.5 else ([*other, "while", *own], len(other) + 1)
+        )
         return Example((*tokens, "."), f"{action}-{thing}", (start + 1, start + 2), (start + 4, start + 5))
 
     examples = [sentence(*pair) for pair in classes for _ in range(per_class)]

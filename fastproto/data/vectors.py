@@ -66,8 +66,11 @@ def _parse_text(path: PathLike, lines: Iterable[str]) -> tuple[list[str], np.nda
         announced, size = None, len(fields) - 1
         filled = itertools.chain([(number, line)], filled)
     if size == 0:
-        raise DataError(f"{path}, line {number}: expected a word and its numbers, with spaces between; got {line[:60]!r}")
-    words, blocks = [], []
+        raise DataError(
+            f"{path}, line {number}: expected a word and its numbers, with spaces between; got {line[:60]!r}"
+        )
+    words: list[str] = []
+    blocks = []
     while chunk := list(itertools.islice(filled, _CHUNK)):
         try:
             names, numbers = zip(*(_GAP.split(line, 1) for _, line in chunk), strict=True)

@@ -2,7 +2,7 @@
 
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,10 +28,14 @@ class Sentences(NamedTuple):
 
     def select(self, index: Any) -> "Sentences":
         """Indexes the leading dimensions: an (N, K) tensor of row numbers gives a support set."""
-        return self._make(None if x is None else x[index] for x in self)
+        return self.map(lambda x: x[index])
 
     def to(self, device: torch.device | str) -> "Sentences":
-        return self._make(None if x is None else x.to(device) for x in self)
+        return self.map(lambda x: x.to(device))
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Sentences":
+        head, tail = (None if x is None else function(x) for x in (self.head, self.tail))
+        return Sentences(function(self.words), function(self.mask), head, tail)
 
 
 class Vocabulary:

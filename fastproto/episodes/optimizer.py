@@ -1,6 +1,8 @@
 """SGD with weight decay, at a cost that does not grow with the vocabulary."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -28,6 +30,15 @@ class LazySGD:
             index = slice(None) if rows is None else rows
             self.table[index] *= (self.decay - self.applied[index]).exp().to(self.table).unsqueeze(1)
             self.applied[index] = self.decay
+
+    @contextmanager
+    def caught_up(self) -> Iterator[None]:
+        """All rows are up to date inside. Afterwards they are as before, so a look does not change the rounding."""
+        table, applied = self.table.detach().clone(), self.applied.clone()
+        self.catch_up()
+        yield
+        self.table.detach().copy_(table)
+        self.applied = applied
 
     @torch.no_grad()
     def step(self, rate: float, rows: Tensor) -> None:

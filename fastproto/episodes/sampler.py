@@ -63,8 +63,8 @@ class EpisodeSampler:
         small = [label for label, size in sizes.items() if size < needed]
         if small and not drop_small_classes:
             raise ValueError(
-                f"class {small[0]!r} has {sizes[small[0]]} rows, and {self.shot} shots with {self.queries} queries need "
-                f"{needed}; --drop-small-classes (drop_small_classes=True) leaves out such classes, {len(small)} here"
+                f"class {small[0]!r} has {sizes[small[0]]} rows, and {self.shot} shots with {self.queries} queries "
+                f"need {needed}; --drop-small-classes (drop_small_classes=True) leaves out such classes, {len(small)} here"
             )
         if small:
             warnings.warn(f"left out {len(small)} of {len(sizes)} classes, with fewer than {needed} rows", stacklevel=3)

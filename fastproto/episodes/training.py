@@ -183,11 +183,12 @@ def _fit(
     """Takes one step at each rate. `report` gets the step and the mean loss since its last call."""
     words = model.train().encoder.words
     words.sparse, device = True, words.weight.device
-    optimizer, losses, step = LazySGD(model, words.weight, WEIGHT_DECAY, max_grad_norm), [], 0
+    optimizer = LazySGD(model, words.weight, WEIGHT_DECAY, max_grad_norm)
+    losses: list[float] = []
 
-    def flush() -> None:
-        optimizer.catch_up()
-        report(step, sum(losses) / len(losses))
+    def flush(step: int) -> None:
+        with optimizer.caught_up():
+            report(step, sum(losses) / len(losses))
         losses.clear()
 
     for step, rate in enumerate(rates, 1):
@@ -203,7 +204,8 @@ def _fit(
         optimizer.step(rate, rows)
         advance()
         if step % report_every == 0:
-            flush()
+            flush(step)
     if losses:
-        flush()
+        flush(step)
+    optimizer.catch_up()
     words.sparse = False  # most of PyTorch's optimisers refuse sparse gradients

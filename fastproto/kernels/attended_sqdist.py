@@ -15,7 +15,10 @@ TILE = {"BK": BK, "BQ": BQ, "BD": BD}
 
 
 @triton.jit
-def _softmax(logits: tl.tuple, Mask: tl.tuple, grid: tl.tuple, b: tl.tensor, q: tl.tensor, n: tl.tensor, K: tl.tensor, ACC: tl.constexpr, BK: tl.constexpr) -> tl.tuple:
+def _softmax(
+    logits: tl.tuple, Mask: tl.tuple, grid: tl.tuple, b: tl.tensor, q: tl.tensor, n: tl.tensor, K: tl.tensor,
+    ACC: tl.constexpr, BK: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
     """Each query's largest logit and softmax denominator in class n, and whether the class has a shot."""
     top, total, shots = tl.full(q.shape, float("-inf"), ACC), tl.zeros(q.shape, ACC), tl.zeros((1, 1, 1), tl.int32)
     for step in range(tl.cdiv(K, BK)):
@@ -32,8 +35,8 @@ def _softmax(logits: tl.tuple, Mask: tl.tuple, grid: tl.tuple, b: tl.tensor, q: 
 
 @triton.jit
 def _attend(
-    support: tl.tuple, logits: tl.tuple, Mask: tl.tuple, grid: tl.tuple, b: tl.tensor, x: tl.tensor, q: tl.tensor, n: tl.tensor, k: tl.tensor, d: tl.tensor, K: tl.tensor,
-    softmax: tl.tuple, ACC: tl.constexpr,
+    support: tl.tuple, logits: tl.tuple, Mask: tl.tuple, grid: tl.tuple, b: tl.tensor, x: tl.tensor, q: tl.tensor,
+    n: tl.tensor, k: tl.tensor, d: tl.tensor, K: tl.tensor, softmax: tl.tuple, ACC: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """The weights of shots k and the queries' differences from them, both 0 where masked, and the mask."""
     keep = kept(Mask, grid, b, (n, k), K)
@@ -43,8 +46,8 @@ def _attend(
 
 @triton.jit
 def _difference(
-    support: tl.tuple, logits: tl.tuple, Mask: tl.tuple, grid: tl.tuple, b: tl.tensor, x: tl.tensor, q: tl.tensor, n: tl.tensor, d: tl.tensor, K: tl.tensor,
-    softmax: tl.tuple, ACC: tl.constexpr, BK: tl.constexpr,
+    support: tl.tuple, logits: tl.tuple, Mask: tl.tuple, grid: tl.tuple, b: tl.tensor, x: tl.tensor, q: tl.tensor,
+    n: tl.tensor, d: tl.tensor, K: tl.tensor, softmax: tl.tuple, ACC: tl.constexpr, BK: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     total = tl.zeros(x.shape, ACC)
     for step in range(tl.cdiv(K, BK)):
@@ -56,8 +59,8 @@ def _difference(
 
 @triton.jit
 def _distances(
-    grid: tl.tuple, Query: tl.tuple, Support: tl.tuple, Logits: tl.tuple, Scores: tl.tuple, Mask: tl.tuple, Out: tl.tuple,
-    ACC: tl.constexpr, BK: tl.constexpr, BQ: tl.constexpr, BD: tl.constexpr,
+    grid: tl.tuple, Query: tl.tuple, Support: tl.tuple, Logits: tl.tuple, Scores: tl.tuple, Mask: tl.tuple,
+    Out: tl.tuple, ACC: tl.constexpr, BK: tl.constexpr, BQ: tl.constexpr, BD: tl.constexpr,
 ) -> None:  # fmt: skip
     tile, b, _, _, _ = work(grid)
     N, K = size(Support, 0), size(Support, 1)
@@ -76,7 +79,10 @@ def _distances(
 
 
 @triton.jit
-def _place(tile: tl.tensor, step: tl.tensor, N: tl.tensor, K: tl.tensor, D: tl.tensor, OF: tl.constexpr, BK: tl.constexpr, BD: tl.constexpr) -> tl.tuple:
+def _place(
+    tile: tl.tensor, step: tl.tensor, N: tl.tensor, K: tl.tensor, D: tl.tensor, OF: tl.constexpr, BK: tl.constexpr,
+    BD: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
     """The tile numbers (shot, query, class, feature). The axis that a gradient lacks is the one it steps through."""
     features, shots = tl.cdiv(D, BD), tl.cdiv(K, BK)
     if OF == "query":
@@ -92,8 +98,9 @@ def _place(tile: tl.tensor, step: tl.tensor, N: tl.tensor, K: tl.tensor, D: tl.t
 
 @triton.jit
 def _gradient(
-    grid: tl.tuple, Query: tl.tuple, Support: tl.tuple, Logits: tl.tuple, Scores: tl.tuple, Mask: tl.tuple, Grad: tl.tuple, Out: tl.tuple,
-    ACC: tl.constexpr, OF: tl.constexpr, BK: tl.constexpr, BQ: tl.constexpr, BD: tl.constexpr,
+    grid: tl.tuple, Query: tl.tuple, Support: tl.tuple, Logits: tl.tuple, Scores: tl.tuple, Mask: tl.tuple,
+    Grad: tl.tuple, Out: tl.tuple, ACC: tl.constexpr, OF: tl.constexpr, BK: tl.constexpr, BQ: tl.constexpr,
+    BD: tl.constexpr,
 ) -> None:  # fmt: skip
     tile, first, last, first_step, last_step = work(grid)
     N, K, D = size(Support, 0), size(Support, 1), size(Support, 2)
@@ -126,8 +133,9 @@ def _gradient(
 
 @triton.jit
 def _store_gradient(
-    out: tl.tuple, total: tl.tensor, place: tl.tuple, OF: tl.constexpr, BK: tl.constexpr, BQ: tl.constexpr, BD: tl.constexpr
-) -> None:
+    out: tl.tuple, total: tl.tensor, place: tl.tuple, OF: tl.constexpr, BK: tl.constexpr, BQ: tl.constexpr,
+    BD: tl.constexpr,
+) -> None:  # fmt: skip
     k, q = span(place[0], BK)[:, None, None], span(place[1], BQ)[None, :, None]
     n, d = place[2], span(place[3], BD)[None, None, :]
     if OF == "query":

@@ -41,10 +41,9 @@ def launch(
     outputs: Sequence[Operand],
     tiles: int,
     steps: int = 1,
-    scalars: Sequence[Any] = (),
     **constants: Any,
 ) -> None:
-    """Calls `kernel(grid, *inputs, *outputs, *scalars, ACC, **constants)` with `tiles` programs for each batch
+    """Calls `kernel(grid, *inputs, *outputs, ACC, **constants)` with `tiles` programs for each batch
     element of the outputs, unless they are all None.
 
     A program sums over the leading dimensions that the outputs lack, and over `steps` steps of its own.
@@ -67,13 +66,15 @@ def launch(
     pieces = repeat_pieces * step_pieces
 
     wide = any(x.dtype == torch.float64 for x, _ in given)
-    staged = output.new_empty(pieces, *output.shape, dtype=output.dtype if wide else torch.float32) if pieces > 1 else None
+    staged = (
+        output.new_empty(pieces, *output.shape, dtype=output.dtype if wide else torch.float32) if pieces > 1 else None
+    )
     operands = [None if x is None else _describe(x, rank, order, 0) for x, rank in inputs]
     for x, rank in outputs:
         target = x if x is None or staged is None else staged[0]
         operands.append(None if target is None else _describe(target, rank, order, output.numel()))
     grid = _hidden(pieces, *(batch[i] for i in order)), _hidden(tiles, math.prod(own), repeats, steps, step_pieces)
-    kernel[(programs * pieces,)](grid, *operands, *scalars, ACC=tl.float64 if wide else tl.float32, **constants)
+    kernel[(programs * pieces,)](grid, *operands, ACC=tl.float64 if wide else tl.float32, **constants)
     if staged is not None:
         output.copy_(staged.sum(0))
 

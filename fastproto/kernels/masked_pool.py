@@ -48,8 +48,8 @@ def _pool(
 
 @triton.jit
 def _spread(
-    grid: tl.tuple, Mask: tl.tuple, GradMax: tl.tuple, GradMean: tl.tuple, Winner: tl.tuple, Count: tl.tuple, GradX: tl.tuple,
-    ACC: tl.constexpr, BT: tl.constexpr, BD: tl.constexpr,
+    grid: tl.tuple, Mask: tl.tuple, GradMax: tl.tuple, GradMean: tl.tuple, Winner: tl.tuple, Count: tl.tuple,
+    GradX: tl.tuple, ACC: tl.constexpr, BT: tl.constexpr, BD: tl.constexpr,
 ) -> None:  # fmt: skip
     tile, first, last, _, _ = work(grid)
     T, across = size(GradX, 0), tl.cdiv(size(GradX, 1), BD)

@@ -40,7 +40,9 @@ class CNNEncoder(nn.Module):
         self.word_dim, self.position_dim, self.dim, self.max_length = word_dim, position_dim, dim, max_length
         self.words = nn.Embedding(vocabulary_size, word_dim)
         nn.init.normal_(self.words.weight, std=word_dim**-0.5)  # about unit length, like loaded vectors
-        self.positions = nn.ModuleList(nn.Embedding(2 * max_length, position_dim) for _ in range(2 * bool(position_dim)))
+        self.positions = nn.ModuleList(
+            nn.Embedding(2 * max_length, position_dim) for _ in range(2 * bool(position_dim))
+        )
         self.conv = nn.Conv1d(word_dim + 2 * position_dim, dim, 3, padding=1)
 
     @property
@@ -52,12 +54,16 @@ class CNNEncoder(nn.Module):
         """(..., T, E), zero on padding: a convolution then reads past a sentence's end as it does past the tensor's."""
         words, mask, *entities = sentences
         if mask.is_floating_point() or mask.shape != words.shape:
-            raise ValueError(f"sentences.mask must be bool or integer {tuple(words.shape)}, got {mask.dtype} {tuple(mask.shape)}")
+            raise ValueError(
+                f"sentences.mask must be bool or integer {tuple(words.shape)}, got {mask.dtype} {tuple(mask.shape)}"
+            )
         keep = mask.bool()
         parts = [self.words(words * keep)]
         for table, start in zip(self.positions, entities, strict=False):
             if start is None:
-                raise ValueError("this model was built for sentences with a head and a tail entity, and these have none")
+                raise ValueError(
+                    "this model was built for sentences with a head and a tail entity, and these have none"
+                )
             distance = torch.arange(words.shape[-1], device=words.device) - start.unsqueeze(-1)
             parts.append(table((distance + self.max_length).clamp(0, 2 * self.max_length - 1)))
         return torch.where(keep.unsqueeze(-1), torch.cat(parts, -1), 0)

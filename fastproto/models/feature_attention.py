@@ -35,7 +35,7 @@ class FeatureAttention(nn.Module):
         K, D = support.shape[-2:]
         if support.numel() == 0:
             return support.sum(-2)
-        if mask is None and K == self.shots:
+        if mask is None and self.shots == K:
             return self._in_chunks(support)
         if mask is None:
             mask = support.new_ones(K, dtype=torch.bool)

@@ -10,6 +10,7 @@ from fastproto.backends import cpp, forced, pick, triton
 from fastproto.ops.signature import Plan, Signature
 
 PLANS_KEPT = 1024
+_BACKENDS = {"cpp": cpp, "triton": triton}
 
 
 def as_tuple(result: Any) -> tuple[Tensor, ...]:
@@ -47,7 +48,9 @@ class Executor:
 
     def plan(self, args: Sequence[Any]) -> Plan:
         """Checks a call. Checking costs more than a 5-way episode's arithmetic, so the verdicts are kept."""
-        key = tuple([None if x is None else (x.shape, x.dtype, x.device) for x in args[: self.count]])
+        key: tuple[Any, ...] = ()
+        for x in args[: self.count]:
+            key += (None,) if x is None else (x.shape, x.dtype, x.device)
         plan = self.plans.get(key)
         if plan is None:
             if len(self.plans) >= PLANS_KEPT:
@@ -77,11 +80,10 @@ class Executor:
         return [x for x in results if x is not None]
 
     def _launch(self, backend: str, kernel: str, args: Sequence[Any], more: Sequence[Tensor | None]) -> None:
-        count = self.count
-        if backend == "cpp":
-            cpp.launch(kernel, (*args[:count], *more), args[count] if len(args) > count else 0.0)
+        if len(args) == self.count:
+            _BACKENDS[backend].launch(kernel, (*args, *more))
         else:
-            triton.launch(kernel, (*args[:count], *more), args[count:])
+            _BACKENDS[backend].launch(kernel, (*args[:-1], *more), args[-1])
 
     def _formula(self, *args: Any) -> tuple[Tensor, ...]:
         if torch._C._is_any_autocast_enabled():

@@ -218,4 +218,4 @@ class _Backward(torch.autograd.Function):
 
 
 # Function.apply inspects the signature of `forward` on every call, for torch.func's sake. This is what it calls next.
-_apply_forward = super(torch.autograd.Function, _Forward).apply  # type: ignore[misc]
+_apply_forward = super(torch.autograd.Function, _Forward).apply

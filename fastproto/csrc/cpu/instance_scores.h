@@ -6,7 +6,8 @@
 
 namespace fastproto::ISA::instance_scores {
 
-constexpr Index SHOTS = 64;  // rows of support in a tile
+constexpr Index SHOTS = 64;               // rows of support in a tile
+constexpr int ABREAST = REGISTERS / 8;  // shots in flight; each takes five registers
 
 inline Tiling forward_tiling(const Sizes& size) {
   return {1, {{'Q', 64, 1}, {'N', max(SHOTS / size['K'], 1), 1}, {'K', SHOTS, 4}, {'D', 512, 512}}};
@@ -49,7 +50,7 @@ void forward(const Tile& tile) {
   const Index Q = tile.size['Q'], N = tile.size['N'], K = tile.size['K'], D = tile.size['D'];
   const Matrix<T> query(tile.operand[0], Q, D, tile.repeat[0]), shots = read_shots<T>(tile.operand[1], N, K, D);
   const Matrix<T> scores(Q, N * K);
-  in_groups<4>(N * K, [&](auto group, Index m) INLINE_LAMBDA {
+  in_groups<ABREAST>(N * K, [&](auto group, Index m) INLINE_LAMBDA {
     constexpr int R = group;
     for (Index q = 0; q < Q; ++q) {
       Vec<T> total[R] = {}, product[R];
@@ -71,7 +72,7 @@ void backward(const Tile& tile) {
   const Matrix<T> grad = read_scores<T>(tile.operand[2], Q, N, K);
   const auto grad_query = Matrix<T>::zeros(Q, D), grad_shots = Matrix<T>::zeros(N * K, D);
   const Index stride = shots.stride;
-  in_groups<4>(N * K, [&](auto group, Index m) INLINE_LAMBDA {
+  in_groups<ABREAST>(N * K, [&](auto group, Index m) INLINE_LAMBDA {
     constexpr int R = group;
     for (Index q = 0; q < Q; ++q) {
       const T *qs = query[q], *ss = shots[m];

@@ -1,0 +1,40 @@
+# Every target makes its own environment in .venv and builds the C++ kernels first.
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+VENV ?= .venv
+BIN := $(VENV)/bin
+DEMO := runs/demo
+
+.PHONY: setup demo test lint bench
+setup: $(VENV)/built
+
+$(VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet "$(TORCH)"
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@
+	touch $(VENV)/built
+
+$(VENV)/built: $(VENV)/installed setup.py $(wildcard fastproto/csrc/cpu/*)
+	$(BIN)/python setup.py --quiet build_ext --inplace --force
+	touch $@
+
+demo: setup
+	$(BIN)/fastproto info
+	$(BIN)/python -m bench --ops masked_max_avg_pool weighted_sqdist instance_attention --sizes 20-way --visits 2 --no-compile
+	$(BIN)/fastproto sample $(DEMO)
+	$(BIN)/fastproto train $(DEMO)/synthetic_train.json --steps 200 --batch 1 --way 10 --out $(DEMO)/hatt --overwrite
+	$(BIN)/fastproto evaluate $(DEMO)/synthetic_test.json --checkpoint $(DEMO)/hatt --episodes 1000
+	@echo "The sample is synthetic: this accuracy says nothing about real text."
+
+# Waiting threads must sleep, not spin: the test processes share the cores.
+test: setup
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4 --benchmark-disable
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: setup
+	$(BIN)/python -m bench

@@ -1,0 +1,82 @@
+import json
+
+import pytest
+
+from fastproto.cli import main
+from fastproto.data import read_examples
+from fastproto.episodes import Checkpoint, evaluate
+from tests.backends import python
+
+TRAIN = "train synthetic_train.json --steps 2 --batch 1 --way 3"
+EVALUATE = "evaluate synthetic_test.json --checkpoint model --episodes 20"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cli")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        assert main(["sample", "."]) == main(f"{TRAIN} --out model".split()) == 0
+    return folder
+
+
+@pytest.fixture
+def run(folder, monkeypatch, capsys):
+    monkeypatch.chdir(folder)
+    return lambda line: (main(line.split()), *capsys.readouterr())
+
+
+def test_json_is_one_object_and_equals_the_python_call(folder):
+    data, model = folder / "synthetic_test.json", folder / "model"
+    done = python("-m", "fastproto", "evaluate", data, "--checkpoint", model, "--episodes=20", "--noise=0.3", "--json")
+    report = json.loads(done.stdout)
+    expected = evaluate(read_examples(data), model, episodes=20, noise=0.3)
+    assert (report["accuracy"], report["ci95"]) == (expected.accuracy, expected.ci95)
+    assert [report[key] for key in ("episodes", "way", "shot", "backend")] == [20, 5, 5, "cpp"]
+    assert "20/20" in done.stderr
+
+
+def test_the_text_report(run):
+    code, out, err = run(f"{EVALUATE} --way 3 --shot 7 --quiet")
+    assert (code, err) == (0, "")
+    for text in ("95% interval", "3-way 7-shot", "unknown words", "cpp back end"):
+        assert text in out
+
+
+def test_training_options_reach_the_checkpoint(run, folder):
+    (folder / "vectors.txt").write_text("the 1 0 0\nbaker 0 1 0\n")
+    code, _, err = run(
+        "train synthetic_train.json synthetic_test.json --steps 2 --way 3 --out other --model proto --noise 0.2 "
+        "--vectors vectors.txt --max-length 9 --exclude-classes synthetic_test.json --val synthetic_test.json"
+    )
+    assert code == 0
+    assert "validation" in err
+    assert "warning" not in err
+    checkpoint = Checkpoint.load(folder / "other")
+    assert (checkpoint.model.name, checkpoint.model.settings["max_length"], len(checkpoint.vocabulary)) == (
+        "proto",
+        9,
+        3,
+    )
+    assert (checkpoint.training["noise"], len(checkpoint.training["classes"])) == (0.2, 30)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (f"{TRAIN} --out model", "already holds a checkpoint"),
+        (f"{TRAIN} --out synthetic_test.json/x", "is not a folder"),
+        (f"{TRAIN} --out x --steps 0", "steps must be"),
+        (f"{TRAIN} --out x --device tpu9", "device 'tpu9' cannot be used"),
+        (f"{TRAIN} --out x --vectors absent.txt", "absent.txt: No such file"),
+        (f"{TRAIN} --out x --classes \x1b[2J", r"\x1b[2J"),
+        (f"{EVALUATE} --way 20", "need 20 classes, and the data has 10"),
+        (f"{EVALUATE} --shot 60", "--drop-small-classes"),
+        (f"{EVALUATE} --checkpoint \x1b[2J", r"\x1b[2J is not a checkpoint"),
+        ("evaluate . --checkpoint model", "Is a directory"),
+    ],
+)
+def test_errors_are_one_line(run, line, message):
+    code, out, err = run(line)
+    assert (code, out, err.count("\n")) == (1, "", 1)
+    assert message in err

@@ -1,0 +1,68 @@
+"""The C++ scheduler: threads, staged sums and memory."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import fastproto
+from bench.machine import peak_bytes
+from tests.accuracy import assert_accurate, evaluate
+from tests.backends import python
+from tests.cases import SPECS, label
+
+MEGABYTE = 1 << 20
+HUGE = {"T": 40_000, "Q": 600, "N": 400, "K": 5, "D": 230}  # Q × N × D floats would take 210 MB
+
+
+@pytest.mark.parametrize("spec", SPECS, ids=label)
+@pytest.mark.parametrize("count", [2, 16])
+def test_memory_is_inputs_outputs_and_a_bounded_workspace(threads, spec, count):
+    threads(count)
+    args = spec.make(HUGE)
+    results, grads = evaluate(spec.op, args)
+    peak = peak_bytes(lambda: evaluate(spec.op, args, grads), "cpu")
+    if peak is None:
+        pytest.skip("this system cannot reset a process's peak memory")
+    assert peak <= sum(x.nbytes for x in results) + 64 * MEGABYTE
+
+
+def test_sums_too_large_to_stage_at_once(threads):
+    """Half-precision gradients of 40 MB as float32 are staged in parts."""
+    threads(2)
+    args = [torch.randn(rows, 256).bfloat16() for rows in (40_000, 200)]
+    actual, grads = evaluate(fastproto.weighted_sqdist, args)
+    exact, _ = evaluate(lambda q, c: torch.cdist(q, c).square(), [x.double() for x in args], grads)
+    for x, y in zip(actual, exact, strict=True):
+        assert_accurate(x, y.to(x.dtype), y, "staged in parts")
+
+
+def test_a_long_sum_of_equal_terms_does_not_drift():
+    query, prototypes = torch.full((500_000, 1, 1), 0.1), torch.zeros(1, 1, requires_grad=True)
+    fastproto.weighted_sqdist(query, prototypes).sum().backward()
+    assert prototypes.grad.item() == pytest.approx(-100_000, rel=2e-7)
+
+
+@pytest.mark.parametrize("spec", SPECS, ids=label)
+def test_calls_from_several_threads(spec):
+    args = spec.make(spec.large[0])
+    expected, grads = evaluate(spec.op, args)
+    with ThreadPoolExecutor(4) as pool:
+        for results, _ in pool.map(lambda _: evaluate(spec.op, args, grads), range(8)):
+            torch.testing.assert_close(results, expected)
+
+
+@pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="counts threads through /proc")
+def test_it_runs_on_pytorchs_own_threads():
+    script = """
+import os, torch, fastproto
+x, count = torch.empty(400, 230), lambda: len(os.listdir("/proc/self/task"))
+def added(call):
+    before = count(); call(); return count() - before
+torch.set_num_threads(1)
+print(added(lambda: fastproto.weighted_sqdist(x, x)))
+torch.set_num_threads(4)
+print(added(lambda: fastproto.weighted_sqdist(x, x)), added(lambda: torch.ones(1 << 22).sum()))
+"""
+    assert python("-c", script).stdout.split() == ["0", "3", "0"]
