@@ -64,7 +64,7 @@ class EpisodeSampler:
         if small and not drop_small_classes:
             raise ValueError(
                 f"class {small[0]!r} has {sizes[small[0]]} rows, and {self.shot} shots with {self.queries} queries "
-                f"need {needed}; --drop-small-classes (drop_small_classes=True) leaves out such classes, {len(small)} here"
+                f"need {needed}; --drop-small-classes (drop_small_classes=True) leaves out such classes"
             )
         if small:
             warnings.warn(f"left out {len(small)} of {len(sizes)} classes, with fewer than {needed} rows", stacklevel=3)
