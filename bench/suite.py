@@ -1,6 +1,22 @@
 """All the workloads, by name."""
 
-from bench import attended_sqdist, instance_scores, masked_pool, weighted_sqdist
+from bench import (
+    attended_sqdist,
+    attention_pool,
+    cross_attention,
+    instance_scores,
+    masked_pool,
+    multi_cross_scores,
+    weighted_sqdist,
+)
 
-MODULES = (masked_pool, weighted_sqdist, instance_scores, attended_sqdist)
+MODULES = (
+    masked_pool,
+    weighted_sqdist,
+    instance_scores,
+    attended_sqdist,
+    attention_pool,
+    cross_attention,
+    multi_cross_scores,
+)
 WORKLOADS = {workload.name: workload for module in MODULES for workload in module.WORKLOADS}

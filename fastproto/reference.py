@@ -51,6 +51,13 @@ def masked_max_avg_pool(x: Tensor, mask: Tensor | None = None) -> Tensor:
     return torch.cat([masked_max_pool(x, mask), masked_avg_pool(x, mask)], -1)
 
 
+def attention_pool(x: Tensor, logits: Tensor, mask: Tensor | None = None) -> Tensor:
+    """(..., T, D), (..., T), (..., T) → (..., D)."""
+    keep = _kept(mask, x)
+    weights = masked_softmax(_wide(logits), keep).unsqueeze(-1)
+    return (weights * torch.where(keep.unsqueeze(-1), _wide(x), 0)).sum(-2).to(torch.result_type(x, logits))
+
+
 def weighted_sqdist(query: Tensor, prototypes: Tensor, feature_scores: Tensor | None = None) -> Tensor:
     """(..., Q, D), (..., N, D), (..., N, D) → (..., Q, N)."""
     squares = (_wide(query).unsqueeze(-2) - _wide(prototypes).unsqueeze(-3)).square()
@@ -82,3 +89,43 @@ def attended_sqdist(
     if feature_scores is not None:
         squares = squares * torch.where(present.unsqueeze(-1), _wide(feature_scores).unsqueeze(-3), 0)
     return torch.where(present, squares.sum(-1), math.inf)
+
+
+def multi_cross_scores(query: Tensor, support: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """(..., Q, D), (..., N, K, D), (H, 4D), (H) → (..., Q, N, K)."""
+    q, s = torch.broadcast_tensors(_wide(query)[..., None, None, :], _wide(support).unsqueeze(-4))
+    hidden = torch.cat([s, q, (s - q).abs(), s * q], -1) @ _wide(weight).T
+    return (hidden if bias is None else hidden + _wide(bias)).tanh().sum(-1)
+
+
+def pair_scores(
+    query: Tensor,
+    support: Tensor,
+    gap_weights: Tensor,
+    product_weights: Tensor,
+    query_terms: Tensor,
+    shot_terms: Tensor,
+) -> Tensor:
+    """`multi_cross_scores`, given the last two blocks of its weight, (..., H, D), and what the rest of the layer
+    makes of each query, (..., Q, H), and each shot, (..., N, K, H)."""
+    q, s = _wide(query).unsqueeze(-2), _wide(support).flatten(-3, -2).unsqueeze(-3)
+    hidden = (s - q).abs() @ _wide(gap_weights).mT.unsqueeze(-3) + (s * q) @ _wide(product_weights).mT.unsqueeze(-3)
+    hidden = hidden + query_terms.unsqueeze(-2) + shot_terms.flatten(-3, -2).unsqueeze(-3)
+    return hidden.tanh().sum(-1).unflatten(-1, support.shape[-3:-1])
+
+
+def cross_attention(
+    query: Tensor,
+    support: Tensor,
+    query_mask: Tensor | None = None,
+    support_mask: Tensor | None = None,
+    scale: float = 1.0,
+) -> tuple[Tensor, Tensor]:
+    """(..., Tq, D), (..., Ts, D), (..., Tq), (..., Ts) → (..., Tq, D), (..., Ts, D)."""
+    rows, columns = _kept(query_mask, query).unsqueeze(-1), _kept(support_mask, support).unsqueeze(-1)
+    keep, dtype = rows & columns.mT, torch.result_type(query, support)
+    rows, columns = keep.any(-1, keepdim=True), keep.mT.any(-1, keepdim=True)
+    q, s = torch.where(rows, _wide(query), 0), torch.where(columns, _wide(support), 0)
+    scores = scale * (q @ s.mT)
+    for_query, for_support = masked_softmax(scores, keep) @ s, masked_softmax(scores.mT, keep.mT) @ q
+    return torch.where(rows, for_query, 0).to(dtype), torch.where(columns, for_support, 0).to(dtype)

@@ -28,9 +28,9 @@ def assert_accurate(actual, plain, exact, what):
         assert error <= 4 * plain_error + 16 * torch.finfo(actual.dtype).eps * exact[finite].abs().max().item(), what
 
 
-def check(spec, args):
-    """Values and gradients of the op against its formula."""
-    actual, grads = evaluate(spec.op, args)
+def check(spec, args, op=None):
+    """Values and gradients of the op, or of a stand-in for it, against its formula."""
+    actual, grads = evaluate(op or spec.op, args)
     plain, _ = evaluate(spec.formula, args, grads)
     exact, _ = evaluate(spec.formula, [x.double() if is_float(x) else x for x in args], grads)
     names = ["output"] * len(grads) + [f"gradient of {n}" for n, x in zip(spec.args, args, strict=False) if is_float(x)]

@@ -9,12 +9,16 @@ import fastproto
 
 @dataclass(frozen=True)
 class Spec:
-    """`args` gives each argument's trailing dimensions. A leading ? marks an optional one, and ! a mask."""
+    """`args` gives each argument's trailing dimensions. A leading ? marks an optional one, and ! a mask.
+
+    `layer` names the arguments that take no leading dimensions. W stands for 4D.
+    """
 
     name: str
     args: dict[str, str]
     sizes: list[dict[str, int]]  # small enough for the interpreter; the first is the usual case
     large: list[dict[str, int]]  # several tiles along every axis
+    layer: tuple[str, ...] = ()
 
     @property
     def op(self):
@@ -32,13 +36,15 @@ class Spec:
         """Random arguments. `batch` is the leading shape of all of them, or a list with one for each."""
         sizes = sizes or self.sizes[0]
         batches = batch if isinstance(batch, list) else [batch] * len(self.args)
-        values = []
-        for dims, leading in zip(self.args.values(), batches, strict=True):
-            shape = (*leading, *(sizes[dim] for dim in dims.lstrip("?!")))
+        sizes, values = {**sizes, "W": 4 * sizes["D"]}, []
+        for (name, dims), leading in zip(self.args.items(), batches, strict=True):
+            shape = (*(() if name in self.layer else leading), *(sizes[dim] for dim in dims.lstrip("?!")))
             if dims[0] in "?!" and not optional:
                 values.append(None)
             elif dims[0] == "!":
                 values.append((torch.rand(shape) < 0.7).to(device))
+            elif name in self.layer:  # of a size that does not saturate tanh
+                values.append((torch.randn(shape, dtype=torch.float64) / max(sizes["W"], 1) ** 0.5).to(device, dtype))
             else:
                 values.append((torch.randn(shape, dtype=torch.float64) + mean).to(device, dtype))
         return values
@@ -78,6 +84,40 @@ SPECS = [
         {"query": "QD", "support": "NKD", "logits": "QNK", "feature_scores": "?ND", "support_mask": "!NK"},
         grid("QNKD", (5, 3, 4, 19), (1, 1, 1, 1), (11, 2, 10, 9), (3, 2, 5, 230), (1, 1, 2, 768), (2, 1, 3, 1024)),
         grid("QNKD", (71, 135, 5, 30), (9, 3, 70, 1100), (1, 20_000, 2, 9), (20_000, 1, 2, 9), (37, 1, 600, 150)),
+    ),
+    Spec(
+        "attention_pool",
+        {"x": "TD", "logits": "T", "mask": "!T"},
+        pool("").sizes,
+        grid("TD", (300, 2100), (70_000, 9)),
+    ),
+    Spec(
+        "cross_attention",
+        {"query": "AD", "support": "BD", "query_mask": "!A", "support_mask": "!B"},
+        grid("ABD", (7, 21, 19), (1, 1, 1), (70, 67, 5), (18, 5, 230), (2, 3, 768), (3, 2, 1024)),
+        grid("ABD", (40, 200, 200), (2500, 3100, 9), (1, 5000, 17), (5000, 3, 17), (150, 130, 1100)),
+    ),
+    Spec(
+        "multi_cross_scores",
+        {"query": "QD", "support": "NKD", "weight": "HW", "bias": "?H"},
+        grid(
+            "QNKDH",
+            (3, 4, 2, 19, 5),
+            (1, 1, 1, 1, 1),
+            (2, 7, 5, 9, 70),
+            (1, 2, 2, 230, 3),
+            (1, 1, 2, 768, 2),
+            (1, 1, 1, 1024, 2),
+        ),
+        grid(
+            "QNKDH",
+            (70, 27, 5, 30, 37),
+            (5, 2, 130, 7, 300),
+            (3, 4, 3, 600, 270),
+            (1, 9000, 2, 5, 3),
+            (20_000, 1, 1, 5, 3),
+        ),
+        layer=("weight", "bias"),
     ),
 ]
 

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 # Triton reads this when it is imported.
 if not torch.cuda.is_available():
@@ -14,7 +14,13 @@ pytest.register_assert_rewrite("tests.accuracy", "tests.backends")
 from tests.backends import ALL, FAST, running_on  # noqa: E402
 
 settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, max_examples=25, suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=25,
+    suppress_health_check=list(HealthCheck),
+    phases=[Phase.generate, Phase.shrink],
 )
 settings.load_profile("seeded")
 

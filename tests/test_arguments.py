@@ -48,7 +48,7 @@ def test_wrong_dtype(spec, name):
 
 @every_argument
 def test_too_few_dimensions(spec, name):
-    with pytest.raises(ValueError, match=rf"{name} must have shape \(\.\.\., "):
+    with pytest.raises(ValueError, match=rf"{name} must have shape \((\.\.\., |H)"):
         call_with(spec, name, lambda x: x[0])
 
 
@@ -56,8 +56,12 @@ def test_too_few_dimensions(spec, name):
 def test_disagreeing_with_an_earlier_argument(spec, name):
     with pytest.raises(ValueError, match=rf"{name} must have shape .* with \w+ = \d+ as in"):
         call_with(spec, name, lambda x: x[..., 1:])
-    with pytest.raises(ValueError, match=rf"{name} must .* broadcast with \(3,\)"):
-        call_with(spec, name, lambda x: x[1:], batch=(3,))
+    if name in spec.layer:
+        with pytest.raises(ValueError, match=rf"{name} must have shape \(H"):
+            call_with(spec, name, lambda x: x[None])
+    else:
+        with pytest.raises(ValueError, match=rf"{name} must .* broadcast with \(3,\)"):
+            call_with(spec, name, lambda x: x[1:], batch=(3,))
     with pytest.raises(ValueError, match=f"{name} must be on cpu"):
         call_with(spec, name, lambda x: x.to("meta"))
     if spec.args[name][0] != "!":

@@ -5,6 +5,7 @@ import pytest
 from fastproto.cli import main
 from fastproto.data import read_examples
 from fastproto.episodes import Checkpoint, evaluate
+from fastproto.models import MODELS
 from tests.backends import python
 
 TRAIN = "train synthetic_train.json --steps 2 --batch 1 --way 3"
@@ -61,11 +62,21 @@ def test_training_options_reach_the_checkpoint(run, folder):
     assert (checkpoint.training["noise"], len(checkpoint.training["classes"])) == (0.2, 30)
 
 
+@pytest.mark.parametrize("name", MODELS)
+def test_every_model_whole_and_ablated(run, folder, name):
+    switches = MODELS[name].switches()
+    for flags in ("", " ".join(f"--no-{switch.replace('_', '-')}" for switch in switches)):
+        assert run(f"{TRAIN} --model {name} --queries 1 --out {name} --overwrite {flags}")[0] == 0
+        assert all(Checkpoint.load(folder / name).model.settings[switch] == (not flags) for switch in switches)
+        assert json.loads(run(f"{EVALUATE} --episodes 2 --checkpoint {name} --json")[1])["model"] == name
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
         (f"{TRAIN} --out model", "already holds a checkpoint"),
         (f"{TRAIN} --out synthetic_test.json/x", "is not a folder"),
+        (f"{TRAIN} --out x --no-word-attention", "hatt has no setting word_attention"),
         (f"{TRAIN} --out x --steps 0", "steps must be"),
         (f"{TRAIN} --out x --device tpu9", "device 'tpu9' cannot be used"),
         (f"{TRAIN} --out x --vectors absent.txt", "absent.txt: No such file"),

@@ -20,7 +20,7 @@ EXAMPLES = [
 FEWREL = json.dumps(
     {
         "met(e1,e2)": [{"tokens": EXAMPLES[0].tokens, "h": ["", "Q1", [[6, 7], [2]]], "t": ["", "Q2", [[0]]]}],
-        "007": [{"tokens": ["a", " ", "b"], "h": ["", "", [[0]]], "t": ["", "", [[2]]]}],
+        "007": [{"tokens": [" a ", " ", "b"], "h": ["", "", [[0]]], "t": ["", "", [[2]]]}],
     },
     indent=1,
     ensure_ascii=False,
@@ -86,6 +86,7 @@ def test_words_with_spaces(saved):
         (read_examples, FEWREL.replace("7\n", "9\n"), "sentence 1: the head entity .* outside the 9 tokens"),
         (read_examples, FEWREL.replace('"t"', '"tail"'), "both a head and a tail"),
         (read_examples, '{"a": [{"tokens": ["x"], "h": [0]}]}', '"h" must be'),
+        (read_examples, '1\t"a b\nlabel', "line 1: the line must end with the sentence's closing quote"),
         (read_examples, "text,label\n", "line 1: expected FewRel JSON, or an id"),
         (read_examples, SEMEVAL.replace("007\n", ""), "line 5: the sentence is not followed by a label"),
         (read_examples, SEMEVAL.replace("</e1> .", ""), "line 1: </e1> is missing"),

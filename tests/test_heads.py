@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fastproto import group_by_class
-from fastproto.models import HATTHead, ProtoHead, feature_attention, head
+from fastproto.models import ContextAttentionHead, HAPNHead, HATTHead, ProtoHead, feature_attention, head
 from tests import loops
 
 D = 6
@@ -13,6 +13,10 @@ HEADS = {
     **{f"hatt-{shots}-shot": functools.partial(HATTHead, D, shots) for shots in (1, 2, 3, 5)},
     "hatt-no-instance": functools.partial(HATTHead, D, 3, instance_attention=False),
     "hatt-no-feature": functools.partial(HATTHead, D, 3, feature_attention=False),
+    "context": ContextAttentionHead,
+    "context-scaled": functools.partial(ContextAttentionHead, scale=2.0),
+    "hapn": functools.partial(HAPNHead, D, 3),
+    "hapn-narrow-no-feature": functools.partial(HAPNHead, D, 3, hidden=2, feature_attention=False),
 }
 MASK = torch.tensor([[1, 1, 1, 1, 1], [0, 1, 0, 0, 0], [0, 0, 0, 0, 0], [1, 0, 2, 1, 1]])
 
@@ -60,6 +64,23 @@ def test_prepared_classes(module, monkeypatch):
     torch.testing.assert_close(weights.sum(-1), MASK.any(-1).double().expand(2, 3, 4))
     with pytest.raises(ValueError, match="k must be from 1 to the number of classes, 4"):
         classes.topk(query, 5)
+
+
+def test_the_attention_weights_make_the_prototype(module):
+    support, query = episode()
+    classes = module.prepare(support, MASK)
+    prototypes = (classes.attention(query).unsqueeze(-1) * support).sum(-2)
+    scores = 1 if classes.feature_scores is None else classes.feature_scores
+    logits = -(scores * (query.unsqueeze(1) - prototypes).square()).sum(-1)
+    torch.testing.assert_close(logits[:, MASK.any(-1)], classes(query)[:, MASK.any(-1)])
+
+
+def test_hapn_takes_its_feature_scores_from_another_support():
+    module, (support, query), (other, _) = HAPNHead(D, 5).double().eval(), episode(), episode()
+    logit = loops.hapn_head(module, list(support[1]), query[2], list(other[1]))
+    torch.testing.assert_close(module(support, query, feature_support=other)[2, 1], logit)
+    with pytest.raises(ValueError, match="feature_support must have the shape of support"):
+        module(support, query, feature_support=other[1:])
 
 
 def test_no_shots_and_no_queries(module):

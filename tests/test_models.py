@@ -6,7 +6,7 @@ import torch
 from torch.nn.functional import pad
 
 from fastproto.data import Sentences
-from fastproto.models import MODELS
+from fastproto.models import MLMAN, MODELS, matching
 from tests import loops
 
 MASK = torch.tensor([[1, 1, 1], [0, 1, 0], [1, 0, 1]])
@@ -23,7 +23,10 @@ def model(kind):
 
 
 def build(kind, **settings):
-    return kind(30, word_dim=5, dim=8, **settings).double().eval()
+    model = kind(30, word_dim=5, dim=8, **settings).double().eval()
+    for parameter in model.parameters():  # biases of exactly 0 make ties, whose gradient the loops would share out
+        parameter.data += 0.05 * torch.randn_like(parameter)
+    return model
 
 
 def sentences(*shape, entities=True):
@@ -37,13 +40,31 @@ def states(model, batch, index):
     return loops.token_states(model.encoder, words[mask], head, tail)
 
 
+def as_lists(model, support, query, mask):
+    classes = [[states(model, support, (n, k)) for k in range(3) if mask[n, k]] for n in range(3)]
+    return classes, [states(model, query, i) for i in range(4)]
+
+
 @pytest.mark.parametrize("entities", [True, False])
 @pytest.mark.parametrize("mask", [torch.ones(3, 3).bool(), MASK], ids=["full", "unequal"])
 def test_against_the_loops(kind, entities, mask):
-    model = build(kind, position_dim=2 * entities)
+    check_against_the_loops(build(kind, position_dim=2 * entities), entities, mask)
+
+
+@pytest.mark.parametrize(("name", "switch"), [(name, s) for name, kind in MODELS.items() for s in kind.switches()])
+def test_ablations_against_the_loops(name, switch):
+    torch.manual_seed(1)
+    whole = build(MODELS[name])
+    model = build(MODELS[name], **{switch: False})
+    model.load_state_dict(whole.state_dict(), strict=False)
+    episode = sentences(3, 3), sentences(4), torch.zeros(4).long()
+    assert model.loss(*episode)[0] != whole.loss(*episode)[0]
+    check_against_the_loops(model, True, MASK)
+
+
+def check_against_the_loops(model, entities, mask):
     support, query = sentences(3, 3, entities=entities), sentences(4, entities=entities)
-    classes = [[states(model, support, (n, k)) for k in range(3) if mask[n, k]] for n in range(3)]
-    queries = [states(model, query, i) for i in range(4)]
+    classes, queries = as_lists(model, support, query, mask)
     results = [model(support, query, mask), loops.logits(functools.partial(loops.model_logit, model), classes, queries)]
     torch.testing.assert_close(*results)
     leaves = [p for p in model.parameters() if p.requires_grad]
@@ -58,6 +79,50 @@ def test_padding_changes_nothing(model, length):
         return x._replace(words=pad(x.words, (0, length - 6), value=-1), mask=pad(x.mask, (0, length - 6)))
 
     torch.testing.assert_close(model(padded(support), padded(query)), model(support, query))
+
+
+def test_left_padding_changes_nothing(model):
+    support, query = sentences(3, 3), sentences(4)
+    shifted = Sentences(pad(query.words, (3, 0)), pad(query.mask, (3, 0)), query.head + 3, query.tail + 3)
+    torch.testing.assert_close(model(support, shifted), model(support, query))
+
+
+def test_permuted_sentences_give_permuted_logits(model):
+    support, query, order = sentences(3, 3), sentences(3), torch.tensor([2, 0, 1])
+    query = query._replace(mask=torch.arange(6) < torch.tensor([[2], [5], [3]]))
+    torch.testing.assert_close(
+        model(support.select(order), query.select(order)), model(support, query)[order][:, order]
+    )
+
+
+def test_the_context_attentions_scale_comes_from_the_word_vectors():
+    assert build(MODELS["catt"]).head.scale == 5**-0.5
+
+
+def test_mlmans_loss():
+    model, support, query, labels = build(MLMAN), sentences(3, 3), sentences(4), torch.tensor([0, 1, 2, 0])
+    classes, queries = as_lists(model, support, query, MASK)
+    spreads = [x for q in queries for shots in classes for x in loops.mlman(model, shots, q)[1]]
+    loss, logits = model.loss(support, query, labels, MASK)
+    torch.testing.assert_close(loss, torch.nn.functional.cross_entropy(logits, labels) + sum(spreads) / len(spreads))
+    assert not model.encoder.words.weight.requires_grad
+
+
+@pytest.mark.parametrize("tokens", [1, 100])
+def test_mlman_in_chunks(monkeypatch, tokens):
+    model, episode, results = build(MLMAN), (sentences(2, 3, 3), sentences(5), torch.zeros(5).long(), MASK), []
+    for limit in (1 << 20, tokens):
+        monkeypatch.setattr(matching, "TOKENS_AT_ONCE", limit)
+        saved = []
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda x, saved=saved: (saved.append(x.numel()), x)[1], lambda x: x
+        ):
+            loss, logits = model.loss(*episode)
+        results.append(
+            ([logits, *torch.autograd.grad(loss, [p for p in model.parameters() if p.requires_grad])], sum(saved))
+        )
+    torch.testing.assert_close(results[0][0], results[1][0])
+    assert results[1][1] < results[0][1] / 4
 
 
 def test_queries_one_at_a_time_on_a_support_encoded_once(model, monkeypatch):

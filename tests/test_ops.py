@@ -93,7 +93,8 @@ def test_larger_random_shapes_and_threads(fast_device, threads, spec, data):
 def check_random(spec, data, device, largest, leading):
     torch.manual_seed(data.draw(st.integers(0, 1000)))
     sizes = {axis: data.draw(st.integers(1, largest), axis) for axis in spec.axes}
-    sizes["D"] += 3  # a lone number that cancels has no scale to judge its error by
+    # A gradient that is one number, and cancels, has no scale to judge its error by.
+    sizes |= {axis: size + 3 for axis, size in sizes.items() if axis in "DH"}
     full = data.draw(st.lists(st.integers(1, leading), max_size=2), "batch")
     batch = [[data.draw(st.sampled_from([n, 1])) for n in full[data.draw(st.integers(0, 2)) :]] for _ in spec.args]
     dtype = data.draw(st.sampled_from([torch.float32, torch.float32, torch.bfloat16, torch.float16]))

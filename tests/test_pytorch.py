@@ -6,7 +6,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fastproto
 from fastproto.ops.execute import as_tuple
-from tests.accuracy import evaluate, is_float
+from tests.accuracy import check, evaluate, is_float
 from tests.backends import running_on
 from tests.cases import SPECS, label
 
@@ -35,16 +35,20 @@ def floats_of(args):
     return tuple(i for i, x in enumerate(args) if is_float(x))
 
 
-def assert_same_with_gradients(function, spec, args):
-    actual, grads = evaluate(function, args)
-    close(actual, evaluate(spec.formula, args, grads)[0])
-
-
 @pytest.mark.parametrize("target", ["cpp-portable", "triton-interpreter", "triton-cuda", "reference"])
 def test_opcheck(spec, target):
     with running_on(target) as device:
         args = [x.requires_grad_() if is_float(x) else x for x in spec.make(spec.tiny(), (2,), device=device)]
-        forward, backward = (getattr(torch.ops.fastproto, spec.name + end).default for end in ("", "_backward"))
+        name = spec.name
+        if name == "multi_cross_scores":  # a composite; its kernel is an op of its own
+            assert set(torch.library.opcheck(torch.ops.fastproto.multi_cross_scores, args).values()) == {"SUCCESS"}
+            query, support = args[:2]
+            blocks = [torch.randn(shape, device=device) for shape in [(2, query.shape[-1])] * 2]
+            name, args = (
+                "_pair_scores",
+                [query, support, *blocks, query[..., :2].exp().detach(), support[..., :2].exp().detach()],
+            )
+        forward, backward = (getattr(torch.ops.fastproto, name + end).default for end in ("", "_backward"))
         grads = [torch.randn_like(y) for y in as_tuple(forward(*args))]
         plain = [x.detach() for x in args] + [1.0] * (len(forward._schema.arguments) - len(args))
         for op, values in [(forward, args), (backward, [[is_float(x) for x in plain], *grads, *plain])]:
@@ -56,7 +60,7 @@ def test_compile_once_for_all_sizes(spec, where):
     for first, stance in [(17, "default"), (31, "fail_on_recompile")]:
         sizes = {axis: first + i for i, axis in enumerate(spec.axes)}
         with torch.compiler.set_stance(stance):
-            assert_same_with_gradients(compiled, spec, spec.make(sizes, (first - 14,), device=where))
+            check(spec, spec.make(sizes, (first - 14,), device=where), compiled)
 
 
 def test_compile_of_func_grad(spec, where):
@@ -73,14 +77,21 @@ def test_export(spec, where, strict):
 
     example = tuple(spec.make(batch=(2,), device=where))
     batch = torch.export.Dim("batch")
-    program = torch.export.export(Module(), example, dynamic_shapes=(({0: batch},) * len(example),), strict=strict)
+    program = torch.export.export(
+        Module(),
+        example,
+        dynamic_shapes=(tuple(None if name in spec.layer else {0: batch} for name in spec.args),),
+        strict=strict,
+    )
     assert "fastproto" in str(program.graph)
-    assert_same_with_gradients(program.module(), spec, spec.make(batch=(5,), device=where))
+    check(spec, spec.make(batch=(5,), device=where), program.module())
 
 
 def test_vmap_over_each_argument(spec, where):
     for i in range(len(spec.args)):
         args = spec.make(batch=[(3,) if j == i else (2,) for j in range(len(spec.args))], device=where)
+        if list(spec.args)[i] in spec.layer:
+            args[i] = torch.stack([args[i], -args[i], 2 * args[i]])
         args[i] = args[i].movedim(0, 1)
         dims = tuple(1 if j == i else None for j in range(len(args)))
         actual, grads = evaluate(torch.vmap(spec.op, dims), args)

@@ -13,7 +13,8 @@ from tests.backends import python
 from tests.cases import SPECS, label
 
 MEGABYTE = 1 << 20
-HUGE = {"T": 40_000, "Q": 600, "N": 400, "K": 5, "D": 230}  # Q × N × D floats would take 210 MB
+# Q × N × D floats would take 210 MB, and A × B 115 MB.
+HUGE = {"T": 40_000, "Q": 600, "N": 400, "K": 5, "D": 230, "H": 64, "A": 5000, "B": 6000}
 
 
 @pytest.mark.parametrize("spec", SPECS, ids=label)

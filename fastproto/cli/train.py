@@ -17,6 +17,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for name, text in [("steps", "training steps"), ("batch", "episodes a step")]:
         defaults = ", ".join(f"{model} {getattr(recipe, name)}" for model, recipe in RECIPES.items())
         parser.add_argument(f"--{name}", type=int, metavar="N", help=f"{text} ({defaults})")
+    for switch in dict.fromkeys(name for model in MODELS.values() for name in model.switches()):
+        text = f"an ablation of {', '.join(name for name, model in MODELS.items() if switch in model.switches())}"
+        parser.add_argument(
+            f"--no-{switch.replace('_', '-')}", action="append_const", dest="off", const=switch, help=text
+        )
     add_shared(parser, train)
     add_option(parser, train, "learning_rate", "the first rate of SGD")
     add_option(parser, train, "max_grad_norm", "clip gradients to this norm; 0 for none")
@@ -30,5 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     keywords = keywords_for(train, args)
     keywords["val"] = None if args.val is None else read_examples(args.val)
-    train(examples_of(args), settings={"max_length": args.max_length}, **keywords)
+    train(
+        examples_of(args), settings={"max_length": args.max_length, **dict.fromkeys(args.off or [], False)}, **keywords
+    )
     print(f"saved {args.out}")

@@ -29,9 +29,9 @@ def _example(row: Any, label: str) -> Example:
     tokens = row.get("tokens") if isinstance(row, dict) else None
     if not isinstance(tokens, list) or not all(isinstance(token, str) for token in tokens):
         raise ValueError('expected an object whose "tokens" is a list of strings')
-    example = Example(tuple(tokens), label, _span(row, "h"), _span(row, "t"))
+    example = Example(tuple(map(str.strip, tokens)), label, _span(row, "h"), _span(row, "t"))
     # FewRel has a few tokens of white space alone. Without them a sentence reads the same in every format.
-    words = [i for i, token in enumerate(tokens) if token.strip()]
+    words = [i for i, token in enumerate(example.tokens) if token]
     return example if len(words) == len(tokens) else example.keeping(words)
 
 

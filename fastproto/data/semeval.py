@@ -8,6 +8,7 @@ from fastproto.data.text import DataError, PathLike
 
 # The id is followed by a tab, or by spaces where an editor replaced it. Quotes inside the sentence are not escaped.
 _SENTENCE = re.compile(r'\S+\s+["“](?P<quoted>.*)["”]|\d+\t(?P<bare>[^"“].*)')
+_OPENING = re.compile(r'\d+\s+["“]')
 _TAG = re.compile(r"(</?e[12]>)", re.IGNORECASE)
 
 
@@ -26,6 +27,8 @@ def parse_semeval(path: PathLike, lines: Iterable[str]) -> list[Example]:
         if _is_comment(line):
             continue
         match = _SENTENCE.fullmatch(line)
+        if match is None and _OPENING.match(line):
+            raise DataError(f"{path}, line {number}: the line must end with the sentence's closing quote")
         if match is None:
             raise DataError(
                 f"{path}, line {number}: expected FewRel JSON, or an id, a tab and a quoted sentence; got {line[:60]!r}"

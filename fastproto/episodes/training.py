@@ -18,7 +18,7 @@ from fastproto.episodes.evaluation import score
 from fastproto.episodes.optimizer import LazySGD
 from fastproto.episodes.options import at_least, progress_bar, usable_device
 from fastproto.episodes.sampler import EpisodeSampler
-from fastproto.models import MODELS, Model
+from fastproto.models import MODELS, CNNEncoder, Model
 
 WEIGHT_DECAY = 1e-5
 VAL_WAY = 5
@@ -34,7 +34,14 @@ class Recipe(NamedTuple):
         return 0.1 ** (step * self.steps // (steps * self.decay_every))
 
 
-RECIPES = {"proto": Recipe(30_000, 20_000, 4), "hatt": Recipe(15_000, 5_000, 4)}
+# We have no published schedule for ProtoCATT and HAPN, so each takes that of the model it extends.
+RECIPES = {
+    "proto": Recipe(30_000, 20_000, 4),
+    "catt": Recipe(30_000, 20_000, 4),
+    "hatt": Recipe(15_000, 5_000, 4),
+    "hapn": Recipe(15_000, 5_000, 4),
+    "mlman": Recipe(50_000, 20_000, 1),
+}
 
 
 def train(
@@ -65,7 +72,7 @@ def train(
 
     Args:
         vectors: word vectors or their file. Without them, embeddings are learnt from scratch.
-        settings: further arguments of the model's class, such as `max_length`.
+        settings: further arguments of the model's class, such as `max_length` or `instance_attention`.
         steps: by default the model's published recipe, as is `batch`, the episodes a step.
         max_grad_norm: gradients are clipped to this norm; 0 for the papers' unclipped SGD, under which one wild
             step can zero all feature scores for good.
@@ -158,9 +165,15 @@ def _build(
     entities: bool,
     settings: Mapping[str, Any],
 ) -> Model:
-    derived: dict[str, Any] = {} if entities else {"position_dim": 0}
-    if "shots" in inspect.signature(kind).parameters:
-        derived["shots"] = shot
+    own = inspect.signature(kind).parameters
+    for name in settings:
+        if name not in own and name not in inspect.signature(CNNEncoder).parameters:
+            switches = ", ".join(kind.switches()) or "nothing"
+            raise ValueError(f"the model {kind.name} has no setting {name}; it can switch off {switches}")
+    implied = {"shots": shot, "freeze_words": vectors is not None}  # random word vectors have to be learnt
+    derived: dict[str, Any] = {name: value for name, value in implied.items() if name in own}
+    if not entities:
+        derived["position_dim"] = 0
     if vectors is not None:
         derived["word_dim"] = vectors.vectors.shape[1]
     model = kind(len(vocabulary), **{**derived, **settings})  # type: ignore[arg-type]

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fastproto.kernels.functions import softmax_step
 from fastproto.kernels.launch import cdiv, launch
 from fastproto.kernels.tiles import kept, load, load_kept, size, span, store, view, work
 
@@ -24,11 +25,8 @@ def _softmax(
     for step in range(tl.cdiv(K, BK)):
         k = span(step, BK)[:, None, None]
         keep = kept(Mask, grid, b, (n, k), K)
-        values = tl.where(keep, load(logits, (q, n, k), ACC), float("-inf"))
-        higher = tl.maximum(top, tl.max(values, 0, keep_dims=True))
-        shift = tl.where(higher == float("-inf"), 0, higher)
-        total = total * tl.exp(top - shift) + tl.sum(tl.exp(values - shift), 0, keep_dims=True)
-        top = higher
+        top, shrink, weights = softmax_step(top, load(logits, (q, n, k), ACC), keep, 0)
+        total = total * shrink + tl.sum(weights, 0, keep_dims=True)
         shots += tl.sum(keep.to(tl.int32), 0, keep_dims=True)
     return top, total, shots > 0
 

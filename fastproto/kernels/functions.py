@@ -1,4 +1,4 @@
-"""tanh and its derivative, in plain Triton: the same code runs on NVIDIA, on AMD and in the interpreter."""
+"""Arithmetic that kernels share, in plain Triton: the same code runs on NVIDIA, on AMD and in the interpreter."""
 
 import triton
 import triton.language as tl
@@ -27,3 +27,19 @@ def tanh_slope(x: tl.tensor) -> tl.tensor:
     """Exactly 0 where tanh rounds to 1."""
     e = tl.exp(-2 * tl.abs(x))
     return tl.where(tl.abs(x) > (19 if x.dtype == tl.float64 else 10), 0, 4 * e / ((1 + e) * (1 + e)))
+
+
+@triton.jit
+def softmax_step(top: tl.tensor, logits: tl.tensor, keep: tl.tensor, AXIS: tl.constexpr) -> tl.tuple:
+    """One block of a running softmax: the new maximum, the factor for what is summed so far, and the block's
+    weights before division. The first `top` is −inf."""
+    logits = tl.where(keep, logits, float("-inf"))
+    higher = tl.maximum(top, tl.max(logits, AXIS, keep_dims=True))
+    shift = tl.where(higher == float("-inf"), 0, higher)
+    return higher, tl.exp(top - shift), tl.exp(logits - shift)
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """total + a b. Left to itself, tl.dot would use TF32."""
+    return tl.dot(a, b, total, input_precision=PRECISION, out_dtype=total.dtype)

@@ -22,6 +22,12 @@ def cdiv(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def dot_precision(x: Tensor) -> str:
+    """TF32 only where PyTorch's own switch allows it."""
+    allowed = torch.backends.cuda.matmul.fp32_precision == "tf32" and not torch.version.hip
+    return "tf32" if allowed and x.dtype != torch.float64 else "ieee"
+
+
 def _hidden(*values: int) -> tuple[int, ...]:
     """Triton compiles anew when an integer in a tuple becomes 1 or a multiple of 16. 2n + 3 is neither."""
     return tuple(2 * value + 3 for value in values)

@@ -1,20 +1,28 @@
 """Heads, which classify vectors from any encoder, and whole models, which classify sentences."""
 
+from fastproto.models.catt import ContextAttentionHead, ProtoCATT
 from fastproto.models.encoder import CNNEncoder
+from fastproto.models.hapn import HAPN, HAPNHead
 from fastproto.models.hatt import HATTHead, ProtoHATT
 from fastproto.models.head import Head, PreparedClasses
+from fastproto.models.mlman import MLMAN
 from fastproto.models.model import Model
 from fastproto.models.proto import ProtoHead, ProtoNet
 
-MODELS: dict[str, type[Model]] = {model.name: model for model in (ProtoNet, ProtoHATT)}
+MODELS: dict[str, type[Model]] = {model.name: model for model in (ProtoNet, ProtoCATT, ProtoHATT, HAPN, MLMAN)}
 
 __all__ = [
+    "HAPN",
+    "MLMAN",
     "MODELS",
     "CNNEncoder",
+    "ContextAttentionHead",
+    "HAPNHead",
     "HATTHead",
     "Head",
     "Model",
     "PreparedClasses",
+    "ProtoCATT",
     "ProtoHATT",
     "ProtoHead",
     "ProtoNet",

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from fastproto.ops.signature import Input, Signature, mask
 
-_SUPPORT = Signature("head", (Input("support", "N K D"), mask("support_mask", "N K")), ())
+SUPPORT = Signature("head", (Input("support", "N K D"), mask("support_mask", "N K")), ())
 _PAIRS_AT_ONCE = 1 << 22  # query–class pairs that `topk` holds
 
 
@@ -49,7 +49,7 @@ class Head(nn.Module, ABC):
 
     def checked(self, support: Tensor, support_mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """The support with its masked shots zeroed, and the mask as bool."""
-        _SUPPORT.check((support, support_mask))
+        SUPPORT.check((support, support_mask))
         check_features("support", support, self.dim)
         if support_mask is None:
             return support, None

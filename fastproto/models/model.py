@@ -1,5 +1,6 @@
 """What every whole model offers: an encoder and a head, called like a head."""
 
+import inspect
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from torch import Tensor, nn
@@ -26,6 +27,11 @@ class Model(nn.Module):
         super().__init__()
         self.encoder = encoder
         self.settings: dict[str, Any] = {**encoder.settings, **settings}
+
+    @classmethod
+    def switches(cls) -> list[str]:
+        """The arguments that, set to False, leave out a part of the model for an ablation."""
+        return [name for name in inspect.signature(cls).parameters if name.endswith(("_attention", "_loss"))]
 
     def forward(self, support: "Sentences", query: "Sentences", support_mask: Tensor | None = None) -> Tensor:
         """Sentences (..., N, K, T) and (..., Q, T), and a mask (..., N, K) → the logits (..., Q, N)."""

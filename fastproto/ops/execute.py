@@ -1,6 +1,7 @@
 """Runs an op's forward or backward on real tensors: allocates the results and launches the back end's kernel."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -15,6 +16,10 @@ _BACKENDS = {"cpp": cpp, "triton": triton}
 
 def as_tuple(result: Any) -> tuple[Tensor, ...]:
     return tuple(result) if isinstance(result, tuple | list) else (result,)
+
+
+def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
+    return torch.autocast(x.device.type, enabled=False) if torch._C._is_any_autocast_enabled() else nullcontext()
 
 
 def restricted(function: Callable[..., Any], args: Sequence[Any], chosen: Sequence[bool]) -> Callable[..., Any]:
@@ -86,10 +91,8 @@ class Executor:
             _BACKENDS[backend].launch(kernel, (*args[:-1], *more), args[-1])
 
     def _formula(self, *args: Any) -> tuple[Tensor, ...]:
-        if torch._C._is_any_autocast_enabled():
-            with torch.autocast(args[0].device.type, enabled=False):
-                return as_tuple(self.formula(*args))
-        return as_tuple(self.formula(*args))
+        with without_autocast(args[0]):
+            return as_tuple(self.formula(*args))
 
     def _formula_forward(self, args: Sequence[Any], dtype: torch.dtype) -> list[Tensor]:
         return [x.to(dtype, memory_format=torch.contiguous_format, copy=True) for x in self._formula(*args)]

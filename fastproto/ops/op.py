@@ -112,6 +112,13 @@ class Op:
         _implement(self.backward_op, backward, fake_backward, tracked_backward)
 
 
+def register_composite(signature: Signature, function: Callable[..., Tensor]) -> None:
+    """Registers an op that is written in terms of other ops."""
+    _LIBRARY.define(f"{signature.name}({signature.parameters(True)}) -> Tensor", tags=(torch.Tag.pt2_compliant_tag,))
+    for key in ("CompositeImplicitAutograd", "FuncTorchDynamicLayerFrontMode"):
+        _LIBRARY.impl(signature.name, function, key)
+
+
 def _implement(op: Any, real: Callable[..., Any], fake: Callable[..., Any], tracked: Callable[..., Any]) -> None:
     def autograd(*args: Any) -> Any:
         if _wants_grad([x for x in args if isinstance(x, Tensor)]):

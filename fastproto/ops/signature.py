@@ -14,9 +14,10 @@ MASKS = (torch.bool, *(getattr(torch, f"{kind}{bits}") for kind in ("int", "uint
 @dataclass(frozen=True)
 class Input:
     name: str
-    dims: str  # the trailing dimensions, as in "N K D"
+    dims: str  # the trailing dimensions, as in "N K D"; "4D" is four times D
     optional: bool = False
     is_mask: bool = False
+    leading: bool = True  # whether it may have leading dimensions
 
     @property
     def rank(self) -> int:
@@ -24,7 +25,7 @@ class Input:
 
     @property
     def shape(self) -> str:
-        return f"(..., {self.dims.replace(' ', ', ')})"
+        return f"({'..., ' if self.leading else ''}{self.dims.replace(' ', ', ')})"
 
 
 def mask(name: str, dims: str) -> Input:
@@ -44,7 +45,7 @@ class Plan(NamedTuple):
 class Signature:
     name: str
     inputs: tuple[Input, ...]
-    outputs: tuple[str, ...]  # the trailing dimensions of each; "2D" is twice D
+    outputs: tuple[str, ...]  # the trailing dimensions of each
     widens: bool = False  # half-precision inputs give a float32 result
     scalar: str | None = None  # the name of a plain number that follows the tensors
 
@@ -78,6 +79,11 @@ class Signature:
         dtype = first.dtype
         sizes: dict[str, tuple[int, str]] = {}
         batch: list[int] = []
+
+        def size_of(dim: str) -> tuple[int, str]:
+            size, source = sizes[dim.lstrip("24")]
+            return size * int(dim[0]) if dim[0].isdigit() else size, source
+
         for arg, value in given:
             problem = f"{self.name}: {arg.name} must"
             self._check_dtype(arg, value.dtype, first.dtype)
@@ -85,10 +91,10 @@ class Signature:
                 dtype = torch.promote_types(dtype, value.dtype)
             if value.device != first.device:
                 raise ValueError(f"{problem} be on {first.device} like {first_arg.name}, got {value.device}")
-            if value.dim() < arg.rank:
+            if value.dim() < arg.rank or (value.dim() > arg.rank and not arg.leading):
                 raise ValueError(f"{problem} have shape {arg.shape}, got {tuple(value.shape)}")
             for dim, size in zip(arg.dims.split(), value.shape[-arg.rank :], strict=True):
-                known, source = sizes.setdefault(dim, (size, arg.name))
+                known, source = size_of(dim) if dim[0].isdigit() else sizes.setdefault(dim, (size, arg.name))
                 if size != known:
                     raise ValueError(
                         f"{problem} have shape {arg.shape} with {dim} = {known} as in {source}, "
@@ -103,11 +109,8 @@ class Signature:
                 )
             batch = merged
 
-        def size_of(dim: str) -> int:
-            return 2 * sizes[dim[1:]][0] if dim[0] == "2" else sizes[dim][0]
-
         return Plan(
-            tuple((*batch, *map(size_of, dims.split())) for dims in self.outputs),
+            tuple((*batch, *(size_of(dim)[0] for dim in dims.split())) for dims in self.outputs),
             torch.promote_types(dtype, torch.float32) if self.widens else dtype,
             first.device.type,
             any(size == 0 for _, value in given for size in value.shape),

@@ -51,10 +51,13 @@ INLINE void with_elements(const View& view, Body&& body) {
   }
 }
 
+template <class T>
+constexpr DType DTYPE = sizeof(T) == 4 ? DType::F32 : DType::F64;
+
 // Whether a row can be used where it lies, as an array of T.
 template <class T>
 INLINE bool is_dense(const View& row) {
-  return row.dtype == (sizeof(T) == 4 ? DType::F32 : DType::F64) && row.stride[0] == sizeof(T);
+  return row.dtype == DTYPE<T> && row.stride[0] == sizeof(T);
 }
 
 // An absent mask keeps everything.

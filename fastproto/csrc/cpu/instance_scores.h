@@ -1,7 +1,7 @@
 // Σ_d tanh(q_d s_nkd). Bound by the arithmetic of tanh; a tile's N × K shots are one list of rows.
 #pragma once
 
-#include "matrix.h"
+#include "shots.h"
 #include "vec_math.h"
 
 namespace fastproto::ISA::instance_scores {
@@ -15,34 +15,6 @@ inline Tiling forward_tiling(const Sizes& size) {
 
 inline Tiling backward_tiling(const Sizes& size) {
   return {1, {{'N', max(SHOTS / size['K'], 1), 1}, {'K', SHOTS, 4}, {'Q', 64, 1}, {'D', 256, 16}}};
-}
-
-template <class T>
-Matrix<T> read_shots(const View& support, Index N, Index K, Index D) {
-  const Matrix<T> shots(N * K, D);
-  for (Index n = 0; n < N; ++n) shots.slice(n * K, K).read(support[n]);
-  return shots;
-}
-
-// Whether the N × K block of each query is one evenly spaced row.
-INLINE bool is_flat(const View& scores, Index K) { return scores.stride[1] == K * scores.stride[2]; }
-
-template <class T>
-void write_scores(const View& out, const Matrix<T>& scores, Index N, Index K) {
-  for (Index q = 0; q < scores.rows; ++q) {
-    if (is_flat(out, K)) store_row(out[q][0], scores[q], N * K);
-    else for (Index n = 0; n < N; ++n) store_row(out[q][n], scores[q] + n * K, K);
-  }
-}
-
-template <class T>
-Matrix<T> read_scores(const View& view, Index Q, Index N, Index K) {
-  const Matrix<T> scores(Q, N * K);
-  for (Index q = 0; q < Q; ++q) {
-    if (is_flat(view, K)) convert_row(scores[q], view[q][0], N * K);
-    else for (Index n = 0; n < N; ++n) convert_row(scores[q] + n * K, view[q][n], K);
-  }
-  return scores;
 }
 
 template <class T>
@@ -93,7 +65,7 @@ void backward(const Tile& tile) {
     }
   });
   grad_query.write(tile.operand[3]);
-  for (Index n = 0; n < N; ++n) grad_shots.slice(n * K, K).write(tile.operand[4][n]);
+  write_shots(tile.operand[4], grad_shots, K);
 }
 
 constexpr Kernel FORWARD = {"instance_scores.forward", "QD NKD -> QNK", forward_tiling, forward<float>, forward<double>};

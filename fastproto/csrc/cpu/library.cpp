@@ -1,18 +1,24 @@
 // The table of kernels. This file is compiled once for each instruction set.
 #include "attended_sqdist.h"
+#include "attention_pool.h"
+#include "cross_attention.h"
 #include "fma_loop.h"
 #include "instance_scores.h"
 #include "masked_pool.h"
+#include "multi_cross_scores.h"
 #include "weighted_sqdist.h"
 
 namespace fastproto::ISA {
 
 // Constant-initialised: no code of an instruction set runs before the CPU is known to have it.
 constexpr Kernel KERNELS[] = {
-    masked_pool::FORWARD,     masked_pool::BACKWARD,
+    masked_pool::FORWARD, masked_pool::BACKWARD,
     weighted_sqdist::FORWARD, weighted_sqdist::BACKWARD,
     instance_scores::FORWARD, instance_scores::BACKWARD,
     attended_sqdist::FORWARD, attended_sqdist::BACKWARD,
+    attention_pool::FORWARD, attention_pool::BACKWARD,
+    cross_attention::FORWARD, cross_attention::BACKWARD,
+    multi_cross_scores::FORWARD, multi_cross_scores::BACKWARD,
     fma_loop::KERNEL,
 };
 

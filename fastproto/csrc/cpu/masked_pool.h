@@ -1,70 +1,46 @@
 // Maximum and mean over the kept tokens, alone or together: an absent output is not computed.
 //
-// Bound by memory. Masked tokens are never read. Kept ones are read in order, which is faster than several abreast,
-// and prefetched, since the hardware cannot foresee the jumps over padding.
+// Bound by memory; masked tokens are never read.
 #pragma once
 
-#include "matrix.h"
+#include "tokens.h"
 
 namespace fastproto::ISA::masked_pool {
 
-constexpr Index AHEAD = 4;  // tokens between a prefetch and its use
-// Tokens summed in T before the sum moves to double, so that its error does not grow with their number.
-constexpr Index RUN = 64;
-
 inline Tiling tiling(const Sizes&) { return {0.4, {{'D', 1024, 64}}}; }
 
-// Sets `top` and `total` to the maximum and the sum of the `count` tokens listed in `kept`.
+// Raises `top` to the maximum of the `count` tokens listed in `kept`, and sets `total` to their sum.
 template <class T, bool MAX, bool SUM>
-void reduce(const Tile& tile, const Index* kept, Index count, T* buffer, T* top, T* total) {
-  const View x = tile.operand[0];
-  const Index D = tile.size['D'];
-  const bool in_place = is_dense<T>(x[0]) && D >= LANES<T>;
-  // The ragged last vector overlaps the one before it, and so is gathered apart and stored last.
-  const Index last = max(D - LANES<T>, 0);
-  Vec<T> last_top = splat(-INF<T>), last_total = {};
-  if (MAX) fill(top, D, -INF<T>);
-  if (SUM) fill(total, D, T(0));
+void reduce(const Tokens<T>& tokens, const Index* kept, Index count, T* top, T* total) {
+  Vec<T> last_top = MAX ? load(top + tokens.last) : Vec<T>{}, last_total = {};
+  if (SUM) fill(total, tokens.D, T(0));
   for (Index i = 0; i < count; ++i) {
-    const View token = x[kept[i]];
-    const T* row = in_place ? reinterpret_cast<const T*>(token.data) : (load_row(buffer, token, D), buffer);
-    const Index ahead = i + AHEAD < count ? kept[i + AHEAD] * x.stride[0] : tile.next[0] + (i + AHEAD - count) * x.stride[0];
-    for (Index d = 0; d < last; d += LANES<T>) {
-      prefetch(x.data, ahead + d * x.stride[1]);
-      const Vec<T> v = pinned(load(row + d));
+    const Vec<T> last = tokens.visit(kept, i, count, [=](Index d, Vec<T> v) INLINE_LAMBDA {
       if (MAX) store(top + d, larger_or_nan(v, load(top + d)));
       if (SUM) store(total + d, v + load(total + d));
-    }
-    last_top = larger_or_nan(load(row + last), last_top);
-    last_total += load(row + last);
+    });
+    last_top = larger_or_nan(last, last_top), last_total += last;
   }
-  if (MAX) store(top + last, last_top);
-  if (SUM) store(total + last, last_total);
+  if (MAX) store(top + tokens.last, last_top);
+  if (SUM) store(total + tokens.last, last_total);
 }
 
 template <class T>
 void forward(const Tile& tile) {
   const View &out_max = tile.operand[2], &out_mean = tile.operand[3];
   const Index D = tile.size['D'];
+  const Tokens<T> tokens(tile);
   const Kept kept(tile.operand[1], tile.size['T']);
-  const Matrix<T> buffer(4, D);
-  T *top = buffer[1], *total = buffer[2], *run_top = buffer[3];
-  const auto run = !out_mean ? reduce<T, true, false> : !out_max ? reduce<T, false, true> : reduce<T, true, true>;
-
-  if (kept.count == 0) {
-    fill(top, D, T(0)), fill(total, D, T(0));
-  } else if (kept.count <= RUN || !out_mean) {
-    run(tile, kept.at, kept.count, buffer[0], top, total);
-    for (Index d = 0; out_mean && d < D; d += LANES<T>) store(total + d, load(total + d) / T(kept.count));
+  const Matrix<T> rows(2, D);
+  T *top = rows[0], *total = rows[1];
+  fill(top, D, kept.count ? -INF<T> : T(0));
+  if (out_mean) {
+    sum_in_runs(kept.count, total, D, [&](Index first, Index count) {
+      (out_max ? reduce<T, true, true> : reduce<T, false, true>)(tokens, kept.at + first, count, top, total);
+    });
+    for (Index d = 0; d < D; d += LANES<T>) store(total + d, load(total + d) / T(max(kept.count, 1)));
   } else {
-    double* wide = Matrix<double>::zeros(1, D)[0];
-    fill(top, D, -INF<T>);
-    for (Index first = 0; first < kept.count; first += RUN) {
-      run(tile, kept.at + first, min(RUN, kept.count - first), buffer[0], run_top, total);
-      for (Index d = 0; d < D; ++d) wide[d] += total[d];
-      for (Index d = 0; out_max && d < D; d += LANES<T>) store(top + d, larger_or_nan(load(run_top + d), load(top + d)));
-    }
-    for (Index d = 0; d < D; ++d) total[d] = T(wide[d] / kept.count);
+    reduce<T, true, false>(tokens, kept.at, kept.count, top, nullptr);
   }
   store_row(out_max, top, D);
   store_row(out_mean, total, D);
@@ -85,7 +61,8 @@ void backward(const Tile& tile) {
   }
   if (grad_max) {
     load_row(owed, grad_max, D);
-    reduce<T, true, false>(tile, kept.at, kept.count, buffer[0], top, nullptr);
+    fill(top, D, -INF<T>);
+    reduce<T, true, false>(Tokens<T>(tile), kept.at, kept.count, top, nullptr);
   }
 
   for (Index t = 0, next = 0; t < tile.size['T']; ++t) {

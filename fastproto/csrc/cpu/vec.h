@@ -98,16 +98,19 @@ INLINE V abs(V v) { return V(Bits<V>(v) & ~Bits<V>(-V{})); }
 template <class V>
 INLINE V times_sign(V magnitude, V sign) { return V(Bits<V>(magnitude) ^ (Bits<V>(sign) & Bits<V>(-V{}))); }
 
+template <class V>
+union Halves {
+  V whole;
+  typename VectorOf<Lane<V>, sizeof(V) / 2>::type half[2];
+};
+
 // Adds the upper half of a vector to its lower half, until 16 bytes are left.
 template <class V>
 INLINE auto fold(V v) {
   if constexpr (sizeof(V) == 16) {
     return v;
   } else {
-    union {
-      V whole;
-      typename VectorOf<Lane<V>, sizeof(V) / 2>::type half[2];
-    } parts = {v};
+    const Halves<V> parts = {v};
     return fold(parts.half[0] + parts.half[1]);
   }
 }
@@ -117,6 +120,17 @@ INLINE Lane<V> sum(V v) {
   const auto x = fold(v);
   if constexpr (sizeof(Lane<V>) == 8) return x[0] + x[1];
   else return (x[0] + x[2]) + (x[1] + x[3]);
+}
+
+// The largest lane, of a vector that holds no NaN.
+template <class V>
+INLINE Lane<V> largest(V v) {
+  if constexpr (sizeof(V) == 2 * sizeof(Lane<V>)) {
+    return v[0] > v[1] ? v[0] : v[1];
+  } else {
+    const Halves<V> parts = {v};
+    return largest(larger(parts.half[0], parts.half[1]));
+  }
 }
 
 // to[i] = sum(v[i]), bit for bit. Four float sums share their shuffles.
@@ -138,6 +152,15 @@ template <int SIZE, class Body>
 INLINE void in_groups(Index count, Body&& body, Index first = 0) {
   for (; first + SIZE <= count; first += SIZE) body(std::integral_constant<int, SIZE>{}, first);
   if constexpr (SIZE > 1) in_groups<SIZE / 2>(count, body, first);
+}
+
+// The same, but all that is left over makes one group.
+template <int SIZE, class Body>
+INLINE void in_whole_groups(Index count, Body&& body, Index first = 0) {
+  for (; first + SIZE <= count; first += SIZE) body(std::integral_constant<int, SIZE>{}, first);
+  if constexpr (SIZE > 1) {
+    if (first < count) in_whole_groups<SIZE - 1>(count, body, first);
+  }
 }
 
 }  // namespace fastproto::ISA

@@ -1,0 +1,103 @@
+"""Hierarchical attention prototypical networks (Sun, Sun, Zhou and Lv, 2019)."""
+
+from typing import TYPE_CHECKING
+
+from torch import Tensor, nn
+
+from fastproto.models.encoder import CNNEncoder
+from fastproto.models.feature_attention import FeatureAttention
+from fastproto.models.head import Head, PreparedClasses, check_features, check_positive
+from fastproto.models.model import Encoded, Model
+from fastproto.models.prototypes import AttendedPrototypes, MeanPrototypes
+from fastproto.ops.attention_pool import attention_pool
+from fastproto.ops.masked_pool import masked_max_pool
+from fastproto.ops.multi_cross_scores import multi_cross_scores
+
+if TYPE_CHECKING:
+    from fastproto.data import Sentences
+
+
+class HAPNHead(Head):
+    """logits = −attended_sqdist(q, S, multi_cross_scores(f(q), f(S), W, b), λ), with f linear and λ from
+    `FeatureAttention`.
+
+    Args:
+        dim: D.
+        shots: the K that the feature attention is built for. Any other K works too.
+        hidden: H, the rows of W; D by default.
+        instance_attention: off, the prototype is the mean.
+        feature_attention: off, λ is 1.
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        shots: int,
+        hidden: int | None = None,
+        instance_attention: bool = True,
+        feature_attention: bool = True,
+    ) -> None:
+        super().__init__()
+        hidden = dim if hidden is None else hidden
+        check_positive(dim=dim, shots=shots, hidden=hidden)
+        self.dim = dim
+        self.project = nn.Linear(dim, dim) if instance_attention else None
+        self.cross = nn.Linear(4 * dim, hidden) if instance_attention else None
+        self.features = FeatureAttention(shots) if feature_attention else None
+
+    def prepare(
+        self, support: Tensor, support_mask: Tensor | None = None, feature_support: Tensor | None = None
+    ) -> PreparedClasses:
+        """λ comes from `feature_support`, of the shape of `support`, or from `support` without it."""
+        if feature_support is not None:
+            check_features("feature_support", feature_support, self.dim)
+            if feature_support.shape[-3:] != support.shape[-3:]:
+                raise ValueError(
+                    f"head: feature_support must have the shape of support, {tuple(support.shape)}, "
+                    f"got {tuple(feature_support.shape)}"
+                )
+        support, mask = self.checked(support, support_mask)
+        source = support if feature_support is None else self.checked(feature_support, mask)[0]
+        scores = None if self.features is None else self.features(source, mask)
+        if self.project is None or self.cross is None:
+            return MeanPrototypes(support, mask, scores)
+        project, cross, keys = self.project, self.cross, self.project(support)
+        return AttendedPrototypes(
+            support, mask, scores, lambda query: multi_cross_scores(project(query), keys, cross.weight, cross.bias)
+        )
+
+
+class HAPN(Model):
+    """A sentence's vector is attention_pool(h, tanh(W h + b) · u) over its token states h, or their maximum without
+    `word_attention`. λ always comes from the maximum. Takes the arguments of `HAPNHead` and of `CNNEncoder`."""
+
+    name = "hapn"
+    head: HAPNHead
+
+    def __init__(
+        self,
+        vocabulary_size: int,
+        shots: int = 5,
+        hidden: int | None = None,
+        word_attention: bool = True,
+        instance_attention: bool = True,
+        feature_attention: bool = True,
+        **encoder: int,
+    ) -> None:
+        switches = {"instance_attention": instance_attention, "feature_attention": feature_attention}
+        settings = {"shots": shots, "hidden": hidden, "word_attention": word_attention, **switches}
+        super().__init__(CNNEncoder(vocabulary_size, **encoder), **settings)
+        dim = self.encoder.dim
+        layers = nn.Linear(dim, dim), nn.Tanh(), nn.Linear(dim, 1, bias=False)
+        self.word_scores = nn.Sequential(*layers) if word_attention else None
+        self.head = HAPNHead(dim, shots, hidden, **switches)
+
+    def encode(self, sentences: "Sentences") -> Encoded:
+        states = self.encoder.convolve(self.encoder.embed(sentences)).relu()
+        maximum = masked_max_pool(states, sentences.mask)
+        if self.word_scores is None:
+            return maximum, maximum
+        return attention_pool(states, self.word_scores(states).squeeze(-1), sentences.mask), maximum
+
+    def prepare_encoded(self, support: Encoded, support_mask: Tensor | None = None) -> PreparedClasses:
+        return self.head.prepare(support[0], support_mask, feature_support=support[1])

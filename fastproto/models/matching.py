@@ -1,0 +1,121 @@
+"""MLMAN's matching of every query with every class, token by token, in chunks of pairs."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+from fastproto.models.prototypes import shot_weights
+from fastproto.ops.cross_attention import cross_attention
+from fastproto.ops.masked_pool import masked_max_avg_pool
+
+TOKENS_AT_ONCE = 1 << 15  # in a chunk's pairs; a token takes about 20 KB while its gradient is needed
+
+
+class Tokens(NamedTuple):
+    """Sentences whose real tokens come first, and whose padding is zero."""
+
+    states: Tensor  # (..., T, D)
+    mask: Tensor  # (..., T), bool
+
+
+class Match(NamedTuple):
+    logits: Tensor  # (..., Q, N); meaningless for a class with no shot
+    weights: Tensor  # (..., Q, N, K), each shot's share of the prototype
+    spread: Tensor  # (..., Q, N, K), ‖s_k − s‖²; 0 for a masked shot
+
+
+@dataclass
+class Matcher:
+    """The formulas, over layers that a model owns."""
+
+    project: nn.Linear  # 4D → hidden
+    lstm: nn.LSTM  # hidden → hidden, each way
+    compare: nn.Module  # 8 · hidden → 1
+    dropout: nn.Module
+    cross_attention: bool = True
+    instance_attention: bool = True
+
+    def __call__(self, query: Tokens, support: Tokens, shots: Tensor) -> Match:
+        """Queries (..., Q, T), support (..., N, K, T), and the mask of its shots (..., N, K)."""
+        tensors = [query.states.unsqueeze(-3), query.mask.unsqueeze(-2)]
+        tensors += [support.states.unsqueeze(-5), support.mask.unsqueeze(-4), shots.unsqueeze(-3)]
+        return self._in_chunks(tensors)
+
+    def _in_chunks(self, tensors: list[Tensor]) -> Match:
+        """Halves the longest of the dimensions (..., Q, N) until a chunk is small. Each chunk is then computed again
+        in backward, so that memory is bounded in training too."""
+        ranks = (2, 1, 3, 2, 1)
+        cost = tensors[1].shape[-1] + math.prod(tensors[3].shape[-2:])
+
+        def solve(parts: list[Tensor], whole: bool) -> Match:
+            pairs = torch.broadcast_shapes(*(x.shape[:-rank] for x, rank in zip(parts, ranks, strict=True)))
+            if pairs.numel() <= 1 or pairs.numel() * cost <= TOKENS_AT_ONCE:
+                if whole or not torch.is_grad_enabled():
+                    return self._pairs(*parts)
+                return checkpoint(self._pairs, *parts, use_reentrant=False)
+            axis = max(range(-len(pairs), 0), key=pairs.__getitem__)
+            halves = [
+                x.tensor_split(2, axis - rank) if x.dim() >= rank - axis and x.shape[axis - rank] > 1 else (x, x)
+                for x, rank in zip(parts, ranks, strict=True)
+            ]
+            first, second = (solve(list(half), False) for half in zip(*halves, strict=True))
+            return Match(*(torch.cat(both, len(pairs) + axis) for both in zip(first, second, strict=True)))
+
+        return solve(tensors, True)
+
+    def _pairs(self, query: Tensor, query_mask: Tensor, support: Tensor, support_mask: Tensor, shots: Tensor) -> Match:
+        joined = support.flatten(-3, -2)
+        query_context, context = self.attend(Tokens(query, query_mask), Tokens(joined, support_mask.flatten(-2)))
+        q = self.summarise(self._fuse(query, query_context), query_mask)
+        s = self.summarise(self._fuse(joined, context).unflatten(-2, support.shape[-3:-1]), support_mask)
+        if self.instance_attention:
+            scores = self.compare(torch.cat([q.unsqueeze(-2).expand_as(s), s], -1)).squeeze(-1)
+        else:
+            scores = s.new_zeros(s.shape[:-1])
+        weights = shot_weights(scores, shots)
+        prototype = (weights.unsqueeze(-1) * s).sum(-2)
+        spread = (s - prototype.unsqueeze(-2)).square().sum(-1) * shots
+        return Match(self.compare(torch.cat([q, prototype], -1)).squeeze(-1), weights, spread)
+
+    def attend(self, query: Tokens, support: Tokens) -> tuple[Tensor, Tensor]:
+        if self.cross_attention:
+            return cross_attention(query.states, support.states, query.mask, support.mask)
+        pairs = torch.broadcast_shapes(query.states.shape[:-2], support.states.shape[:-2])
+        zero = query.states.new_zeros(())
+        return zero.expand(*pairs, *query.states.shape[-2:]), zero.expand(*pairs, *support.states.shape[-2:])
+
+    def _fuse(self, x: Tensor, context: Tensor) -> Tensor:
+        """ReLU(W [x; context; |x − context|; x ⊙ context]). The first block applies once a sentence, not a pair."""
+        own, *blocks = self.project.weight.chunk(4, 1)
+        total = functional.linear(x, own, self.project.bias)
+        for features, block in zip([context, (x - context).abs(), x * context], blocks, strict=True):
+            total = total + functional.linear(features, block)
+        return total.relu()
+
+    def summarise(self, x: Tensor, mask: Tensor) -> Tensor:
+        """The BiLSTM's states, pooled: (..., T, hidden) → (..., 4 · hidden).
+
+        Each direction is run on its own, over sentences that start with their real tokens; a packed sequence's
+        backward is many times slower on the CPU. Pooling ignores order, so the reversed states stay reversed.
+        """
+        leading, T = x.shape[:-2], x.shape[-2]
+        if x.numel() == 0:
+            return x.sum(-2).tile(4)
+        mask = mask.expand(*leading, T).flatten(0, -2)
+        x = self.dropout(x).flatten(0, -3)
+        backwards = (mask.sum(-1, keepdim=True) - 1 - torch.arange(T, device=x.device)) % T
+        rows = (backwards + T * torch.arange(len(x), device=x.device).unsqueeze(1)).flatten()
+        inputs = x, x.flatten(0, 1).index_select(0, rows).view_as(x)
+        start = x.new_zeros(1, len(x), self.lstm.hidden_size)
+        pooled = []
+        weights: Any
+        for sequence, weights in zip(inputs, self.lstm.all_weights, strict=True):
+            keeps_history = self.lstm.training or torch.is_grad_enabled()  # cuDNN has no backward without it
+            states = torch.lstm(sequence, (start, start), weights, True, 1, 0.0, keeps_history, False, True)[0]
+            pooled.append(masked_max_avg_pool(states, mask).unflatten(-1, (2, -1)))
+        return torch.cat(pooled, -1).view(*leading, -1)

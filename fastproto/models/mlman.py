@@ -1,0 +1,127 @@
+"""Multi-level matching and aggregation networks (Ye and Ling, 2019)."""
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from fastproto.models.encoder import CNNEncoder
+from fastproto.models.head import SUPPORT, PreparedClasses
+from fastproto.models.matching import Match, Matcher, Tokens
+from fastproto.models.model import Encoded, Model, cross_entropy
+
+if TYPE_CHECKING:
+    from fastproto.data import Sentences
+
+
+class MLMAN(Model):
+    """A query is matched with each class token by token, so this model has no head that works on vectors.
+
+    Args:
+        dim: the convolution's filters; the hidden size is half of it.
+        cross_attention: off, the attended tokens are zeros.
+        instance_attention: off, the prototype is the mean.
+        inconsistency_loss: off, the loss is cross-entropy alone.
+        freeze_words: whether the word vectors stay as they are in training.
+
+    It takes the other arguments of `CNNEncoder` too.
+    """
+
+    name = "mlman"
+
+    def __init__(
+        self,
+        vocabulary_size: int,
+        dim: int = 200,
+        cross_attention: bool = True,
+        instance_attention: bool = True,
+        inconsistency_loss: bool = True,
+        freeze_words: bool = True,
+        **encoder: int,
+    ) -> None:
+        switches = {"cross_attention": cross_attention, "instance_attention": instance_attention}
+        settings = {**switches, "inconsistency_loss": inconsistency_loss, "freeze_words": freeze_words}
+        super().__init__(CNNEncoder(vocabulary_size, dim=dim, **encoder), **settings)
+        hidden = (dim + 1) // 2
+        self.encoder.words.requires_grad_(not freeze_words)
+        self.attentions, self.dropout = switches, nn.Dropout(0.2)
+        self.project = nn.Linear(4 * dim, hidden)
+        self.lstm = nn.LSTM(hidden, hidden, bidirectional=True, batch_first=True)
+        self.compare = nn.Sequential(nn.Linear(8 * hidden, hidden), nn.ReLU(), nn.Linear(hidden, 1))
+        self._initialise(hidden)
+
+    @torch.no_grad()
+    def _initialise(self, hidden: int) -> None:
+        """Glorot's, with the LSTM's forget gates open, and a comparison that starts as a distance.
+
+        A random comparison of [q; s] does not know that like goes with like. The inconsistency loss then draws all
+        sentences to one point before cross-entropy can object, and training sits at chance.
+        """
+        for name, parameter in self.named_parameters():
+            if name.startswith("encoder"):
+                continue
+            if parameter.dim() == 1:
+                parameter.zero_()
+            else:
+                for block in parameter.chunk(4 if name.startswith("lstm") else 1):
+                    nn.init.xavier_uniform_(block)
+            if name.startswith("lstm.bias_ih"):
+                parameter[hidden : 2 * hidden] = 1
+        # ReLU(a) + ReLU(−a) = |a|, so the logit starts as −‖A (q − s)‖₁. Of the gains 1, 3 and 6, 3 learnt fastest.
+        first, _, last, _ = self.compare.parameters()
+        directions = nn.init.orthogonal_(first.new_empty((hidden + 1) // 2, 4 * hidden), gain=3)
+        directions = torch.cat([directions, -directions])[:hidden]
+        first.copy_(torch.cat([directions, -directions], 1))
+        last.fill_(-1)
+        for table in self.encoder.positions.parameters():  # no larger than the words, which cannot grow
+            table.mul_(self.encoder.word_dim**-0.5)
+
+    def encode(self, sentences: "Sentences") -> Encoded:
+        states = self.encoder.convolve(self.dropout(self.encoder.embed(sentences)))
+        mask, order = (sentences.mask != 0).to(torch.uint8).sort(dim=-1, descending=True, stable=True)
+        keep = mask.bool()
+        return torch.where(keep.unsqueeze(-1), states.take_along_dim(order.unsqueeze(-1), -2), 0), keep
+
+    def as_query(self, encoded: Encoded) -> Tokens:
+        return Tokens(*encoded)
+
+    def prepare_encoded(self, support: Encoded, support_mask: Tensor | None = None) -> "_MatchedClasses":
+        matcher = Matcher(self.project, self.lstm, self.compare, self.dropout, **self.attentions)
+        return _MatchedClasses(matcher, Tokens(*support), support_mask)
+
+    def loss(
+        self, support: "Sentences", query: "Sentences", labels: Tensor, support_mask: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Cross-entropy, plus the mean of ‖s_k − s‖² over all queries, classes and kept shots; and the logits."""
+        classes = self.prepare_encoded(self.encode(support), support_mask)
+        logits, _, spread = classes.match(self.as_query(self.encode(query)))
+        loss = cross_entropy(logits, labels)
+        if self.settings["inconsistency_loss"]:
+            loss = loss + spread.sum() / classes.shots.unsqueeze(-3).expand_as(spread).sum().clamp(min=1)
+        return loss, logits
+
+
+class _MatchedClasses(PreparedClasses):
+    def __init__(self, matcher: Matcher, support: Tokens, support_mask: Tensor | None) -> None:
+        SUPPORT.check((support.states.flatten(-2), support_mask))
+        self.matcher, self.count = matcher, support.mask.shape[-3]
+        self.shots = support.mask.new_ones(support.mask.shape[-3:-1]) if support_mask is None else support_mask.bool()
+        mask = support.mask & self.shots.unsqueeze(-1)
+        self.support = Tokens(torch.where(mask.unsqueeze(-1), support.states, 0), mask)
+
+    def match(self, query: Tokens) -> Match:
+        if query.mask.dim() < 2:
+            raise ValueError(f"query must be sentences of shape (..., Q, T), got {tuple(query.mask.shape)}")
+        match = self.matcher(query, self.support, self.shots)
+        logits = match.logits.to(torch.promote_types(match.logits.dtype, torch.float32))
+        return match._replace(logits=torch.where(self.shots.any(-1).unsqueeze(-2), logits, -math.inf))
+
+    def __call__(self, query: Tokens) -> Tensor:
+        return self.match(query).logits
+
+    def attention(self, query: Tokens) -> Tensor:
+        return self.match(query).weights
+
+    def split(self, query: Tokens, size: int) -> Any:
+        return map(Tokens, query.states.split(size, -3), query.mask.split(size, -2))

@@ -1,0 +1,22 @@
+from torch import Tensor
+
+from fastproto import reference
+from fastproto.ops.op import Op
+from fastproto.ops.signature import Input, Signature, mask
+
+_INPUTS = (Input("x", "T D"), Input("logits", "T"), mask("mask", "T"))
+_OP = Op(Signature("attention_pool", _INPUTS, ("D",)), reference.attention_pool)
+
+
+def attention_pool(x: Tensor, logits: Tensor, mask: Tensor | None = None) -> Tensor:
+    """Σ_t softmax(logits)_t x_t over the kept tokens.
+
+    Args:
+        x: (..., T, D).
+        logits: (..., T), before the softmax.
+        mask: (..., T), bool or integer; non-zero keeps a token.
+
+    Returns:
+        (..., D); zeros where no token is kept.
+    """
+    return _OP(x, logits, mask)

@@ -1,0 +1,37 @@
+from torch import Tensor
+
+from fastproto import reference
+from fastproto.ops.op import Op
+from fastproto.ops.signature import Input, Signature, mask
+
+_INPUTS = (Input("query", "Tq D"), Input("support", "Ts D"), mask("query_mask", "Tq"), mask("support_mask", "Ts"))
+_OP = Op(Signature("cross_attention", _INPUTS, ("Tq D", "Ts D"), scalar="scale"), reference.cross_attention)
+
+
+def cross_attention(
+    query: Tensor,
+    support: Tensor,
+    query_mask: Tensor | None = None,
+    support_mask: Tensor | None = None,
+    scale: float = 1.0,
+) -> tuple[Tensor, Tensor]:
+    """Attention in both directions, from the one matrix of scores A = scale · Q Sᵀ, which is never stored.
+
+    For every pair of Q queries and N classes, pass shapes (Q, 1, Tq, D) and (1, N, Ts, D).
+
+    Args:
+        query: (..., Tq, D).
+        support: (..., Ts, D).
+        query_mask: (..., Tq), bool or integer; non-zero keeps a token.
+        support_mask: (..., Ts).
+        scale: a plain number.
+
+    Returns:
+        softmax(A) S, (..., Tq, D), and softmax(Aᵀ) Q, (..., Ts, D). Masked rows are zero, as are all rows where the
+        other side keeps nothing.
+    """
+    if not isinstance(scale, (int, float)):
+        raise TypeError(
+            f"cross_attention: scale must be a number, got {type(scale).__name__}; multiply query by a learnt scale"
+        )
+    return _OP(query, support, query_mask, support_mask, float(scale))

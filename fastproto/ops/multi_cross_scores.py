@@ -1,0 +1,44 @@
+"""The s and q blocks of the weight are plain products, once a vector. A private op does what depends on the pair."""
+
+from torch import Tensor
+from torch.nn.functional import linear
+
+from fastproto import reference
+from fastproto.ops.execute import without_autocast
+from fastproto.ops.op import Op, register_composite
+from fastproto.ops.signature import Input, Signature
+
+_VECTORS = (Input("query", "Q D"), Input("support", "N K D"))
+_LAYER = (Input("weight", "H 4D", leading=False), Input("bias", "H", optional=True, leading=False))
+_SIGNATURE = Signature("multi_cross_scores", (*_VECTORS, *_LAYER), ("Q N K",), widens=True)
+
+_BLOCKS = (Input("gap_weights", "H D"), Input("product_weights", "H D"))
+_TERMS = (Input("query_terms", "Q H"), Input("shot_terms", "N K H"))
+_PAIRS = Op(
+    Signature("_pair_scores", (*_VECTORS, *_BLOCKS, *_TERMS), ("Q N K",), widens=True),
+    reference.pair_scores,
+    "multi_cross_scores",
+)
+
+
+def multi_cross_scores(query: Tensor, support: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Σ_h tanh(W [s; q; |s − q|; s ⊙ q] + b)_h for every query q and shot s: HAPN's instance attention.
+
+    Args:
+        query: (..., Q, D).
+        support: (..., N, K, D).
+        weight: W, (H, 4D), as in `nn.Linear(4 * D, H)`.
+        bias: b, (H).
+
+    Returns:
+        (..., Q, N, K); float32 for half-precision inputs.
+    """
+    dtype = _SIGNATURE.check((query, support, weight, bias)).dtype
+    for_shots, for_query, gap_weights, product_weights = weight.to(dtype).unflatten(1, (4, query.shape[-1])).unbind(1)
+    with without_autocast(query):
+        query_terms = linear(query.to(dtype), for_query, None if bias is None else bias.to(dtype))
+        shot_terms = linear(support.to(dtype), for_shots)
+    return _PAIRS(query, support, gap_weights, product_weights, query_terms, shot_terms)
+
+
+register_composite(_SIGNATURE, multi_cross_scores)
