@@ -171,3 +171,24 @@ def test_distributed_data_parallel(model, tmp_path):
     finally:
         torch.distributed.destroy_process_group()
     torch.testing.assert_close(*([p.grad for p in m.parameters() if p.requires_grad] for m in (model, twin)))
+
+
+def test_autocast(model):
+    support, query = sentences(3, 3), sentences(4)
+    with torch.autocast("cpu", torch.bfloat16):
+        loss, logits = model.float().loss(support, query, torch.zeros(4).long(), MASK)
+    loss.backward()
+    torch.testing.assert_close(logits, model(support, query, MASK), rtol=0.1, atol=0.2)
+    assert all(p.grad.isfinite().all() for p in model.parameters() if p.requires_grad)
+
+
+def test_compiled(model):
+    torch.compiler.reset()
+    support, query = sentences(3, 3), sentences(4)
+    # Dynamo breaks the graph at an LSTM.
+    compiled = torch.compile(model, fullgraph=model.name != "mlman", backend="aot_eager")
+    torch.testing.assert_close(compiled(support, query, MASK), model(support, query, MASK))
+
+
+def test_no_queries(model):
+    assert model(sentences(3, 3), sentences(0)).shape == (0, 3)

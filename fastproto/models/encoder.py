@@ -50,6 +50,17 @@ class CNNEncoder(nn.Module):
         sizes = {name: getattr(self, name) for name in ("word_dim", "position_dim", "dim", "max_length")}
         return {"vocabulary_size": self.words.num_embeddings, **sizes}
 
+    @torch.no_grad()
+    def amplify_words(self, gain: float) -> None:
+        """Initialises for a model that averages over tokens: positions no larger than words, and stronger filters.
+
+        An average of default-sized states hardly differs between sentences, and the gradient of a distance vanishes
+        with the distance, so training can sit at chance.
+        """
+        for table in self.positions.parameters():
+            table.mul_(self.word_dim**-0.5)
+        self.conv.weight.mul_(gain)
+
     def embed(self, sentences: "Sentences") -> Tensor:
         """(..., T, E), zero on padding: a convolution then reads past a sentence's end as it does past the tensor's."""
         words, mask, *entities = sentences

@@ -90,6 +90,8 @@ class HAPN(Model):
         dim = self.encoder.dim
         layers = nn.Linear(dim, dim), nn.Tanh(), nn.Linear(dim, 1, bias=False)
         self.word_scores = nn.Sequential(*layers) if word_attention else None
+        if word_attention:
+            self.encoder.amplify_words(6)
         self.head = HAPNHead(dim, shots, hidden, **switches)
 
     def encode(self, sentences: "Sentences") -> Encoded:

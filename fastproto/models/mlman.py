@@ -74,8 +74,7 @@ class MLMAN(Model):
         directions = torch.cat([directions, -directions])[:hidden]
         first.copy_(torch.cat([directions, -directions], 1))
         last.fill_(-1)
-        for table in self.encoder.positions.parameters():  # no larger than the words, which cannot grow
-            table.mul_(self.encoder.word_dim**-0.5)
+        self.encoder.amplify_words(4)
 
     def encode(self, sentences: "Sentences") -> Encoded:
         states = self.encoder.convolve(self.dropout(self.encoder.embed(sentences)))
