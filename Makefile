@@ -6,18 +6,18 @@ BIN := $(VENV)/bin
 DEMO := runs/demo
 
 .PHONY: setup demo test lint bench
-setup: $(VENV)/built
+setup: $(VENV)/installed
+	@$(MAKE) --silent $(VENV)/built
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet "$(TORCH)"
 	$(BIN)/pip install --quiet --editable ".[dev]"
-	touch $@
-	touch $(VENV)/built
+	@touch $@ $(VENV)/built
 
-$(VENV)/built: $(VENV)/installed setup.py $(wildcard fastproto/csrc/cpu/*)
+$(VENV)/built: setup.py $(wildcard fastproto/csrc/cpu/*)
 	$(BIN)/python setup.py --quiet build_ext --inplace --force
-	touch $@
+	@touch $@
 
 demo: setup
 	$(BIN)/fastproto info

@@ -61,7 +61,7 @@ def _attend(
     i, d = span(tile // across, BA)[:, None], span(tile % across, BD)[None, :]
     own, other, keep_i = view(A, grid, b), view(B, grid, b), kept(MaskA, grid, b, (i,), size(A, 0))
     top, total, result = tl.full((BA, 1), float("-inf"), ACC), tl.zeros((BA, 1), ACC), tl.zeros((BA, BD), ACC)
-    seen = tl.zeros((), tl.int32)
+    seen = tl.zeros((1, 1), tl.int32)
     for step in range(tl.cdiv(size(B, 0), BB)):
         j = span(step, BB)
         keep_j = kept(MaskB, grid, b, (j,), size(B, 0))

@@ -52,8 +52,10 @@ def _locate(element: tl.tuple, index: tl.tuple) -> tl.tuple:
     last = index[len(index) - 1]
     offset, inside = last.to(tl.int64) * element[3], last < _revealed(element[1][len(index) - 1])
     for i in tl.static_range(len(index) - 1):
-        offset = offset + index[i] * _revealed(element[2][i])
-        inside = inside & (index[i] < _revealed(element[1][i]))
+        # A scalar becomes a vector first: the interpreter broadcasts a scalar comparison as an integer.
+        at = index[i] + tl.zeros((1,), tl.int64)
+        offset = offset + at * _revealed(element[2][i])
+        inside = inside & (at < _revealed(element[1][i]))
     return element[0] + offset, inside
 
 
