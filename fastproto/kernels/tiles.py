@@ -49,11 +49,12 @@ def view(operand: tl.tuple, grid: tl.tuple, b: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def _locate(element: tl.tuple, index: tl.tuple) -> tl.tuple:
-    last = index[len(index) - 1]
-    offset, inside = last.to(tl.int64) * element[3], last < _revealed(element[1][len(index) - 1])
+    # Adding this widens an index and makes a scalar a vector; the interpreter mistypes a comparison of scalars.
+    zero = tl.zeros((1,), tl.int64)
+    last = index[len(index) - 1] + zero
+    offset, inside = last * element[3], last < _revealed(element[1][len(index) - 1])
     for i in tl.static_range(len(index) - 1):
-        # A scalar becomes a vector first: the interpreter broadcasts a scalar comparison as an integer.
-        at = index[i] + tl.zeros((1,), tl.int64)
+        at = index[i] + zero
         offset = offset + at * _revealed(element[2][i])
         inside = inside & (at < _revealed(element[1][i]))
     return element[0] + offset, inside
