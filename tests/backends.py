@@ -46,7 +46,7 @@ def running_on(target):
 
     def by_formula(executor, args, *_):
         # Every back end leaves tensors without elements to the formula.
-        return name if executor.plan(args).empty else "reference"
+        return name if executor.signature.plan(args).empty else "reference"
 
     with pytest.MonkeyPatch.context() as patch, fastproto.use_backend(name), warnings.catch_warnings():
         warnings.filterwarnings("ignore", category=RuntimeWarning, module="triton")  # numpy, on lanes that are masked

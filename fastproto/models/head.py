@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fastproto.ops.op import checked
 from fastproto.ops.signature import Input, Signature, mask
 
 SUPPORT = Signature("head", (Input("support", "N K D"), mask("support_mask", "N K")), ())
@@ -49,7 +50,7 @@ class Head(nn.Module, ABC):
 
     def checked(self, support: Tensor, support_mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """The support with its masked shots zeroed, and the mask as bool."""
-        SUPPORT.check((support, support_mask))
+        checked(SUPPORT, (support, support_mask))
         check_features("support", support, self.dim)
         if support_mask is None:
             return support, None

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from fastproto.backends import cpp, forced, pick, triton
-from fastproto.ops.signature import Plan, Signature
+from fastproto.ops.signature import Signature
 
-PLANS_KEPT = 1024
 _BACKENDS = {"cpp": cpp, "triton": triton}
 
 
@@ -49,22 +48,9 @@ class Executor:
         self.signature, self.formula, self.split = signature, formula, split
         self.forward_kernel, self.backward_kernel = f"{kernel}.forward", f"{kernel}.backward"
         self.count = len(signature.inputs)
-        self.plans: dict[tuple[Any, ...], Plan] = {}
-
-    def plan(self, args: Sequence[Any]) -> Plan:
-        """Checks a call. Checking costs more than a 5-way episode's arithmetic, so the verdicts are kept."""
-        key: tuple[Any, ...] = ()
-        for x in args[: self.count]:
-            key += (None,) if x is None else (x.shape, x.dtype, x.device)
-        plan = self.plans.get(key)
-        if plan is None:
-            if len(self.plans) >= PLANS_KEPT:
-                self.plans.clear()
-            plan = self.plans[key] = self.signature.check(args)
-        return plan
 
     def forward(self, args: Sequence[Any]) -> Any:
-        shapes, dtype, device_type, empty = self.plan(args)
+        shapes, dtype, device_type, empty = self.signature.plan(args)
         backend = pick(device_type, forced.get())
         if empty or backend == "reference":
             outputs = self._formula_forward(args, dtype)
@@ -75,7 +61,7 @@ class Executor:
 
     def backward(self, args: Sequence[Any], grads: Sequence[Tensor], needs: Sequence[bool]) -> list[Tensor]:
         """The gradients of the arguments marked in `needs`."""
-        _, _, device_type, empty = self.plan(args)
+        _, _, device_type, empty = self.signature.plan(args)
         backend = pick(device_type, forced.get())
         if empty or backend == "reference":
             return self._formula_backward(args, grads, needs)

@@ -21,7 +21,7 @@ from torch.compiler import is_compiling
 
 from fastproto.backends import forced
 from fastproto.ops.execute import Executor, restricted
-from fastproto.ops.signature import Signature
+from fastproto.ops.signature import Plan, Signature
 
 _LIBRARY = torch.library.Library("fastproto", "DEF")
 _ORDINARY = (Tensor, torch.nn.Parameter)
@@ -110,6 +110,11 @@ class Op:
 
         _implement(self.forward_op, forward, fake_forward, tracked_forward)
         _implement(self.backward_op, backward, fake_backward, tracked_backward)
+
+
+def checked(signature: Signature, args: Sequence[Any]) -> Plan:
+    """Checks the tensors of a function that is not itself an `Op`, as cheaply as they allow."""
+    return signature.plan(args) if not is_compiling() and _is_direct(args) else signature.check(args)
 
 
 def register_composite(signature: Signature, function: Callable[..., Tensor]) -> None:

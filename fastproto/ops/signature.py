@@ -1,12 +1,13 @@
 """An op's arguments and results, declared once: checks, shapes, dtypes and schema all follow from it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+PLANS_KEPT = 1024
 FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 MASKS = (torch.bool, *(getattr(torch, f"{kind}{bits}") for kind in ("int", "uint") for bits in (8, 16, 32, 64)))
 
@@ -48,6 +49,7 @@ class Signature:
     outputs: tuple[str, ...]  # the trailing dimensions of each
     widens: bool = False  # half-precision inputs give a float32 result
     scalar: str | None = None  # the name of a plain number that follows the tensors
+    _plans: dict[tuple[Any, ...], Plan] = field(default_factory=dict, compare=False, repr=False)
 
     def parameters(self, defaults: bool) -> str:
         """The parameter list of a torch.library schema."""
@@ -61,6 +63,18 @@ class Signature:
         """Puts back the trailing defaults that PyTorch's dispatcher leaves out."""
         defaults = [None] * len(self.inputs) + [1.0] * bool(self.scalar)
         return (*args, *defaults[len(args) :])
+
+    def plan(self, args: Sequence[Any]) -> Plan:
+        """`check`, for real tensors. Checking costs more than a 5-way episode's arithmetic, so verdicts are kept."""
+        key: tuple[Any, ...] = ()
+        for x in args[: len(self.inputs)]:
+            key += (None,) if x is None else (x.shape, x.dtype, x.device)
+        plan = self._plans.get(key)
+        if plan is None:
+            if len(self._plans) >= PLANS_KEPT:
+                self._plans.clear()
+            plan = self._plans[key] = self.check(args)
+        return plan
 
     def check_types(self, args: Sequence[Any]) -> None:
         for arg, value in zip(self.inputs, args, strict=False):

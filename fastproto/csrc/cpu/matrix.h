@@ -8,6 +8,22 @@ namespace fastproto::ISA {
 template <class T>
 INLINE T* scratch_array(Index count) { return static_cast<T*>(scratch(count * sizeof(T))); }
 
+#if defined(__AVX2__)
+// load_row for four rows of a transposed view, whose columns are dense, in 4 × 4 blocks. Needs n >= 4.
+inline void read_turned(float* to, Index stride, const View& view, Index n) {
+  const char* from = view.data;
+  const Index step = view.stride[1];
+  UNROLL for (int i = 0; i < 4; ++i) store(to + i * stride + (n - 1) / LANES<float> * LANES<float>, Vec<float>{});
+  for (Index next = 0; next < n; next += 4) {
+    const Index j = min(next, n - 4);
+    __m128 block[4];
+    UNROLL for (int i = 0; i < 4; ++i) block[i] = _mm_loadu_ps(reinterpret_cast<const float*>(from + (j + i) * step));
+    _MM_TRANSPOSE4_PS(block[0], block[1], block[2], block[3]);
+    UNROLL for (int i = 0; i < 4; ++i) _mm_storeu_ps(to + i * stride + j, block[i]);
+  }
+}
+#endif
+
 // A matrix in scratch memory. Its rows are aligned and padded to whole vectors, so kernels have no ragged tail
 // along them.
 template <class T>
@@ -45,7 +61,15 @@ struct Matrix {
   void clear() const { __builtin_memset(data, 0, rows * stride * sizeof(T)); }
 
   void read(const View& view) const {
-    for (Index i = 0; i < rows; ++i) load_row((*this)[i], view[i], columns);
+    Index i = 0;
+#if defined(__AVX2__)
+    if constexpr (sizeof(T) == 4) {
+      if (is_dense<T>(view) && !is_dense<T>(view[0]) && columns >= 4) {
+        for (; i + 4 <= rows; i += 4) read_turned((*this)[i], stride, view.from(i), columns);
+      }
+    }
+#endif
+    for (; i < rows; ++i) load_row((*this)[i], view[i], columns);
   }
 
   void write(const View& view) const {

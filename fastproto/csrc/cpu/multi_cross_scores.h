@@ -15,7 +15,7 @@ constexpr Index CHUNK = 120;  // pairs
 // The weights of a tile take about 512 KB, whatever D is.
 inline Tiling tiling(const Sizes& size, double cycles) {
   const Index hidden = min(256, round_up(ceil_div(1 << 16, size['D']), 32));
-  return {cycles, {{'H', hidden, hidden}, {'N', max(120 / size['K'], 1), 1}, {'K', 120, 6}, {'Q', 64, 1}}};
+  return {cycles, {{'H', hidden, 16}, {'N', max(120 / size['K'], 1), 1}, {'K', 120, 6}, {'Q', 64, 1}}};
 }
 
 inline Tiling forward_tiling(const Sizes& size) { return tiling(size, 0.15); }
