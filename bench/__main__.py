@@ -1,4 +1,4 @@
-"""Times every op beside three baselines, and prints one table."""
+"""Times every op beside three baselines, and prints the tables."""
 
 import argparse
 import json
@@ -7,24 +7,16 @@ import sys
 import tempfile
 from pathlib import Path
 
-import torch
-
-from bench.options import add_options
-from bench.table import markdown, rows_of
+from bench.options import add_options, add_outputs, check_options
+from bench.table import markdown, roofline, rows_of
 
 
 def main() -> int:
     parser = argparse.ArgumentParser("python -m bench", description=__doc__)
     add_options(parser.add_argument)
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the rows as JSON")
-    parser.add_argument("--plot", type=Path, metavar="FILE", help="also draw them, as PNG, SVG or PDF")
+    add_outputs(parser.add_argument)
     args = parser.parse_args()
-    if "cuda" in (args.devices or []) and not torch.cuda.is_available():
-        parser.error("--devices cuda: there is no GPU")
-    if args.visits < 1:
-        parser.error("--visits must be at least 1")
-    for path in filter(None, [args.json, args.plot]):
-        path.parent.mkdir(parents=True, exist_ok=True)
+    check_options(parser, args)
 
     with tempfile.TemporaryDirectory() as folder:
         raw = Path(folder, "raw.json")
@@ -40,6 +32,8 @@ def main() -> int:
         parser.error("none of these ops has these sizes")
     rows = rows_of(records)
     print(markdown(rows))
+    if any(row["size"] == "large" for row in rows):
+        print(f"\n{roofline(rows)}")
     if args.json:
         args.json.write_text(json.dumps(rows, indent=1))
     if args.plot:

@@ -24,6 +24,18 @@ def synchronized(call: Callable[[], Any], device: str) -> Callable[[], Any]:
     return call if device == "cpu" else call_and_wait
 
 
+def on_one_thread(call: Callable[[], Any]) -> Callable[[], Any]:
+    def call_alone() -> Any:
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)
+        try:
+            return call()
+        finally:
+            torch.set_num_threads(threads)
+
+    return call_alone
+
+
 def _seconds(call: Callable[[], Any], device: str) -> float:
     return min(timeit.repeat(synchronized(call, device), number=1, repeat=25))
 

@@ -1,7 +1,11 @@
-"""The options of `python -m bench`, which `pytest bench` takes too."""
+"""The options of `python -m bench`, which `pytest bench` takes too, and those that `bench.models` shares with it."""
 
+from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
+
+import torch
 
 from bench.suite import WORKLOADS
 from bench.workload import SIZES
@@ -10,6 +14,28 @@ from bench.workload import SIZES
 def add_options(add: Callable[..., Any]) -> None:
     add("--ops", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), metavar="OP", help=", ".join(WORKLOADS))
     add("--sizes", nargs="+", choices=SIZES, default=list(SIZES), help="all by default")
+    add_common_options(add, visits=5)
+
+
+def add_common_options(add: Callable[..., Any], visits: int) -> None:
     add("--devices", nargs="+", choices=["cpu", "cuda"], help="by default cpu, and cuda where there is one")
-    add("--visits", type=int, default=5, help="turns that each contender gets; its best time counts (5)")
+    add("--visits", type=int, default=visits, help=f"turns that each contender gets; its best time counts ({visits})")
     add("--no-compile", action="store_true", help="leave out torch.compile, which takes most of a run's time")
+
+
+def add_outputs(add: Callable[..., Any]) -> None:
+    add("--json", type=Path, metavar="FILE", help="also write the rows as JSON")
+    add("--plot", type=Path, metavar="FILE", help="also draw them, as PNG, SVG or PDF")
+
+
+def check_options(parser: ArgumentParser, args: Namespace) -> None:
+    if "cuda" in (args.devices or []) and not torch.cuda.is_available():
+        parser.error("--devices cuda: there is no GPU")
+    if args.visits < 1:
+        parser.error("--visits must be at least 1")
+    for path in filter(None, [args.json, args.plot]):
+        path.parent.mkdir(parents=True, exist_ok=True)
+
+
+def devices(args: Namespace) -> list[str]:
+    return args.devices or ["cpu", *["cuda"] * torch.cuda.is_available()]

@@ -1,4 +1,4 @@
-"""Draws the table: speed-ups at each size, and times over the sweep of N."""
+"""Draws the tables: speed-ups, and times over the sweep of N."""
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -9,13 +9,14 @@ LABELS = {"fastproto": "fastproto", "plain": "plain eager", "algebra": "best eag
 COLOURS = dict(zip(LABELS, ["#d55e00", "#999999", "#0072b2", "#009e73"], strict=True))
 
 
-def _bars(axes: Axes, rows: list[Row]) -> None:
-    for offset, kind in enumerate(kind for kind in BASELINES if kind in rows[0]):
+def _bars(axes: Axes, rows: list[Row], names: list[str], label: str) -> None:
+    kinds = [kind for kind in BASELINES if kind in rows[0]]
+    for offset, kind in enumerate(kinds):
         ratios = [row[kind]["seconds"] / row["fastproto"]["seconds"] for row in rows]
-        places = [i + 0.27 * (offset - 1) for i in range(len(rows))]
+        places = [i + 0.27 * (offset - (len(kinds) - 1) / 2) for i in range(len(rows))]
         axes.bar_label(axes.barh(places, ratios, 0.27, color=COLOURS[kind], label=LABELS[kind]), fmt=" %.1f", size=7)
-    axes.set_yticks(range(len(rows)), [row["op"] for row in rows])
-    axes.set(xscale="log", xlabel="fastproto's speed-up, forward", xmargin=0.15)
+    axes.set_yticks(range(len(rows)), names)
+    axes.set(xscale="log", xlabel=label, xmargin=0.15)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.invert_yaxis()
 
@@ -38,6 +39,21 @@ def plot(rows: list[Row], path: str) -> None:
     figure = Figure(figsize=(5.5 * columns, 4.5 * lines), layout="constrained")
     for i, (title, members) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(lines, columns, i, title=title)
-        (_curves if members[0]["size"].startswith("N=") else _bars)(axes, members)
+        if members[0]["size"].startswith("N="):
+            _curves(axes, members)
+        else:
+            _bars(axes, members, [row["op"] for row in members], "fastproto's speed-up, forward")
         axes.legend(fontsize=8)
+    figure.savefig(path, dpi=100)
+
+
+def plot_models(rows: list[Row], path: str) -> None:
+    panels: dict[str, list[Row]] = {}
+    for row in rows:
+        panels.setdefault(f"{'training step' if row['training'] else 'evaluation'} ({row['device']})", []).append(row)
+    figure = Figure(figsize=(5 * len(panels), 3), layout="constrained")
+    for i, (title, members) in enumerate(panels.items(), 1):
+        axes = figure.add_subplot(1, len(panels), i, title=title)
+        _bars(axes, members, [row["model"] for row in members], "fastproto's speed-up")
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=2, title="over")
     figure.savefig(path, dpi=100)

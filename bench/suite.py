@@ -3,6 +3,7 @@
 from bench import (
     attended_sqdist,
     attention_pool,
+    conv_max_pool,
     cross_attention,
     instance_scores,
     masked_pool,
@@ -18,5 +19,6 @@ MODULES = (
     attention_pool,
     cross_attention,
     multi_cross_scores,
+    conv_max_pool,
 )
 WORKLOADS = {workload.name: workload for module in MODULES for workload in module.WORKLOADS}

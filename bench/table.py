@@ -7,7 +7,7 @@ Row = dict[str, Any]
 BASELINES = ("plain", "algebra", "compile")
 HEADINGS = (
     "op", "size", "pass", "fastproto ms", "plain ms", "algebra ms", "compile ms", "× plain", "× best",
-    "extra MB", "plain MB", "error", "of peak",
+    "extra MB", "plain MB", "error",
 )  # fmt: skip
 
 
@@ -33,7 +33,7 @@ def rows_of(records: list[dict[str, Any]]) -> list[Row]:
     return list(rows.values())
 
 
-def _number(value: float) -> str:
+def number(value: float) -> str:
     return f"{value:.3g}" if value < 999.5 else f"{value:.0f}"
 
 
@@ -43,16 +43,15 @@ def _cells(row: Row) -> list[str]:
         row["op"] + ("" if row["device"] == "cpu" else f" ({row['device']})"),
         row["size"],
         "+ backward" if row["backward"] else "forward",
-        *(_number(row[kind]["seconds"] * 1e3) if kind in row else "–" for kind in ("fastproto", *BASELINES)),
-        _number(row["over_plain"]),
-        _number(row["over_best"]),
+        *(number(row[kind]["seconds"] * 1e3) if kind in row else "–" for kind in ("fastproto", *BASELINES)),
+        number(row["over_plain"]),
+        number(row["over_best"]),
         *("–" if size is None else f"{size / 1e6:.0f}" for size in memory),
         f"{row['fastproto']['error']:.0e}",
-        f"{row['share_of_peak']:.0%} {row['bound']}" if "bound" in row else "",
     ]
 
 
-def markdown(rows: list[Row]) -> str:
+def machine_lines(rows: list[Row]) -> list[str]:
     lines = []
     for machine in {row["device"]: row["machine"] for row in rows}.values():
         flops = f"{machine['flops'] / 1e9:.0f} GFLOP/s and " if machine["flops"] else ""
@@ -60,10 +59,31 @@ def markdown(rows: list[Row]) -> str:
             f"{machine['name']}; torch {machine['torch']}; {machine['backend']} back end; float32; "
             f"peak {flops}{machine['bandwidth'] / 1e9:.0f} GB/s.\n"
         )
-    table = [list(HEADINGS), *map(_cells, rows)]
+    return lines
+
+
+def aligned(table: list[list[str]], left: int) -> list[str]:
+    """The lines of a Markdown table whose first `left` columns are text."""
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    table.insert(1, ["-" * width if i < 3 else "-" * (width - 1) + ":" for i, width in enumerate(widths)])
-    for cells in table:
-        padded = (c.ljust(w) if i < 3 else c.rjust(w) for i, (c, w) in enumerate(zip(cells, widths, strict=True)))
-        lines.append(f"| {' | '.join(padded)} |")
-    return "\n".join(lines)
+    rule = ["-" * width if i < left else "-" * (width - 1) + ":" for i, width in enumerate(widths)]
+    pads = [str.ljust if i < left else str.rjust for i in range(len(widths))]
+    return [
+        f"| {' | '.join(pad(cell, width) for cell, pad, width in zip(cells, pads, widths, strict=True))} |"
+        for cells in [table[0], rule, *table[1:]]
+    ]
+
+
+def markdown(rows: list[Row]) -> str:
+    return "\n".join([*machine_lines(rows), *aligned([list(HEADINGS), *map(_cells, rows)], left=3)])
+
+
+def roofline(rows: list[Row]) -> str:
+    """For the large size: the share of the peak, the gain from threads, and the gain from bfloat16 inputs."""
+    table = [["op", "pass", "of peak", "× one thread", "bfloat16 × float32"]]
+    for row in rows:
+        if row["size"] == "large":
+            own, (op, _, direction, *_) = row["fastproto"]["seconds"], _cells(row)
+            share = f"{row['share_of_peak']:.0%} {row['bound']}" if "bound" in row else ""
+            threads = f"{row['serial']['seconds'] / own:.2f}" if "serial" in row else "–"
+            table.append([op, direction, share, threads, f"{own / row['bfloat16']['seconds']:.2f}"])
+    return "\n".join(aligned(table, left=2))

@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from bench import machine
+from bench.options import devices
 from bench.suite import WORKLOADS
-from bench.workload import Function, Workload
+from bench.workload import Function
 from fastproto.ops.execute import as_tuple
 
 SECONDS_A_VISIT = 0.1
@@ -28,9 +29,11 @@ class Group(NamedTuple):
     backward: bool
 
 
-def contenders(workload: Workload) -> dict[str, Function]:
+def contenders(group: Group) -> dict[str, Function]:
+    workload = WORKLOADS[group.op]
+    variants = ["bfloat16", *["serial"] * (group.device == "cpu")] if group.size == "large" else []
     return {
-        "fastproto": workload.fused,
+        **dict.fromkeys(["fastproto", *variants], workload.fused),
         "plain": workload.plain,
         **{f"algebra:{i}": function for i, function in enumerate(workload.algebra)},
         **{f"compile:{i}": function for i, function in enumerate(workload.compiled)},
@@ -38,7 +41,7 @@ def contenders(workload: Workload) -> dict[str, Function]:
 
 
 def groups(option: Any) -> Iterator[Group]:
-    for device in option.devices or ["cpu", *["cuda"] * torch.cuda.is_available()]:
+    for device in devices(option):
         for op in option.ops:
             for size in WORKLOADS[op].shapes:
                 if ("sweep" if size.startswith("N=") else size) in option.sizes:
@@ -56,7 +59,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         )
         for group in groups(option)
         for visit in range(option.visits)
-        for name in contenders(WORKLOADS[group.op])
+        for name in contenders(group)
         if not (option.no_compile and name.startswith("compile"))
     ]
     metafunc.parametrize(("group", "name", "visit"), cases)
@@ -79,15 +82,17 @@ class Arena:
         args = [x.to(dtype).detach().requires_grad_(backward) if x.is_floating_point() else x for x in self.args]
         if not backward:
             return functools.partial(function, *args)
-        leaves, grads = [x for x in args if x.requires_grad], [grad.to(dtype) for grad in self.grads]
+        leaves, outputs = [x for x in args if x.requires_grad], as_tuple(self.workload.fused(*args))
+        grads = [grad.to(y.dtype) for grad, y in zip(self.grads, outputs, strict=True)]
         return lambda: torch.autograd.grad(function(*args), leaves, grads)
 
     def prepare(self, name: str) -> tuple[Callable[[], Any], dict[str, Any]]:
         if name not in self.ready:
-            function, device = contenders(self.workload)[name], self.group.device
+            function, device = contenders(self.group)[name], self.group.device
             if name.startswith("compile"):
                 function = torch.compile(function, dynamic=False)
-            call = machine.synchronized(self.bind(function), device)
+            call = self.bind(function, torch.bfloat16 if name == "bfloat16" else torch.float32)
+            call = machine.synchronized(machine.on_one_thread(call) if name == "serial" else call, device)
             results = as_tuple(call())
             started = time.perf_counter()
             peak = machine.peak_bytes(call, device)
@@ -125,4 +130,4 @@ def test_speed(benchmark: Any, group: Group, name: str, visit: int) -> None:
         calls += 1
     iterations = max(1, calls // 10)
     benchmark.pedantic(call, iterations=iterations, rounds=max(1, 4 * calls // iterations))
-    assert facts["error"] < 1e-3, "the contender computes something else"
+    assert name == "bfloat16" or facts["error"] < 1e-3, "the contender computes something else"

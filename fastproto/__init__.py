@@ -10,6 +10,7 @@ from fastproto import reference
 from fastproto.backends import backend_for, use_backend
 from fastproto.ops.attended_sqdist import attended_sqdist
 from fastproto.ops.attention_pool import attention_pool
+from fastproto.ops.conv_max_pool import conv_max_pool
 from fastproto.ops.cross_attention import cross_attention
 from fastproto.ops.group_by_class import group_by_class
 from fastproto.ops.instance_scores import instance_scores
@@ -23,6 +24,7 @@ __all__ = [
     "attended_sqdist",
     "attention_pool",
     "backend_for",
+    "conv_max_pool",
     "cross_attention",
     "group_by_class",
     "instance_scores",

@@ -8,6 +8,7 @@ import math
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 
 def _wide(x: Tensor) -> Tensor:
@@ -29,15 +30,19 @@ def masked_softmax(logits: Tensor, keep: Tensor) -> Tensor:
     return torch.where(keep, torch.where(keep.any(-1, keepdim=True), logits, 0).softmax(-1), 0)
 
 
-def masked_max_pool(x: Tensor, mask: Tensor | None = None) -> Tensor:
-    """(..., T, D), (..., T) → (..., D). The first of equal maxima gets the gradient."""
-    keep = _kept(mask, x).unsqueeze(-1)
+def _first_maximum(x: Tensor, keep: Tensor) -> tuple[Tensor, Tensor]:
+    """The maximum over the tokens that `keep` (..., T, 1) keeps, or 0, and the first token that reaches it."""
     kept = torch.where(keep, x, -math.inf)
     if x.shape[-2] == 0:
-        return kept.sum(-2).to(x.dtype)
+        return kept.sum(-2).to(x.dtype), kept.sum(-2).long()
     wins = keep & ((kept == kept.amax(-2, keepdim=True)) | kept.isnan())
     first = wins.to(torch.uint8).argmax(-2, keepdim=True)
-    return torch.where(keep.any(-2), kept.gather(-2, first).squeeze(-2), 0)
+    return torch.where(keep.any(-2), kept.gather(-2, first).squeeze(-2), 0), first.squeeze(-2)
+
+
+def masked_max_pool(x: Tensor, mask: Tensor | None = None) -> Tensor:
+    """(..., T, D), (..., T) → (..., D). The first of equal maxima gets the gradient."""
+    return _first_maximum(x, _kept(mask, x).unsqueeze(-1))[0]
 
 
 def masked_avg_pool(x: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -56,6 +61,26 @@ def attention_pool(x: Tensor, logits: Tensor, mask: Tensor | None = None) -> Ten
     keep = _kept(mask, x)
     weights = masked_softmax(_wide(logits), keep).unsqueeze(-1)
     return (weights * torch.where(keep.unsqueeze(-1), _wide(x), 0)).sum(-2).to(torch.result_type(x, logits))
+
+
+def token_states(x: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None) -> Tensor:
+    """ReLU(conv1d(x)): (..., T, E), (..., D, E, W), (..., D), (..., T) → (..., T, D), in float32 or wider."""
+    T, W = x.shape[-2], weight.shape[-1]
+    padded = functional.pad(torch.where(_kept(mask, x).unsqueeze(-1), _wide(x), 0), (0, 0, W // 2, W // 2))
+    states = torch.stack([padded[..., w : w + T, :] for w in range(W)], -1).flatten(-2) @ _wide(weight).flatten(-2).mT
+    return (states if bias is None else states + bias.unsqueeze(-2)).relu()
+
+
+def conv_max_and_winners(x: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+    """`conv_max_pool`, and the token that each maximum comes from; −1 where the maximum is 0."""
+    maximum, first = _first_maximum(token_states(x, weight, bias, mask), _kept(mask, x).unsqueeze(-1))
+    dtype = torch.promote_types(torch.result_type(x, weight), (x if bias is None else bias).dtype)
+    return maximum.to(dtype), torch.where(maximum == 0, -1, first)
+
+
+def conv_max_pool(x: Tensor, weight: Tensor, bias: Tensor | None = None, mask: Tensor | None = None) -> Tensor:
+    """(..., T, E), (D, E, W), (D), (..., T) → (..., D)."""
+    return conv_max_and_winners(x, weight, bias, mask)[0]
 
 
 def weighted_sqdist(query: Tensor, prototypes: Tensor, feature_scores: Tensor | None = None) -> Tensor:

@@ -11,7 +11,7 @@ import fastproto
 class Spec:
     """`args` gives each argument's trailing dimensions. A leading ? marks an optional one, and ! a mask.
 
-    `layer` names the arguments that take no leading dimensions. W stands for 4D.
+    `layer` names the arguments that take no leading dimensions. W stands for 4D, and V for a window of 2R + 1.
     """
 
     name: str
@@ -36,7 +36,7 @@ class Spec:
         """Random arguments. `batch` is the leading shape of all of them, or a list with one for each."""
         sizes = sizes or self.sizes[0]
         batches = batch if isinstance(batch, list) else [batch] * len(self.args)
-        sizes, values = {**sizes, "W": 4 * sizes["D"]}, []
+        sizes, values = {**sizes, "W": 4 * sizes["D"], "V": 2 * sizes.get("R", 0) + 1}, []
         for (name, dims), leading in zip(self.args.items(), batches, strict=True):
             shape = (*(() if name in self.layer else leading), *(sizes[dim] for dim in dims.lstrip("?!")))
             if dims[0] in "?!" and not optional:
@@ -117,6 +117,13 @@ SPECS = [
             (1, 9000, 2, 5, 3),
             (20_000, 1, 1, 5, 3),
         ),
+        layer=("weight", "bias"),
+    ),
+    Spec(
+        "conv_max_pool",
+        {"x": "TE", "weight": "DEV", "bias": "?D", "mask": "!T"},
+        grid("TEDR", (7, 5, 19, 1), (1, 1, 1, 0), (40, 60, 230, 1), (2, 9, 768, 3), (3, 1024, 5, 0), (150, 3, 5, 2)),
+        grid("TEDR", (130, 70, 600, 1), (70_000, 3, 9, 1), (20, 1100, 70, 2)),
         layer=("weight", "bias"),
     ),
 ]

@@ -48,8 +48,11 @@ def test_opcheck(spec, target):
                 "_pair_scores",
                 [query, support, *blocks, query[..., :2].exp().detach(), support[..., :2].exp().detach()],
             )
+        if name == "conv_max_pool":  # likewise
+            assert set(torch.library.opcheck(torch.ops.fastproto.conv_max_pool, args).values()) == {"SUCCESS"}
+            name = "_conv_max_pool"
         forward, backward = (getattr(torch.ops.fastproto, name + end).default for end in ("", "_backward"))
-        grads = [torch.randn_like(y) for y in as_tuple(forward(*args))]
+        grads = [torch.randn_like(y) if is_float(y) else y for y in as_tuple(forward(*args))]
         plain = [x.detach() for x in args] + [1.0] * (len(forward._schema.arguments) - len(args))
         for op, values in [(forward, args), (backward, [[is_float(x) for x in plain], *grads, *plain])]:
             assert set(torch.library.opcheck(op, values).values()) == {"SUCCESS"}

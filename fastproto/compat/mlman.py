@@ -10,11 +10,14 @@ from fastproto.ops.cross_attention import cross_attention
 
 
 class _PublishedMatcher(Matcher):
-    def attend(self, query: Tokens, support: Tokens) -> tuple[Tensor, Tensor]:
+    def is_fused(self, x: Tensor) -> bool:
+        return False
+
+    def match(self, query: Tokens, support: Tokens) -> tuple[Tensor, Tensor]:
         """Nothing is masked, but a score of two real tokens gains 100: here, from a feature that is 10 on them."""
         marked = [torch.cat([x, 10 * mask.unsqueeze(-1).to(x.dtype)], -1) for x, mask in (query, support)]
         for_query, for_support = cross_attention(marked[0], marked[1])
-        return for_query[..., :-1], for_support[..., :-1]
+        return self.fuse(query.states, for_query[..., :-1]), self.fuse(support.states, for_support[..., :-1])
 
     def summarise(self, x: Tensor, mask: Tensor) -> Tensor:
         """The maximum also sees the zeros that pad a sentence."""

@@ -3,11 +3,11 @@
 from torch import Tensor, nn
 
 from fastproto.compat.common import Batch, Embedding, Metrics, Shapes, count_episodes
-from fastproto.models.encoder import convolve
 from fastproto.models.feature_attention import FeatureAttention
 from fastproto.ops.attended_sqdist import attended_sqdist
+from fastproto.ops.conv_max_pool import conv_max_pool
 from fastproto.ops.instance_scores import instance_scores
-from fastproto.ops.masked_pool import masked_avg_pool, masked_max_pool
+from fastproto.ops.masked_pool import masked_avg_pool
 from fastproto.ops.weighted_sqdist import weighted_sqdist
 
 
@@ -21,7 +21,7 @@ class SentenceEncoder(nn.Module):
             self.encoder["mask_embedding"] = nn.Embedding(unused[0], unused[1]).requires_grad_(False)
 
     def forward(self, batch: Batch) -> Tensor:
-        return masked_max_pool(convolve(self.embedding(batch), *self.encoder["conv"].parameters())).relu()
+        return conv_max_pool(self.embedding(batch), *self.encoder["conv"].parameters())
 
     def episodes(self, support: Batch, query: Batch, N: int, K: int, Q: int) -> tuple[Tensor, Tensor]:
         """(B, N, K, D) and (B, N · Q, D)."""

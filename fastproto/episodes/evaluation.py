@@ -3,7 +3,7 @@
 import math
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -19,7 +19,7 @@ from fastproto.episodes.sampler import EpisodeSampler
 from fastproto.models import Model
 from fastproto.models.model import Encoded
 
-_TOKENS_AT_ONCE = 1 << 13
+_TOKENS_AT_ONCE = 1 << 14
 _NUMBERS_AT_ONCE = 1 << 21  # in a batch of episodes: their encoded sentences, or their attention logits
 
 
@@ -67,7 +67,7 @@ def evaluate(
 ) -> Report:
     """Scores a checkpoint, or its folder, on episodes drawn as `EpisodeSampler` draws them.
 
-    Each sentence is encoded once. With `device`, the model is moved there.
+    Sentences are encoded once, not once an episode. With `device`, the model is moved there.
     """
     at_least(1, episodes=episodes)
     sampler = EpisodeSampler([e.label for e in examples], way, shot, queries, noise, seed, drop_small_classes)
@@ -108,21 +108,37 @@ def score(model: Model, sentences: Sentences, sampler: EpisodeSampler, episodes:
 
 def _encode_all(model: Model, sentences: Sentences) -> Encoded:
     count, size = len(sentences.words), max(1, _TOKENS_AT_ONCE // sentences.words.shape[1])
-    parts = [model.encode(sentences.select(slice(i, i + size))) for i in range(0, count, size)]
-    return tuple(torch.cat(tensors) for tensors in zip(*parts, strict=True))
+    encoded = tuple(x.new_empty(count, *x.shape[1:]) for x in model.encode(sentences.select(slice(1))))
+    for start in range(0, count, size):
+        for whole, part in zip(encoded, model.encode(sentences.select(slice(start, start + size))), strict=True):
+            whole[start : start + size] = part
+    return encoded
+
+
+def _encoder_of_rows(model: Model, sentences: Sentences, uses: int) -> Callable[[Tensor], Encoded]:
+    """Encodes all sentences now, unless there are more of them than will be asked for."""
+    whole = _encode_all(model, sentences) if uses >= len(sentences.words) else None
+
+    def encode(rows: Tensor) -> Encoded:
+        flat = rows.flatten()
+        found = [x.index_select(0, flat) for x in whole] if whole else _encode_all(model, sentences.select(flat))
+        return tuple(x.unflatten(0, rows.shape) for x in found)
+
+    return encode
 
 
 @torch.no_grad()
 def _accuracies(model: Model, sentences: Sentences, sampler: EpisodeSampler, episodes: int, progress: bool) -> Tensor:
     with progress_bar(episodes, "episode", progress) as bar:
-        encoded, device = _encode_all(model, sentences), sentences.words.device
-        shots, queries = sampler.way * sampler.shot, sampler.way * sampler.queries
-        numbers = max((shots + queries) * sum(x[0].numel() for x in encoded), shots * queries)
+        shots, queries, device = sampler.way * sampler.shot, sampler.way * sampler.queries, sentences.words.device
+        encode = _encoder_of_rows(model, sentences, episodes * (shots + queries))
+        first = encode(torch.zeros(1, dtype=torch.long, device=device))
+        numbers = max((shots + queries) * sum(x.numel() for x in first), shots * queries)
         size, correct = max(1, _NUMBERS_AT_ONCE // numbers), []
         for start in range(0, episodes, size):
             support, query, labels = (x.to(device) for x in sampler.sample(min(size, episodes - start), start))
-            classes = model.prepare_encoded(tuple(x[support] for x in encoded))
-            logits, predicted = classes.topk(model.as_query(tuple(x[query] for x in encoded)), 1)
+            classes = model.prepare_encoded(encode(support))
+            logits, predicted = classes.topk(model.as_query(encode(query)), 1)
             if logits.isnan().any():
                 raise ValueError("the model's logits hold NaN, so its weights are damaged")
             correct.append((predicted.squeeze(-1) == labels).sum(-1).cpu())

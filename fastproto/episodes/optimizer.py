@@ -26,10 +26,18 @@ class LazySGD:
     @torch.no_grad()
     def catch_up(self, rows: Tensor | None = None) -> None:
         """Brings these rows (distinct, on the CPU; all by default) up to date. Call it before they are read."""
-        if self.table.requires_grad:
-            index = slice(None) if rows is None else rows
-            self.table[index] *= (self.decay - self.applied[index]).exp().to(self.table).unsqueeze(1)
-            self.applied[index] = self.decay
+        if not self.table.requires_grad:
+            return
+        if rows is None:
+            self.table.mul_(self._owed(self.applied))
+            self.applied.fill_(self.decay)
+        else:
+            index = rows.to(self.table.device)
+            self.table.index_copy_(0, index, self.table.index_select(0, index).mul_(self._owed(self.applied[rows])))
+            self.applied.index_fill_(0, rows, self.decay)
+
+    def _owed(self, applied: Tensor) -> Tensor:
+        return (self.decay - applied).exp().to(self.table).unsqueeze(1)
 
     @contextmanager
     def caught_up(self) -> Iterator[None]:
@@ -44,9 +52,9 @@ class LazySGD:
     def step(self, rate: float, rows: Tensor) -> None:
         """Applies and clears the gradients. `rows` are those of the table that the step read."""
         dense = [(p, p.grad) for p in self.dense if p.grad is not None]
-        sparse = None if self.table.grad is None else self.table.grad.coalesce()
+        sparse = None if self.table.grad is None else _summed_rows(self.table.grad)
         if self.max_norm:
-            gradients = [grad for _, grad in dense] + ([] if sparse is None else [sparse.values()])
+            gradients = [grad for _, grad in dense] + ([] if sparse is None else [sparse[1]])
             scale = (self.max_norm / nn.utils.get_total_norm(gradients)).clamp(max=1)
             for grad in gradients:
                 grad.mul_(scale)
@@ -56,5 +64,13 @@ class LazySGD:
         if sparse is not None:
             self.decay += math.log1p(-rate * self.weight_decay)
             self.catch_up(rows)
-            self.table[sparse.indices()[0]] -= rate * sparse.values()
+            touched, grad = sparse
+            self.table.index_copy_(0, touched, self.table.index_select(0, touched).sub_(grad, alpha=rate))
             self.table.grad = None
+
+
+def _summed_rows(grad: Tensor) -> tuple[Tensor, Tensor]:
+    """A sparse gradient's distinct rows and their sums, in a third of the time of `coalesce`."""
+    rows, order = grad._indices()[0].sort(stable=True)
+    rows, counts = rows.unique_consecutive(return_counts=True)
+    return rows, nn.functional.embedding_bag(order, grad._values(), counts.cumsum(0) - counts, mode="sum")

@@ -10,17 +10,16 @@ from typing import Any, NamedTuple
 import torch
 
 from fastproto.backends import backend_for
-from fastproto.data import Example, Sentences, Vocabulary, WordVectors, read_vectors
+from fastproto.data import Example, Vocabulary, WordVectors, read_vectors
 from fastproto.data.text import PathLike
 from fastproto.data.vocabulary import unknown_share
 from fastproto.episodes.checkpoint import Checkpoint, check_destination
 from fastproto.episodes.evaluation import score
-from fastproto.episodes.optimizer import LazySGD
 from fastproto.episodes.options import at_least, progress_bar, usable_device
 from fastproto.episodes.sampler import EpisodeSampler
+from fastproto.episodes.stepping import WEIGHT_DECAY, Stepper
 from fastproto.models import MODELS, CNNEncoder, Model
 
-WEIGHT_DECAY = 1e-5
 VAL_WAY = 5
 
 
@@ -131,7 +130,8 @@ def train(
                 f"training {model} on {len(sampler.classes)} classes, {len(examples)} sentences, "
                 f"{unknown_share(sentences):.1%} unknown words; {backend} back end"
             )
-            _fit(network.to(device), sentences, sampler, batch, rates, max_grad_norm, val_every, report, bar.update)
+            stepper = Stepper(network.to(device), sentences, sampler, batch, max_grad_norm)
+            _fit(stepper, rates, val_every, report, bar.update)
 
     setting = {name: getattr(sampler, name) for name in ("way", "shot", "queries", "noise", "seed")}
     setting |= {"steps": steps, "batch": batch, "learning_rate": learning_rate, "max_grad_norm": max_grad_norm}
@@ -183,42 +183,25 @@ def _build(
 
 
 def _fit(
-    model: Model,
-    sentences: Sentences,
-    sampler: EpisodeSampler,
-    batch: int,
+    stepper: Stepper,
     rates: Iterable[float],
-    max_grad_norm: float,
     report_every: int,
     report: Callable[[int, float], None],
     advance: Callable[[], Any],
 ) -> None:
     """Takes one step at each rate. `report` gets the step and the mean loss since its last call."""
-    words = model.train().encoder.words
-    words.sparse, device = True, words.weight.device
-    optimizer = LazySGD(model, words.weight, WEIGHT_DECAY, max_grad_norm)
     losses: list[float] = []
 
     def flush(step: int) -> None:
-        with optimizer.caught_up():
+        with stepper.optimizer.caught_up():
             report(step, sum(losses) / len(losses))
         losses.clear()
 
     for step, rate in enumerate(rates, 1):
-        episodes = sampler.sample(batch, (step - 1) * batch)
-        support, query = sentences.select(episodes.support), sentences.select(episodes.query)
-        rows = torch.cat([support.words.flatten(), query.words.flatten()]).unique()
-        optimizer.catch_up(rows)
-        loss, _ = model.loss(support.to(device), query.to(device), episodes.labels.to(device))
-        losses.append(loss.item())
-        if not math.isfinite(losses[-1]):
-            raise ValueError(f"the loss became {losses[-1]} at step {step}; try a lower --learning-rate")
-        loss.backward()
-        optimizer.step(rate, rows)
+        losses.append(stepper.step(rate))
         advance()
         if step % report_every == 0:
             flush(step)
     if losses:
         flush(step)
-    optimizer.catch_up()
-    words.sparse = False  # most of PyTorch's optimisers refuse sparse gradients
+    stepper.finish()

@@ -43,3 +43,21 @@ def softmax_step(top: tl.tensor, logits: tl.tensor, keep: tl.tensor, AXIS: tl.co
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
     """total + a b. Left to itself, tl.dot would use TF32."""
     return tl.dot(a, b, total, input_precision=PRECISION, out_dtype=total.dtype)
+
+
+@triton.jit
+def maximum_step(
+    top: tl.tensor, winner: tl.tensor, values: tl.tensor, t: tl.tensor, keep: tl.tensor, T: tl.tensor
+) -> tl.tuple:
+    """One block of tokens t of a running maximum, which each row keeps apart. It starts from −inf, with the winner T."""
+    wins = keep & ((values > top) | (winner == T) | ((values != values) & (top == top)))
+    return tl.where(wins, values, top), tl.where(wins, t, winner)
+
+
+@triton.jit
+def first_maximum(top: tl.tensor, winner: tl.tensor, T: tl.tensor) -> tl.tuple:
+    """Ends a running maximum: its value, or NaN, and the first token that reached it, or T."""
+    # tl.max passes over NaN.
+    has_nan = tl.max((top != top).to(tl.int32), 0, keep_dims=True) > 0
+    highest = tl.where(has_nan, float("nan"), tl.max(tl.where(top == top, top, float("-inf")), 0, keep_dims=True))
+    return highest, tl.min(tl.where((top == highest) | (top != top), winner, T), 0, keep_dims=True)

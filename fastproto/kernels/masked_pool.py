@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fastproto.kernels.functions import first_maximum, maximum_step
 from fastproto.kernels.launch import broadcast, cdiv, launch
 from fastproto.kernels.tiles import kept, load, load_kept, size, span, store, view, work
 
@@ -25,22 +26,16 @@ def _pool(
         t = span(step, BT)[:, None]
         keep = kept(Mask, grid, b, (t,), T)
         values = load_kept(x, (t, d), keep, ACC)
-        if Winner is not None:
-            wins = keep & ((values > top) | (winner == T) | ((values != values) & (top == top)))
-            winner = tl.where(wins, t, winner)
-        top = tl.where(keep & ((values > top) | (values != values)), values, top)
+        top, winner = maximum_step(top, winner, values, t, keep, T)
         total += values
         count += keep
     tokens = tl.sum(count, 0, keep_dims=True)
-    # tl.max passes over NaN.
-    has_nan = tl.max((top != top).to(tl.int32), 0, keep_dims=True) > 0
-    highest = tl.where(has_nan, float("nan"), tl.max(tl.where(top == top, top, float("-inf")), 0, keep_dims=True))
+    highest, first = first_maximum(top, winner, T)
     if Max is not None:
         store(view(Max, grid, b), (d,), tl.where(tokens > 0, highest, 0))
     if Mean is not None:
         store(view(Mean, grid, b), (d,), tl.sum(total, 0, keep_dims=True) / tl.maximum(tokens, 1).to(ACC))
     if Winner is not None:
-        first = tl.min(tl.where((top == highest) | (top != top), winner, T), 0, keep_dims=True)
         store(view(Winner, grid, b), (d,), first)
     if Count is not None:
         store(view(Count, grid, b), (d,), tokens)

@@ -1,13 +1,13 @@
 """The papers' sentence encoder: word and position embeddings, a convolution, and a maximum over tokens."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from fastproto.models.head import check_positive
-from fastproto.ops.masked_pool import masked_max_pool
+from fastproto.ops.conv_max_pool import conv_max_pool
 
 if TYPE_CHECKING:
     from fastproto.data import Sentences
@@ -63,26 +63,31 @@ class CNNEncoder(nn.Module):
 
     def embed(self, sentences: "Sentences") -> Tensor:
         """(..., T, E), zero on padding: a convolution then reads past a sentence's end as it does past the tensor's."""
+        embedded = self.look_up(sentences)
+        return torch.where(sentences.mask.bool().unsqueeze(-1), embedded, 0)
+
+    def look_up(self, sentences: "Sentences") -> Tensor:
+        """`embed` without the zeroing, for an op that takes the mask."""
         words, mask, *entities = sentences
         if mask.is_floating_point() or mask.shape != words.shape:
             raise ValueError(
                 f"sentences.mask must be bool or integer {tuple(words.shape)}, got {mask.dtype} {tuple(mask.shape)}"
             )
-        keep = mask.bool()
-        parts = [self.words(words * keep)]
+        parts = [self.words(words * mask.bool())]
         for table, start in zip(self.positions, entities, strict=False):
             if start is None:
                 raise ValueError(
                     "this model was built for sentences with a head and a tail entity, and these have none"
                 )
             distance = torch.arange(words.shape[-1], device=words.device) - start.unsqueeze(-1)
-            parts.append(table((distance + self.max_length).clamp(0, 2 * self.max_length - 1)))
-        return torch.where(keep.unsqueeze(-1), torch.cat(parts, -1), 0)
+            rows = (distance + self.max_length).clamp(0, 2 * self.max_length - 1)
+            # On rows this short, gather's backward takes a sixth of the time of embedding's.
+            parts.append(cast(Tensor, table.weight).T.gather(1, rows.flatten().expand(self.position_dim, -1)).T.unflatten(0, rows.shape))
+        return torch.cat(parts, -1)
 
     def convolve(self, embedded: Tensor) -> Tensor:
         """The token states before ReLU, (..., T, dim)."""
         return convolve(embedded, self.conv.weight, self.conv.bias)
 
     def forward(self, sentences: "Sentences") -> Tensor:
-        # ReLU commutes with the maximum, and after it there are T times fewer numbers.
-        return masked_max_pool(self.convolve(self.embed(sentences)), sentences.mask).relu()
+        return conv_max_pool(self.look_up(sentences), self.conv.weight, self.conv.bias, sentences.mask)

@@ -5,7 +5,9 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from fastproto.models.head import check_positive
+from fastproto.ops.feature_scores import feature_scores
 from fastproto.ops.masked_pool import masked_avg_pool
+from fastproto.ops.op import runs_cpp
 
 _ELEMENTS_AT_ONCE = 1 << 23  # of the widest layer
 
@@ -36,14 +38,19 @@ class FeatureAttention(nn.Module):
         if support.numel() == 0:
             return support.sum(-2)
         if mask is None and self.shots == K:
-            return self._in_chunks(support)
+            return self._of_groups(support)
         if mask is None:
             mask = support.new_ones(K, dtype=torch.bool)
         mask, groups = mask.expand(support.shape[:-1]), -(-K // self.shots)
         count, slots = mask.sum(-1, keepdim=True), torch.arange(groups * self.shots, device=mask.device)
         order = (~mask).to(torch.uint8).argsort(dim=-1, stable=True).gather(-1, slots % count.clamp(min=1))
         filled = support.gather(-2, order.unsqueeze(-1).expand(*order.shape, D))
-        return masked_avg_pool(self._in_chunks(filled.unflatten(-2, (groups, -1))), slots[:: self.shots] < count)
+        return masked_avg_pool(self._of_groups(filled.unflatten(-2, (groups, -1))), slots[:: self.shots] < count)
+
+    def _of_groups(self, groups: Tensor) -> Tensor:
+        if not runs_cpp(groups):
+            return self._in_chunks(groups)
+        return feature_scores(groups, self.conv1, self.conv2, self.conv_final, self.dropout)
 
     def _in_chunks(self, groups: Tensor) -> Tensor:
         K, D = groups.shape[-2:]

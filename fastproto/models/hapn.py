@@ -12,6 +12,8 @@ from fastproto.models.prototypes import AttendedPrototypes, MeanPrototypes
 from fastproto.ops.attention_pool import attention_pool
 from fastproto.ops.masked_pool import masked_max_pool
 from fastproto.ops.multi_cross_scores import multi_cross_scores
+from fastproto.ops.op import runs_cpp
+from fastproto.ops.word_attention import word_attention
 
 if TYPE_CHECKING:
     from fastproto.data import Sentences
@@ -95,11 +97,14 @@ class HAPN(Model):
         self.head = HAPNHead(dim, shots, hidden, **switches)
 
     def encode(self, sentences: "Sentences") -> Encoded:
-        states = self.encoder.convolve(self.encoder.embed(sentences)).relu()
-        maximum = masked_max_pool(states, sentences.mask)
         if self.word_scores is None:
-            return maximum, maximum
-        return attention_pool(states, self.word_scores(states).squeeze(-1), sentences.mask), maximum
+            return (self.encoder(sentences),) * 2
+        encoder, mask = self.encoder, sentences.mask
+        if runs_cpp(mask):
+            hidden, _, score = self.word_scores
+            return word_attention(encoder.look_up(sentences), encoder.conv, hidden, score, mask)
+        states = encoder.convolve(encoder.embed(sentences)).relu()
+        return attention_pool(states, self.word_scores(states).squeeze(-1), mask), masked_max_pool(states, mask)
 
     def prepare_encoded(self, support: Encoded, support_mask: Tensor | None = None) -> PreparedClasses:
         return self.head.prepare(support[0], support_mask, feature_support=support[1])

@@ -10,10 +10,14 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from fastproto.models.prototypes import shot_weights
+from fastproto.ops.bilstm_pool import bilstm_pool
 from fastproto.ops.cross_attention import cross_attention
 from fastproto.ops.masked_pool import masked_max_avg_pool
+from fastproto.ops.match_tokens import match_tokens
+from fastproto.ops.op import runs_cpp
 
 TOKENS_AT_ONCE = 1 << 15  # in a chunk's pairs; a token takes about 20 KB while its gradient is needed
+FUSED_SAVING = 20  # and this many times less in the fused ops
 
 
 class Tokens(NamedTuple):
@@ -51,10 +55,11 @@ class Matcher:
         in backward, so that memory is bounded in training too."""
         ranks = (2, 1, 3, 2, 1)
         cost = tensors[1].shape[-1] + math.prod(tensors[3].shape[-2:])
+        limit = TOKENS_AT_ONCE * (FUSED_SAVING if self.is_fused(tensors[0]) and torch.is_grad_enabled() else 1)
 
         def solve(parts: list[Tensor], whole: bool) -> Match:
             pairs = torch.broadcast_shapes(*(x.shape[:-rank] for x, rank in zip(parts, ranks, strict=True)))
-            if pairs.numel() <= 1 or pairs.numel() * cost <= TOKENS_AT_ONCE:
+            if pairs.numel() <= 1 or pairs.numel() * cost <= limit:
                 if whole or not torch.is_grad_enabled():
                     return self._pairs(*parts)
                 return checkpoint(self._pairs, *parts, use_reentrant=False)
@@ -68,11 +73,14 @@ class Matcher:
 
         return solve(tensors, True)
 
+    def is_fused(self, x: Tensor) -> bool:
+        return runs_cpp(x)
+
     def _pairs(self, query: Tensor, query_mask: Tensor, support: Tensor, support_mask: Tensor, shots: Tensor) -> Match:
         joined = support.flatten(-3, -2)
-        query_context, context = self.attend(Tokens(query, query_mask), Tokens(joined, support_mask.flatten(-2)))
-        q = self.summarise(self._fuse(query, query_context), query_mask)
-        s = self.summarise(self._fuse(joined, context).unflatten(-2, support.shape[-3:-1]), support_mask)
+        for_query, for_support = self.match(Tokens(query, query_mask), Tokens(joined, support_mask.flatten(-2)))
+        q = self.summarise(for_query, query_mask)
+        s = self.summarise(for_support.unflatten(-2, support.shape[-3:-1]), support_mask)
         if self.instance_attention:
             scores = self.compare(torch.cat([q.unsqueeze(-2).expand_as(s), s], -1)).squeeze(-1)
         else:
@@ -82,32 +90,38 @@ class Matcher:
         spread = (s - prototype.unsqueeze(-2)).square().sum(-1) * shots
         return Match(self.compare(torch.cat([q, prototype], -1)).squeeze(-1), weights, spread)
 
-    def attend(self, query: Tokens, support: Tokens) -> tuple[Tensor, Tensor]:
-        if self.cross_attention:
-            return cross_attention(query.states, support.states, query.mask, support.mask)
-        pairs = torch.broadcast_shapes(query.states.shape[:-2], support.states.shape[:-2])
-        zero = query.states.new_zeros(())
-        return zero.expand(*pairs, *query.states.shape[-2:]), zero.expand(*pairs, *support.states.shape[-2:])
+    def match(self, query: Tokens, support: Tokens) -> tuple[Tensor, Tensor]:
+        """Both sides' tokens after `project`, before ReLU."""
+        x, y = query.states, support.states
+        if not self.cross_attention:
+            pairs, zero = torch.broadcast_shapes(x.shape[:-2], y.shape[:-2]), x.new_zeros(1, x.shape[-1])
+            return self.fuse(x, zero).expand(*pairs, -1, -1), self.fuse(y, zero).expand(*pairs, -1, -1)
+        if self.is_fused(x):
+            return match_tokens(x, y, self.project, query.mask, support.mask)
+        for_query, for_support = cross_attention(x, y, query.mask, support.mask)
+        return self.fuse(x, for_query), self.fuse(y, for_support)
 
-    def _fuse(self, x: Tensor, context: Tensor) -> Tensor:
-        """ReLU(W [x; context; |x − context|; x ⊙ context]). The first block applies once a sentence, not a pair."""
+    def fuse(self, x: Tensor, context: Tensor) -> Tensor:
+        """W [x; context; |x − context|; x ⊙ context]. The first block applies once a sentence, not a pair."""
         own, *blocks = self.project.weight.chunk(4, 1)
         total = functional.linear(x, own, self.project.bias)
         for features, block in zip([context, (x - context).abs(), x * context], blocks, strict=True):
             total = total + functional.linear(features, block)
-        return total.relu()
+        return total
 
     def summarise(self, x: Tensor, mask: Tensor) -> Tensor:
-        """The BiLSTM's states, pooled: (..., T, hidden) → (..., 4 · hidden).
+        """The BiLSTM's states for ReLU(x), pooled: (..., T, hidden) → (..., 4 · hidden).
 
-        Each direction is run on its own, over sentences that start with their real tokens; a packed sequence's
-        backward is many times slower on the CPU. Pooling ignores order, so the reversed states stay reversed.
+        Without the fused op, each direction is run on its own, over sentences that start with their real tokens; a
+        packed sequence's backward is many times slower on the CPU. Pooling ignores order, so the reversed states stay reversed.
         """
         leading, T = x.shape[:-2], x.shape[-2]
         if x.numel() == 0:
             return x.sum(-2).tile(4)
+        if runs_cpp(x):
+            return bilstm_pool(x, self.lstm, self.dropout, mask)
         mask = mask.expand(*leading, T).flatten(0, -2)
-        x = self.dropout(x).flatten(0, -3)
+        x = self.dropout(x.relu()).flatten(0, -3)
         backwards = (mask.sum(-1, keepdim=True) - 1 - torch.arange(T, device=x.device)) % T
         rows = (backwards + T * torch.arange(len(x), device=x.device).unsqueeze(1)).flatten()
         inputs = x, x.flatten(0, 1).index_select(0, rows).view_as(x)

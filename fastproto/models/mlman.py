@@ -10,6 +10,7 @@ from fastproto.models.encoder import CNNEncoder
 from fastproto.models.head import SUPPORT, PreparedClasses
 from fastproto.models.matching import Match, Matcher, Tokens
 from fastproto.models.model import Encoded, Model, cross_entropy
+from fastproto.ops.op import checked
 
 if TYPE_CHECKING:
     from fastproto.data import Sentences
@@ -79,8 +80,9 @@ class MLMAN(Model):
     def encode(self, sentences: "Sentences") -> Encoded:
         states = self.encoder.convolve(self.dropout(self.encoder.embed(sentences)))
         mask, order = (sentences.mask != 0).to(torch.uint8).sort(dim=-1, descending=True, stable=True)
-        keep = mask.bool()
-        return torch.where(keep.unsqueeze(-1), states.take_along_dim(order.unsqueeze(-1), -2), 0), keep
+        rows = torch.arange(mask.numel(), device=mask.device).view(mask.shape).gather(-1, order)
+        states = states.flatten(0, -2).index_select(0, rows.flatten()).view_as(states)
+        return torch.where(mask.bool().unsqueeze(-1), states, 0), mask.bool()
 
     def as_query(self, encoded: Encoded) -> Tokens:
         return Tokens(*encoded)
@@ -103,7 +105,7 @@ class MLMAN(Model):
 
 class _MatchedClasses(PreparedClasses):
     def __init__(self, matcher: Matcher, support: Tokens, support_mask: Tensor | None) -> None:
-        SUPPORT.check((support.states.flatten(-2), support_mask))
+        checked(SUPPORT, (support.states.flatten(-2), support_mask))
         self.matcher, self.count = matcher, support.mask.shape[-3]
         self.shots = support.mask.new_ones(support.mask.shape[-3:-1]) if support_mask is None else support_mask.bool()
         mask = support.mask & self.shots.unsqueeze(-1)

@@ -33,9 +33,11 @@ def restricted(function: Callable[..., Any], args: Sequence[Any], chosen: Sequen
 
 class Executor:
     """A kernel takes the op's inputs and then its outputs. A backward kernel takes the inputs, the outputs'
-    gradients, and a gradient to fill (or None) for each input that is not a mask.
+    gradients, and a gradient to fill (or None) for each input that is not a mask. An output of positions has no
+    gradient, and stands in that place itself.
 
-    `split` maps the outputs, or their gradients, to the kernel's operands where the two differ.
+    `split` maps the outputs, or their gradients, to the kernel's operands where the two differ. Back ends other than
+    `backends` have no kernel, and run the formula.
     """
 
     def __init__(
@@ -44,18 +46,19 @@ class Executor:
         formula: Callable[..., Any],
         kernel: str,
         split: Callable[..., Sequence[Tensor | None]] | None,
+        backends: Sequence[str],
     ) -> None:
-        self.signature, self.formula, self.split = signature, formula, split
+        self.signature, self.formula, self.split, self.backends = signature, formula, split, backends
         self.forward_kernel, self.backward_kernel = f"{kernel}.forward", f"{kernel}.backward"
-        self.count = len(signature.inputs)
+        self.count, self.floats = len(signature.inputs), len(signature.outputs) - signature.positions
 
     def forward(self, args: Sequence[Any]) -> Any:
-        shapes, dtype, device_type, empty = self.signature.plan(args)
+        shapes, dtypes, device_type, empty = self.signature.plan(args)
         backend = pick(device_type, forced.get())
-        if empty or backend == "reference":
-            outputs = self._formula_forward(args, dtype)
+        if empty or backend not in self.backends:
+            outputs = self._formula_forward(args, dtypes)
         else:
-            outputs = [args[0].new_empty(*shape, dtype=dtype) for shape in shapes]
+            outputs = [args[0].new_empty(*shape, dtype=dtype) for shape, dtype in zip(shapes, dtypes, strict=True)]
             self._launch(backend, self.forward_kernel, args, self.split(*outputs) if self.split else outputs)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
@@ -63,7 +66,7 @@ class Executor:
         """The gradients of the arguments marked in `needs`."""
         _, _, device_type, empty = self.signature.plan(args)
         backend = pick(device_type, forced.get())
-        if empty or backend == "reference":
+        if empty or backend not in self.backends:
             return self._formula_backward(args, grads, needs)
         results = [x.new_empty(x.shape) if need else None for x, need in zip(args, needs, strict=True)]
         slots = [x for x, arg in zip(results, self.signature.inputs, strict=False) if not arg.is_mask]
@@ -80,17 +83,21 @@ class Executor:
         with without_autocast(args[0]):
             return as_tuple(self.formula(*args))
 
-    def _formula_forward(self, args: Sequence[Any], dtype: torch.dtype) -> list[Tensor]:
-        return [x.to(dtype, memory_format=torch.contiguous_format, copy=True) for x in self._formula(*args)]
+    def _formula_forward(self, args: Sequence[Any], dtypes: Sequence[torch.dtype]) -> list[Tensor]:
+        results = zip(self._formula(*args), dtypes, strict=True)
+        return [x.to(dtype, memory_format=torch.contiguous_format, copy=True) for x, dtype in results]
+
+    def _differentiable(self, *args: Any) -> tuple[Tensor, ...]:
+        return self._formula(*args)[: self.floats]
 
     def _formula_backward(self, args: Sequence[Any], grads: Sequence[Tensor], needs: Sequence[bool]) -> list[Tensor]:
         # The dispatcher switches autograd off before it calls an op's implementation.
         with torch._C._SetExcludeDispatchKeyGuard(torch.DispatchKey.AutogradFunctionality, False), torch.enable_grad():
             leaves = [x.detach().requires_grad_() for x, need in zip(args, needs, strict=True) if need]
-            results = torch.autograd.grad(restricted(self._formula, args, needs)(*leaves), leaves, grads)
+            results = torch.autograd.grad(restricted(self._differentiable, args, needs)(*leaves), leaves, grads[: self.floats])
         return [x.clone(memory_format=torch.contiguous_format) for x in results]
 
     def formula_gradients(self, args: Sequence[Any], grads: Sequence[Tensor], needs: Sequence[bool]) -> Any:
         """What `backward` gives, as a formula that can be differentiated again."""
         leaves = [x for x, need in zip(args, needs, strict=True) if need]
-        return torch.func.vjp(restricted(self._formula, args, needs), *leaves)[1](tuple(grads))
+        return torch.func.vjp(restricted(self._differentiable, args, needs), *leaves)[1](tuple(grads[: self.floats]))

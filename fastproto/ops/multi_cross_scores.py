@@ -6,10 +6,10 @@ from torch.nn.functional import linear
 from fastproto import reference
 from fastproto.ops.execute import without_autocast
 from fastproto.ops.op import Op, checked, register_composite
-from fastproto.ops.signature import Input, Signature
+from fastproto.ops.signature import Input, Signature, layer
 
 _VECTORS = (Input("query", "Q D"), Input("support", "N K D"))
-_LAYER = (Input("weight", "H 4D", leading=False), Input("bias", "H", optional=True, leading=False))
+_LAYER = (layer("weight", "H 4D"), layer("bias", "H", optional=True))
 _SIGNATURE = Signature("multi_cross_scores", (*_VECTORS, *_LAYER), ("Q N K",), widens=True)
 
 _BLOCKS = (Input("gap_weights", "H D"), Input("product_weights", "H D"))
@@ -33,7 +33,7 @@ def multi_cross_scores(query: Tensor, support: Tensor, weight: Tensor, bias: Ten
     Returns:
         (..., Q, N, K); float32 for half-precision inputs.
     """
-    dtype = checked(_SIGNATURE, (query, support, weight, bias)).dtype
+    dtype = checked(_SIGNATURE, (query, support, weight, bias)).dtypes[0]
     for_shots, for_query, gap_weights, product_weights = weight.to(dtype).unflatten(1, (4, query.shape[-1])).unbind(1)
     with without_autocast(query):
         query_terms = linear(query.to(dtype), for_query, None if bias is None else bias.to(dtype))

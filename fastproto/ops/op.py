@@ -19,7 +19,7 @@ from torch._C import (
 from torch.autograd import forward_ad, profiler
 from torch.compiler import is_compiling
 
-from fastproto.backends import forced
+from fastproto.backends import cpp, forced, pick
 from fastproto.ops.execute import Executor, restricted
 from fastproto.ops.signature import Plan, Signature
 
@@ -50,7 +50,7 @@ def _wants_grad(tensors: Sequence[Any]) -> bool:
 
 
 class Op:
-    """Call it with all of the signature's arguments, in order. See `Executor` for `kernel` and `split`."""
+    """Call it with all of the signature's arguments, in order. See `Executor` for the other arguments."""
 
     def __init__(
         self,
@@ -58,9 +58,10 @@ class Op:
         formula: Callable[..., Any],
         kernel: str | None = None,
         split: Callable[..., Sequence[Tensor | None]] | None = None,
+        backends: Sequence[str] = ("cpp", "triton"),
     ) -> None:
         self.signature, self.formula = signature, formula
-        self.executor = Executor(signature, formula, kernel or signature.name, split)
+        self.executor = Executor(signature, formula, kernel or signature.name.lstrip("_"), split, backends)
         self.count, self.output_count = len(signature.inputs), len(signature.outputs)
         self._register()
 
@@ -93,7 +94,7 @@ class Op:
 
         def fake_forward(*args: Any) -> Any:
             plan = signature.check(args)
-            outputs = tuple(args[0].new_empty(shape, dtype=plan.dtype) for shape in plan.shapes)
+            outputs = tuple(args[0].new_empty(shape, dtype=dtype) for shape, dtype in zip(*plan[:2], strict=True))
             return outputs[0] if len(outputs) == 1 else outputs
 
         def tracked_forward(*args: Any) -> Any:
@@ -115,6 +116,11 @@ class Op:
 def checked(signature: Signature, args: Sequence[Any]) -> Plan:
     """Checks the tensors of a function that is not itself an `Op`, as cheaply as they allow."""
     return signature.plan(args) if not is_compiling() and _is_direct(args) else signature.check(args)
+
+
+def runs_cpp(x: Tensor) -> bool:
+    """Whether an op on this tensor would run a C++ kernel. A model asks before it calls an op that has no other."""
+    return x.is_cpu and (cpp.native is not None if is_compiling() else pick("cpu", forced.get()) == "cpp")
 
 
 def register_composite(signature: Signature, function: Callable[..., Tensor]) -> None:
@@ -169,11 +175,14 @@ class _Forward(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         op = inputs[0]
-        _save(ctx, op, inputs[2 : 2 + op.count], inputs[2 + op.count :])
+        positions = output[op.executor.floats :] if op.signature.positions else ()
+        _save(ctx, op, (*inputs[2 : 2 + op.count], *positions), inputs[2 + op.count :])
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         op, needs, tensors = ctx.op, ctx.needs_input_grad[2:], ctx.saved_tensors
+        if op.signature.positions:
+            grads, tensors = (*grads[: op.executor.floats], *tensors[op.count :]), tensors[: op.count]
         token = forced.set(ctx.backend)
         try:
             if not torch.is_grad_enabled() and _is_direct((*grads, *tensors)):

@@ -1,6 +1,6 @@
 """An op's arguments and results, declared once: checks, shapes, dtypes and schema all follow from it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ MASKS = (torch.bool, *(getattr(torch, f"{kind}{bits}") for kind in ("int", "uint
 @dataclass(frozen=True)
 class Input:
     name: str
-    dims: str  # the trailing dimensions, as in "N K D"; "4D" is four times D
+    dims: str  # the trailing dimensions, as in "N K D"; "4D" is four times D, and "2" is 2
     optional: bool = False
     is_mask: bool = False
     leading: bool = True  # whether it may have leading dimensions
@@ -29,6 +29,11 @@ class Input:
         return f"({'..., ' if self.leading else ''}{self.dims.replace(' ', ', ')})"
 
 
+def layer(name: str, dims: str, optional: bool = False) -> Input:
+    """A layer's weight or bias."""
+    return Input(name, dims, optional, leading=False)
+
+
 def mask(name: str, dims: str) -> Input:
     return Input(name, dims, optional=True, is_mask=True)
 
@@ -37,7 +42,7 @@ class Plan(NamedTuple):
     """What a checked call returns."""
 
     shapes: tuple[tuple[int, ...], ...]
-    dtype: torch.dtype
+    dtypes: tuple[torch.dtype, ...]
     device_type: str
     empty: bool  # some input has no elements
 
@@ -49,6 +54,8 @@ class Signature:
     outputs: tuple[str, ...]  # the trailing dimensions of each
     widens: bool = False  # half-precision inputs give a float32 result
     scalar: str | None = None  # the name of a plain number that follows the tensors
+    positions: int = 0  # how many of the outputs, the last, are int64 positions
+    objection: Callable[[Mapping[str, int]], str | None] | None = None  # to sizes that agree and yet will not do
     _plans: dict[tuple[Any, ...], Plan] = field(default_factory=dict, compare=False, repr=False)
 
     def parameters(self, defaults: bool) -> str:
@@ -91,11 +98,11 @@ class Signature:
         given = [(arg, value) for arg, value in zip(self.inputs, args, strict=False) if value is not None]
         first_arg, first = given[0]
         dtype = first.dtype
-        sizes: dict[str, tuple[int, str]] = {}
+        sizes: dict[str, tuple[int, str]] = {"": (1, "")}
         batch: list[int] = []
 
         def size_of(dim: str) -> tuple[int, str]:
-            size, source = sizes[dim.lstrip("24")]
+            size, source = sizes[dim.lstrip("1234")]
             return size * int(dim[0]) if dim[0].isdigit() else size, source
 
         for arg, value in given:
@@ -107,13 +114,15 @@ class Signature:
                 raise ValueError(f"{problem} be on {first.device} like {first_arg.name}, got {value.device}")
             if value.dim() < arg.rank or (value.dim() > arg.rank and not arg.leading):
                 raise ValueError(f"{problem} have shape {arg.shape}, got {tuple(value.shape)}")
-            for dim, size in zip(arg.dims.split(), value.shape[-arg.rank :], strict=True):
-                known, source = size_of(dim) if dim[0].isdigit() else sizes.setdefault(dim, (size, arg.name))
+            dims = list(zip(arg.dims.split(), value.shape[-arg.rank :], strict=True))
+            for dim, size in dims:
+                if not dim[0].isdigit():
+                    sizes.setdefault(dim, (size, arg.name))
+            for dim, size in dims:
+                known, source = size_of(dim)
                 if size != known:
-                    raise ValueError(
-                        f"{problem} have shape {arg.shape} with {dim} = {known} as in {source}, "
-                        f"got {tuple(value.shape)}"
-                    )
+                    reason = f" with {dim} = {known} as in {source}" if source else ""
+                    raise ValueError(f"{problem} have shape {arg.shape}{reason}, got {tuple(value.shape)}")
             leading = value.shape[: -arg.rank]
             merged = _broadcast(batch, leading)
             if merged is None:
@@ -123,9 +132,13 @@ class Signature:
                 )
             batch = merged
 
+        objection = self.objection and self.objection({dim: size for dim, (size, _) in sizes.items()})
+        if objection:
+            raise ValueError(f"{self.name}: {objection}")
+        dtype = torch.promote_types(dtype, torch.float32) if self.widens else dtype
         return Plan(
             tuple((*batch, *(size_of(dim)[0] for dim in dims.split())) for dims in self.outputs),
-            torch.promote_types(dtype, torch.float32) if self.widens else dtype,
+            (dtype,) * (len(self.outputs) - self.positions) + (torch.int64,) * self.positions,
             first.device.type,
             any(size == 0 for _, value in given for size in value.shape),
         )

@@ -43,6 +43,38 @@ struct Float16 {
 // Converts as many of n elements as the CPU has an instruction for, and returns their number.
 INLINE Index convert_vectors(void*, const void*, Index) { return 0; }
 
+using Halfwords = VectorOf<uint16_t, VECTOR_BYTES / 2>;
+
+INLINE Vec<float> load_widened(const BFloat16* from) {
+  Halfwords::type bits;
+  __builtin_memcpy(&bits, from, sizeof bits);
+#if defined(__AVX512F__)
+  return Vec<float>(Vec<uint32_t>(_mm512_cvtepu16_epi32(__m256i(bits))) << 16);
+#elif defined(__AVX2__)
+  return Vec<float>(Vec<uint32_t>(_mm256_cvtepu16_epi32(__m128i(bits))) << 16);
+#else
+  return Vec<float>(__builtin_convertvector(bits, Vec<uint32_t>) << 16);
+#endif
+}
+
+INLINE Index convert_vectors(float* to, const BFloat16* from, Index n) {
+  const Index last = n - LANES<float>;
+  if (last < 0) return 0;
+  for (Index i = 0; i < last; i += LANES<float>) store(to + i, load_widened(from + i));
+  store(to + last, load_widened(from + last));
+  return n;
+}
+
+INLINE Index convert_vectors(BFloat16* to, const float* from, Index n) {
+  constexpr Index RUN = 2 * LANES<float>;  // a whole vector of results
+  if (n < RUN) return 0;
+  for (Index next = 0; next < n; next += RUN) {
+    const Index first = min(next, n - RUN);
+    _Pragma("GCC unroll 1") for (Index i = 0; i < RUN; ++i) to[first + i] = BFloat16(from[first + i]);
+  }
+  return n;
+}
+
 #if defined(__F16C__)
 INLINE Index convert_vectors(float* to, const Float16* from, Index n) {
   for (Index i = 0; i + 8 <= n; i += 8)
@@ -77,15 +109,21 @@ INLINE bool is_dense(const View& row) {
   return row.dtype == DTYPE<T> && row.stride[0] == sizeof(T);
 }
 
-// An absent mask keeps everything.
-INLINE bool is_kept(const View& mask, Index i) {
-  if (!mask) return true;
-  const char* at = mask.data + i * mask.stride[0];
-  if (mask.dtype == DType::MASK8) return *at != 0;
-  if (mask.dtype == DType::MASK16) return *reinterpret_cast<const int16_t*>(at) != 0;
-  if (mask.dtype == DType::MASK32) return *reinterpret_cast<const int32_t*>(at) != 0;
-  return *reinterpret_cast<const int64_t*>(at) != 0;
+INLINE Index integer_at(const View& row, Index i) {
+  const char* at = row.data + i * row.stride[0];
+  if (row.dtype == DType::MASK8) return *at;
+  if (row.dtype == DType::MASK16) return *reinterpret_cast<const int16_t*>(at);
+  if (row.dtype == DType::MASK32) return *reinterpret_cast<const int32_t*>(at);
+  return *reinterpret_cast<const int64_t*>(at);
 }
+
+// Outputs that hold positions are always int64.
+INLINE void store_position(const View& row, Index i, Index position) {
+  *reinterpret_cast<int64_t*>(row.data + i * row.stride[0]) = position;
+}
+
+// An absent mask keeps everything.
+INLINE bool is_kept(const View& mask, Index i) { return !mask || integer_at(mask, i) != 0; }
 
 template <class T>
 INLINE void copy(T* to, const T* from, Index n) {

@@ -2,7 +2,7 @@
 //
 // Only kept tokens are packed, so padding costs no arithmetic. The scores are computed in blocks that fit the cache.
 // A first pass over the blocks finds each token's softmax denominator and a second uses it; sentences make one
-// block, which the second pass finds still in place.
+// block, whose exponentials the second pass finds still in place.
 #pragma once
 
 #include "product.h"
@@ -65,6 +65,7 @@ template <class T, bool BACKWARD>
 struct Block {
   Side<T>&down, &across;
   const T scale;
+  const bool whole = down.kept.count <= down.capacity && across.kept.count <= across.capacity;  // it is the only block
   Matrix<T> turned, turned_grads;  // the tokens of `across` and their gradients, transposed
   // `down_x` belongs to the softmax of the tokens of `down`, which runs along rows; `across_x` runs along columns.
   Matrix<T> scores, down_weights, across_weights, down_grads, across_grads;
@@ -94,19 +95,21 @@ struct Block {
     }
     product(scores, as_is(down.tokens), turned);
     if (BACKWARD) product(down_grads, as_is(down.grads), turned), product(across_grads, as_is(down.tokens), turned_grads);
+    const Index last = (scores.columns - 1) / LANES<T> * LANES<T>;
+    const Bits<Vec<T>> inside = first_lanes<T>(scores.columns - last);
     for (Index i = 0; i < scores.rows; ++i) {
-      for (Index j = 0; j < scores.columns; j += LANES<T>) store(scores[i] + j, scale * load(scores[i] + j));
-      for (Index j = scores.columns; j % LANES<T>; ++j) scores[i][j] = -INF<T>;
+      T* row = scores[i];
+      for (Index j = 0; j < last; j += LANES<T>) store(row + j, scale * load(row + j));
+      store(row + last, inside ? scale * load(row + last) : splat(-INF<T>));
     }
   }
 
   // Takes `count` vectors of this block, `step` apart from `first`, into a running softmax. `top_of` and `sum_of`
   // finish a reduction: across the lanes for a row, and not at all for columns, which have a lane each.
   template <class Top, class Sum>
-  INLINE void absorb(Vec<T>& top, Vec<T>& total, Vec<T>& mean, const Matrix<T>& grads, Index first, Index step, Index count,
-                     Top top_of, Sum sum_of) const {
+  INLINE void absorb(Vec<T>& top, Vec<T>& total, Vec<T>& mean, T* weights, const Matrix<T>& grads, Index first, Index step,
+                     Index count, Top top_of, Sum sum_of) const {
     const Index end = first + count * step;
-    T* weights = down_weights.data;
     Vec<T> high = top, added = {};
     for (Index at = first; at < end; at += step) high = larger(load(scores.data + at), high);
     high = top_of(high);
@@ -114,7 +117,7 @@ struct Block {
       store(weights + at, exp_nonpositive(load(scores.data + at) - high));
       added += load(weights + at);
     }
-    const Vec<T> earlier = total * exp_nonpositive(top - high), earlier_mean = mean;
+    const Vec<T> earlier = whole ? Vec<T>{} : total * exp_nonpositive(top - high), earlier_mean = mean;
     top = high, total = earlier + sum_of(added);
     // The second round removes the first one's rounding, which the scores' gradient would magnify where it cancels.
     for (int round = 0; BACKWARD && round < 2; ++round) {
@@ -128,14 +131,14 @@ struct Block {
   void accumulate() const {
     for (Index i = 0, at = down.first; i < scores.rows; ++i, ++at) {
       Vec<T> top = splat(down.top[at]), total = splat(down.total[at]), mean = splat(down.mean[at]);
-      absorb(top, total, mean, down_grads, i * scores.stride, LANES<T>, ceil_div(scores.columns, LANES<T>),
+      absorb(top, total, mean, down_weights.data, down_grads, i * scores.stride, LANES<T>, ceil_div(scores.columns, LANES<T>),
              [](Vec<T> v) { return splat(largest(v)); }, [](Vec<T> v) { return splat(sum(v)); });
       down.top[at] = top[0], down.total[at] = total[0], down.mean[at] = mean[0];
     }
     const auto as_it_is = [](Vec<T> v) { return v; };
     for (Index j = 0, at = across.first; j < scores.columns; j += LANES<T>, at += LANES<T>) {
       Vec<T> top = load(across.top + at), total = load(across.total + at), mean = load(across.mean + at);
-      absorb(top, total, mean, across_grads, j, scores.stride, scores.rows, as_it_is, as_it_is);
+      absorb(top, total, mean, across_weights.data, across_grads, j, scores.stride, scores.rows, as_it_is, as_it_is);
       store(across.top + at, top), store(across.total + at, total), store(across.mean + at, mean);
     }
   }
@@ -146,8 +149,9 @@ struct Block {
       const T top = down.top[down.first + i], total = down.total[down.first + i], mean = down.mean[down.first + i];
       for (Index j = 0, at = across.first; j < scores.columns; j += LANES<T>, at += LANES<T>) {
         const Vec<T> score = load(scores[i] + j), column_total = load(across.total + at);
-        const Vec<T> along_row = exp_nonpositive(score - top) / total;
-        const Vec<T> along_column = exp_nonpositive(score - load(across.top + at)) / column_total;
+        const Vec<T> along_row = (whole ? load(down_weights[i] + j) : exp_nonpositive(score - top)) / total;
+        const Vec<T> along_column =
+            (whole ? load(across_weights[i] + j) : exp_nonpositive(score - load(across.top + at))) / column_total;
         store(down_weights[i] + j, along_row), store(across_weights[i] + j, along_column);
         if (!BACKWARD) continue;
         const Vec<T> column_part = along_column * (load(across_grads[i] + j) - load(across.mean + at));

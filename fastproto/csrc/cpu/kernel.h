@@ -1,7 +1,7 @@
 // What a CPU kernel is, and what it is handed.
 //
-// A kernel is a serial function over one tile: a bounded block of one batch element. Leading dimensions,
-// broadcasting, threads and the summing of gradients belong to the scheduler (schedule.h).
+// A kernel is a serial function over one tile: a bounded block of one batch element, or of a few that share their
+// weights. Leading dimensions, broadcasting, threads and the summing of gradients belong to the scheduler (schedule.h).
 #pragma once
 
 #include <cstddef>
@@ -24,7 +24,7 @@ INLINE Index max(Index a, Index b) { return a > b ? a : b; }
 INLINE Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 INLINE Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 
-// In the order of DTYPE_CODES in backends/cpp.py. A mask is known by its width alone.
+// In the order of DTYPE_CODES in backends/cpp.py. An integer is known by its width alone.
 enum class DType : uint8_t { F32, F64, BF16, F16, MASK8, MASK16, MASK32, MASK64 };
 
 INLINE Index size_of(DType dtype) {
@@ -58,6 +58,15 @@ struct Tile {
   double scalar;               // the op's one plain number, if it has one
   bool repeat[MAX_OPERANDS];   // the thread's previous tile had the same part of this operand
   Index next[MAX_OPERANDS];    // bytes from there to the likely next part, for prefetching
+  Index count;                 // batch elements; 1 unless the tiling asks for more
+  Index step[MAX_OPERANDS];    // bytes between them
+
+  // Operand i of batch element b.
+  INLINE View at(int i, Index b) const {
+    View view = operand[i];
+    view.data += b * step[i];
+    return view;
+  }
 };
 
 // Cache-line-aligned memory of the calling thread, valid until its tile ends. Tiles that ask for the same sizes
@@ -74,6 +83,8 @@ struct Cut {
 struct Tiling {
   double cycles;  // rough cost of one point of the product of all axes, to judge how many threads pay
   Cut cuts[4];    // outermost loop first; axes that are not listed stay whole
+  // The most batch elements in a tile. They share the operands that the signature marks with *, and no other output.
+  Index batch = 1;
 };
 
 struct Kernel {

@@ -1,12 +1,17 @@
 // The table of kernels. This file is compiled once for each instruction set.
 #include "attended_sqdist.h"
 #include "attention_pool.h"
+#include "bilstm_pool.h"
+#include "conv_max_pool.h"
 #include "cross_attention.h"
+#include "feature_scores.h"
 #include "fma_loop.h"
 #include "instance_scores.h"
 #include "masked_pool.h"
+#include "match_tokens.h"
 #include "multi_cross_scores.h"
 #include "weighted_sqdist.h"
+#include "word_attention.h"
 
 namespace fastproto::ISA {
 
@@ -19,6 +24,11 @@ constexpr Kernel KERNELS[] = {
     attention_pool::FORWARD, attention_pool::BACKWARD,
     cross_attention::FORWARD, cross_attention::BACKWARD,
     multi_cross_scores::FORWARD, multi_cross_scores::BACKWARD,
+    conv_max_pool::FORWARD, conv_max_pool::BACKWARD,
+    feature_scores::FORWARD, feature_scores::BACKWARD,
+    word_attention::FORWARD, word_attention::BACKWARD,
+    match_tokens::FORWARD, match_tokens::BACKWARD,
+    bilstm_pool::FORWARD, bilstm_pool::BACKWARD,
     fma_loop::KERNEL,
 };
 

@@ -38,6 +38,9 @@ struct Matrix {
         stride((ceil_div(columns * sizeof(T), CACHE_LINE) | 1) * (CACHE_LINE / sizeof(T))),
         data(scratch_array<T>(rows * stride)) {}
 
+  // Memory that is already there. The stride must hold the columns in whole vectors.
+  Matrix(T* data, Index rows, Index columns, Index stride) : rows(rows), columns(columns), stride(stride), data(data) {}
+
   // A copy of a two-dimensional view, padded with zeros. `repeat` says that the previous tile left it in place.
   Matrix(const View& view, Index rows, Index columns, bool repeat = false) : Matrix(rows, columns) {
     if (view && !repeat) read(view);
@@ -56,6 +59,10 @@ struct Matrix {
     Matrix part = *this;
     part.data += first * stride, part.rows = count;
     return part;
+  }
+
+  INLINE View view() const {
+    return {reinterpret_cast<char*>(data), {Index(stride * sizeof(T)), sizeof(T)}, DTYPE<T>, false};
   }
 
   void clear() const { __builtin_memset(data, 0, rows * stride * sizeof(T)); }
@@ -80,6 +87,19 @@ struct Matrix {
 template <class T>
 INLINE void fill(T* row, Index n, T value) {
   for (Index i = 0; i < n; i += LANES<T>) store(row + i, splat(value));
+}
+
+template <class T>
+INLINE void add_row(T* to, const T* from, Index n) {
+  for (Index i = 0; i < n; i += LANES<T>) store(to + i, load(to + i) + load(from + i));
+}
+
+// A copy of a one-dimensional view, or zeros if it is absent.
+template <class T>
+INLINE T* read_row(const View& view, Index n) {
+  T* row = Matrix<T>(1, n)[0];
+  view ? load_row(row, view, n) : fill(row, n, T(0));
+  return row;
 }
 
 // The positions that a mask keeps, in order.

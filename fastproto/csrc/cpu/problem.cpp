@@ -15,9 +15,13 @@ void require(bool condition, const char* message) {
 }  // namespace
 
 Problem::Problem(const Library& library, const Kernel& kernel, const Tensor* tensors, int count, double scalar)
-    : library(&library), scalar(scalar), wide(false), operand_count(0), first_output(0), axis_count(0) {
+    : library(&library), scalar(scalar), wide(false), operand_count(0), first_output(0), axis_count(0),
+      batch_axis(-1) {
   std::string_view letters[MAX_OPERANDS];
+  bool shared[MAX_OPERANDS];
   for (const char* word = kernel.signature; *word;) {
+    shared[operand_count] = *word == '*';
+    word += *word == '*';
     const size_t length = std::strcspn(word, " ");
     if (*word == '-') first_output = operand_count;
     else letters[operand_count++] = {word, length};
@@ -52,10 +56,22 @@ Problem::Problem(const Library& library, const Kernel& kernel, const Tensor* ten
       axis.size = tensors[i].size[dim];
       axis.stride[i] = tensors[i].stride[dim] * size_of(tensors[i].dtype);
     }
-    axis_count += axis.size > 1;
+    if (axis.size == 1) continue;
+    // Two dimensions that every operand runs through evenly are one.
+    Axis& outer = axes[std::max(axis_count - 1, 0)];
+    bool even = axis_count > 0;
+    for (int i = 0; i < count; ++i) even &= outer.stride[i] == axis.size * axis.stride[i];
+    if (even) axis.size *= outer.size, outer = axis;
+    else ++axis_count;
   }
 
   const Tiling tiling = kernel.tiling(sizes);
+  if (tiling.batch > 1 && axis_count > 0) {
+    Axis& axis = axes[axis_count - 1];
+    bool fits = true;
+    for (int i = 0; i < count; ++i) fits &= shared[i] ? !axis.stride[i] : i < first_output || !tensors[i].data || axis.stride[i];
+    if (fits) batch_axis = axis_count - 1, axis.tile = tiling.batch;
+  }
   int position[26];
   std::fill_n(position, 26, -1);
   const auto add_axis = [&](char letter, Index tile, Index grain) {
@@ -85,6 +101,7 @@ Problem::Problem(const Problem& other) {
 void Problem::narrow(int axis, Index first, Index size) {
   for (int i = 0; i < operand_count; ++i) operands[i].data += first * axes[axis].stride[i];
   axes[axis].size = size;
+  if (axis == batch_axis) axes[axis].tile = ceil_div(size, ceil_div(size, axes[axis].tile));  // no small last tile
 }
 
 }  // namespace fastproto

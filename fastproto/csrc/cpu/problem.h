@@ -36,6 +36,7 @@ struct Problem {
   double scalar, cycles;
   bool wide;  // computed in double
   int operand_count, first_output, axis_count;
+  int batch_axis;  // the leading axis along which a tile may hold several elements, or -1
   Operand operands[MAX_OPERANDS];
   Axis axes[MAX_AXES];  // outermost loop first
 

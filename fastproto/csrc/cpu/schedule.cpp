@@ -1,6 +1,6 @@
 // An output that lacks an axis is a sum over it: that one rule covers reductions, the gradient of a broadcast
 // input, and weights. Where threads would meet in such a sum, each writes a staged copy of its own, and the
-// copies are added in a fixed order. There are no atomics and no locks.
+// copies are added in a fixed order. Which thread takes a part has no effect on the result.
 #include "schedule.h"
 
 #include <algorithm>
@@ -15,25 +15,31 @@ namespace fastproto {
 namespace {
 
 constexpr double CYCLES_PER_THREAD = 20000;  // less work than this does not pay for waking a thread
+constexpr double CYCLES_PER_PART = 1e6;      // nor this, for starting a further part
 constexpr Index STAGING_BYTES = 24 << 20;
 constexpr Index FLOAT_TERMS = 256;  // longer sums of tiles are staged in double
 
+// Calls body(i) for each i below `count`, on whichever thread is free.
 template <class Body>
 void in_parallel(Threads threads, Index count, const Body& body) {
   if (count == 1) return body(0);
+  const Index workers = min(count, threads.count);
   struct Job {
     const Body& body;
+    const Index count;
+    std::atomic<Index> next;
     std::atomic<bool> out_of_memory;
-  } job = {body, {false}};
+  } job = {body, count, {workers}, {false}};
   const auto run = [](int64_t begin, int64_t end, void* context) {
     Job& job = *static_cast<Job*>(context);
     try {
       for (Index i = begin; i < end; ++i) job.body(i);
+      for (Index i; (i = job.next++) < job.count;) job.body(i);
     } catch (const std::bad_alloc&) {
       job.out_of_memory = true;
     }
   };
-  if (threads.parallel_for(0, count, 1, run, &job) != 0 || job.out_of_memory) throw std::bad_alloc();
+  if (threads.parallel_for(0, workers, 1, run, &job) != 0 || job.out_of_memory) throw std::bad_alloc();
 }
 
 // Runs every tile on the calling thread.
@@ -41,6 +47,8 @@ void walk(const Problem& problem) {
   const int operands = problem.operand_count;
   Tile tile;
   tile.scalar = problem.scalar;
+  const Axis* batch = problem.batch_axis < 0 ? nullptr : &problem.axes[problem.batch_axis];
+  tile.count = batch ? batch->size : 1;
   int loops[MAX_AXES], loop_count = 0;
   Index at[MAX_AXES];
   for (int a = 0; a < problem.axis_count; ++a) {
@@ -53,6 +61,7 @@ void walk(const Problem& problem) {
     tile.operand[i] = {nullptr, {}, operand.dtype, false};
     const Axis* innermost = loop_count ? &problem.axes[loops[loop_count - 1]] : nullptr;
     tile.next[i] = innermost ? innermost->tile * innermost->stride[i] : 0;
+    tile.step[i] = batch ? batch->stride[i] : 0;
     for (int j = 0; j < operand.core_dims; ++j) tile.operand[i].stride[j] = problem.axes[operand.core[j]].stride[i];
   }
 
@@ -73,6 +82,7 @@ void walk(const Problem& problem) {
     for (int l = 0; l < loop_count; ++l) {
       const Axis& axis = problem.axes[loops[l]];
       if (axis.letter) tile.size.extent[axis.letter - 'A'] = min(axis.tile, axis.size - at[l]);
+      else if (&axis == batch) tile.count = min(axis.tile, axis.size - at[l]);
     }
     problem.run(tile);
     for (moved = loop_count - 1; moved >= 0; at[moved--] = 0) {
@@ -83,7 +93,7 @@ void walk(const Problem& problem) {
   }
 }
 
-// How many pieces each axis is cut into. One thread takes each combination of pieces.
+// How many pieces each axis is cut into. Each combination of pieces is a part.
 struct Split {
   Index pieces[MAX_AXES];
   Index parts = 1;
@@ -108,11 +118,11 @@ double cost(const Problem& problem, const Split& split) {
   return total;
 }
 
-// Gives each prime factor of the thread count, largest first, to the axis where it saves most.
-Split choose_split(const Problem& problem, int threads) {
+// Gives each prime factor of `parts`, largest first, to the axis where it saves most.
+Split split_into(const Problem& problem, Index parts) {
   Split split;
   std::fill_n(split.pieces, problem.axis_count, 1);
-  Index left = Index(std::min<double>(threads, cost(problem, split) / CYCLES_PER_THREAD));
+  Index left = Index(std::min<double>(parts, cost(problem, split) / CYCLES_PER_THREAD));
   while (left > 1) {
     Index factor = left;
     for (Index p = 2; p * p <= factor;) factor % p ? ++p : factor /= p;
@@ -165,6 +175,27 @@ std::vector<Stage> choose_stages(const Problem& problem, const Split& split) {
     stages.push_back(std::move(stage));
   }
   return stages;
+}
+
+// Several parts a thread, where that costs little: cores differ in speed, and sentences in length.
+Split choose_split(const Problem& problem, int threads) {
+  const Split coarse = split_into(problem, threads);
+  if (coarse.parts == 1) return coarse;
+  const double whole = cost(problem, coarse);
+  const auto staged_bytes = [&](const Split& split) {
+    Index bytes = 0;
+    for (const Stage& stage : choose_stages(problem, split)) bytes += stage.bytes();
+    return bytes;
+  };
+  for (Index times = 16; times > 1; times /= 2) {
+    if (whole < times * CYCLES_PER_PART) continue;
+    const Split fine = split_into(problem, threads * times);
+    const int a = problem.batch_axis;
+    if (a >= 0 && fine.pieces[a] > coarse.pieces[a] && 2 * problem.axes[a].size < fine.pieces[a] * problem.axes[a].tile) continue;
+    if (staged_bytes(fine) > max(staged_bytes(coarse), STAGING_BYTES / 16)) continue;
+    if (cost(problem, fine) * fine.parts < 1.1 * whole * coarse.parts) return fine;
+  }
+  return coarse;
 }
 
 // Points an output of `problem` at the first of its staged copies.

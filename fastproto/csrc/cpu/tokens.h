@@ -28,15 +28,23 @@ struct Tokens {
   template <class Body>
   INLINE Vec<T> visit(const Index* kept, Index i, Index count, Body&& body) const {
     const View token = x[kept[i]];
-    const bool in_place = is_dense<T>(token) && D >= LANES<T>;
-    const T* row = in_place ? reinterpret_cast<const T*>(token.data) : (load_row(buffer, token, D), buffer);
     const Index ahead = i + AHEAD < count ? kept[i + AHEAD] * x.stride[0] : next_tile + (i + AHEAD - count) * x.stride[0];
     const char* base = x.data;
-    for (Index d = 0, end = last, step = x.stride[1]; d < end; d += LANES<T>) {
-      prefetch(base, ahead + d * step);
-      body(d, pinned(load(row + d)));
+    const auto run = [&](auto read) INLINE_LAMBDA {
+      for (Index d = 0, end = last, step = x.stride[1]; d < end; d += LANES<T>) {
+        prefetch(base, ahead + d * step);
+        body(d, pinned(read(d)));
+      }
+      return read(last);
+    };
+    if constexpr (sizeof(T) == 4) {
+      if (token.dtype == DType::BF16 && token.stride[0] == 2 && D >= LANES<T>) {
+        return run([row = reinterpret_cast<const BFloat16*>(token.data)](Index d) INLINE_LAMBDA { return load_widened(row + d); });
+      }
     }
-    return load(row + last);
+    const bool in_place = is_dense<T>(token) && D >= LANES<T>;
+    const T* row = in_place ? reinterpret_cast<const T*>(token.data) : (load_row(buffer, token, D), buffer);
+    return run([row](Index d) INLINE_LAMBDA { return load(row + d); });
   }
 };
 

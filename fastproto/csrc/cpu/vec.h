@@ -25,7 +25,7 @@ namespace fastproto::ISA {
 template <class T, int BYTES>
 struct VectorOf {
   typedef T type __attribute__((vector_size(BYTES)));
-  typedef T unaligned __attribute__((vector_size(BYTES), aligned(1), may_alias));
+  typedef T unaligned __attribute__((vector_size(BYTES), aligned(1)));  // it aliases T, and no index or pointer
 };
 template <class T>
 using Vec = typename VectorOf<T, VECTOR_BYTES>::type;
@@ -52,6 +52,14 @@ INLINE void store(T* to, Vec<T> v) {
 
 template <class T>
 INLINE Vec<T> splat(T x) { return x - Vec<T>{}; }
+
+// True in the first `count` lanes.
+template <class T>
+INLINE Bits<Vec<T>> first_lanes(Index count) {
+  Bits<Vec<T>> lanes;
+  UNROLL for (int i = 0; i < LANES<T>; ++i) lanes[i] = -(i < count);
+  return lanes;
+}
 
 // The address need not be valid.
 INLINE void prefetch(const char* base, Index offset) {
@@ -90,6 +98,9 @@ INLINE Vec<float> smaller(Vec<float> a, Vec<float> b) { return INTRINSIC(min_ps)
 // The maximum, or NaN when either is NaN: a lane of all ones is a NaN.
 template <class V>
 INLINE V larger_or_nan(V a, V b) { return V(Bits<V>(larger(a, b)) | (a != a)); }
+
+template <class V>
+INLINE V relu(V v) { return larger(V{}, v); }
 
 template <class V>
 INLINE V abs(V v) { return V(Bits<V>(v) & ~Bits<V>(-V{})); }

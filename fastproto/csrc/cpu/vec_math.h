@@ -69,6 +69,13 @@ INLINE void add_tanh(Vec<double> (&total)[N], Vec<double> (&x)[N]) {
   }
 }
 
+template <class V, int N>
+INLINE void apply_tanh(V (&x)[N]) {
+  V total[N] = {};
+  add_tanh(total, x);
+  UNROLL for (int i = 0; i < N; ++i) x[i] = total[i] * TANH_SCALE<Lane<V>>;
+}
+
 // x[i] <- factor[i] * tanh'(x[i]).
 //
 // The derivative is 1 / cosh², with cosh a polynomial in x² (fitted on [0, 10] to 3e-8 in the result). Unlike

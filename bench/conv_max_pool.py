@@ -1,0 +1,52 @@
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+import fastproto
+from bench.workload import Workload, sentence_mask, shapes
+
+
+def make(M: int, T: int, E: int, D: int) -> list[Tensor]:
+    return [torch.randn(M, T, E), torch.randn(D, E, 3) / (3 * E) ** 0.5, torch.randn(D), sentence_mask(M, T=T)]
+
+
+def plain(x: Tensor, weight: Tensor, bias: Tensor, mask: Tensor) -> Tensor:
+    states = functional.conv1d((x * mask.unsqueeze(-1)).mT, weight, bias, padding=1).relu()
+    return (states * mask.unsqueeze(1)).max(-1).values
+
+
+def packed(x: Tensor, weight: Tensor, bias: Tensor, mask: Tensor) -> Tensor:
+    """One product over the kept tokens' windows and embedding_bag's maximum, in blocks that stay in the cache."""
+    columns, parts = weight.mT.flatten(1).T, []
+    for tokens, keep in zip(x.split(100), mask.split(100), strict=True):
+        rows = functional.pad(tokens * keep.unsqueeze(-1), (0, 0, 1, 1)).flatten(0, 1)
+        places, lengths = functional.pad(keep, (0, 2)).flatten().nonzero(), keep.sum(1)
+        windows = rows.index_select(0, (places + torch.arange(3, device=x.device)).flatten()).view(len(places), -1)
+        every = torch.arange(len(places), device=x.device)
+        parts.append(functional.embedding_bag(every, windows @ columns, lengths.cumsum(0) - lengths, mode="max"))
+    return (torch.cat(parts) + bias).relu()
+
+
+def channels_last(x: Tensor, weight: Tensor, bias: Tensor, mask: Tensor) -> Tensor:
+    """The convolution in the layout that needs no reordering, in blocks."""
+    images = (x * mask.unsqueeze(-1)).mT.unsqueeze(2)
+    penalty = torch.where(mask, 0, -torch.inf).to(x.dtype).unsqueeze(-1)
+    parts = [
+        functional.conv2d(part, weight.unsqueeze(2), padding=(0, 1)).squeeze(2).mT.add(added).amax(1)
+        for part, added in zip(images.split(100), penalty.split(100), strict=True)
+    ]
+    return (torch.cat(parts) + bias).relu()
+
+
+WORKLOADS = [
+    Workload(
+        "conv_max_pool",
+        shapes(*({"M": M, "T": 40, "E": 60, "D": 230} for M in (50, 200, 800))),
+        make,
+        fastproto.conv_max_pool,
+        plain,
+        (packed, channels_last),
+        (plain,),
+        flops=lambda x, weight, _, mask: 2 * int(mask.sum()) * weight.numel(),
+    )
+]

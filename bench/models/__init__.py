@@ -1,0 +1,1 @@
+"""Whole models: evaluation and training steps, beside plain eager PyTorch."""
