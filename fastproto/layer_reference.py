@@ -54,7 +54,10 @@ def word_attention(
     x: Tensor, filters: Tensor, filter_bias: Tensor, weight: Tensor, bias: Tensor, u: Tensor, mask: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """(..., T, E), (D, E, W), (D), (H, D), (H), (H), (..., T) → (..., D), (..., D)."""
-    states, dtype = reference.token_states(x, filters, filter_bias, mask), _dtype(x, filters, filter_bias, weight, bias, u)
+    states, dtype = (
+        reference.token_states(x, filters, filter_bias, mask),
+        _dtype(x, filters, filter_bias, weight, bias, u),
+    )
     logits = ((states @ _wide(weight).mT + bias.unsqueeze(-2)).tanh() * u.unsqueeze(-2)).sum(-1)
     pooled = reference.attention_pool(states, logits, mask)
     return pooled.to(dtype), reference.masked_max_pool(states, mask).to(dtype).expand_as(pooled)

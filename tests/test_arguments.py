@@ -48,16 +48,16 @@ def test_wrong_dtype(spec, name):
 
 @every_argument
 def test_too_few_dimensions(spec, name):
-    with pytest.raises(ValueError, match=rf"{name} must have shape \((\.\.\., |H)"):
+    with pytest.raises(ValueError, match=rf"{name} must have shape \((\.\.\., |H|D)"):
         call_with(spec, name, lambda x: x[0])
 
 
 @pytest.mark.parametrize(("spec", "name"), [(s, name) for s in SPECS for name in list(s.args)[1:]], ids=label)
 def test_disagreeing_with_an_earlier_argument(spec, name):
     with pytest.raises(ValueError, match=rf"{name} must have shape .* with \w+ = \d+ as in"):
-        call_with(spec, name, lambda x: x[..., 1:])
+        call_with(spec, name, lambda x: x[:, 1:] if spec.args[name] == "DEV" else x[..., 1:])
     if name in spec.layer:
-        with pytest.raises(ValueError, match=rf"{name} must have shape \(H"):
+        with pytest.raises(ValueError, match=rf"{name} must have shape \([HD]"):
             call_with(spec, name, lambda x: x[None])
     else:
         with pytest.raises(ValueError, match=rf"{name} must .* broadcast with \(3,\)"):

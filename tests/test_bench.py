@@ -5,7 +5,11 @@ import json
 import pytest
 import torch
 
+from bench.models import corpus
+from bench.models.plain import PLAIN
 from bench.suite import WORKLOADS
+from fastproto.models import MODELS
+from fastproto.models.model import cross_entropy
 from tests.accuracy import evaluate
 from tests.backends import python
 
@@ -35,3 +39,25 @@ def test_the_gpu_fma_loop_counts_its_work():
     from bench.gpu_fma_loop import fma_loop
 
     assert fma_loop("cuda" if torch.cuda.is_available() else "cpu", programs=2, rounds=1) == 2 * 2 * 1024 * 32
+
+
+@pytest.mark.parametrize(("name", "form"), [(name, form) for name, forms in PLAIN.items() for form in forms])
+def test_every_plain_model_gives_the_models_loss_and_gradients(name, form):
+    model, sentences = MODELS[name](corpus.WORDS, word_dim=4, dim=6).double().eval(), corpus.synthetic(3, 20).sentences
+    for parameter in model.parameters():
+        parameter.data += 0.05 * torch.randn_like(parameter)
+    support, query = sentences.select(torch.arange(30).view(2, 3, 5)), sentences.select(torch.arange(30, 38).view(2, 4))
+    labels, leaves = torch.randint(3, (2, 4)), [p for p in model.parameters() if p.requires_grad]
+    logits, more = PLAIN[name][form](model, support, query)
+    results = model.loss(support, query, labels), (cross_entropy(logits, labels) + more, logits)
+    torch.testing.assert_close(*([*result, *torch.autograd.grad(result[0], leaves)] for result in results))
+
+
+def test_whole_model_table_json_and_plot(tmp_path):
+    options = ["--models", "proto", "--devices", "cpu", "--visits=1", "--no-compile", "--baseline-share=0.001"]
+    done = python("-m", "bench.models", *options, "--json", tmp_path / "a.json", "--plot", tmp_path / "a.png")
+    assert done.stdout.count("| proto |") == 2
+    evaluation, training = json.loads((tmp_path / "a.json").read_text())
+    assert (evaluation["episodes"], training["episodes"]) == (10_000, 4)
+    assert evaluation["plain"]["seconds"] == min(v["seconds"] for k, v in evaluation["forms"].items() if "plain" in k)
+    assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")

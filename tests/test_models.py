@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch.nn.functional import pad
 
+from fastproto import use_backend
 from fastproto.data import Sentences
 from fastproto.models import MLMAN, MODELS, matching
 from tests import loops
@@ -109,20 +110,21 @@ def test_mlmans_loss():
 
 
 @pytest.mark.parametrize("tokens", [1, 100])
-def test_mlman_in_chunks(monkeypatch, tokens):
+@pytest.mark.parametrize(("backend", "saving"), [("reference", 4), ("cpp", 1)])
+def test_mlman_in_chunks(monkeypatch, tokens, backend, saving):
+    monkeypatch.setattr(matching, "FUSED_SAVING", 1)
     model, episode, results = build(MLMAN), (sentences(2, 3, 3), sentences(5), torch.zeros(5).long(), MASK), []
     for limit in (1 << 20, tokens):
         monkeypatch.setattr(matching, "TOKENS_AT_ONCE", limit)
         saved = []
-        with torch.autograd.graph.saved_tensors_hooks(
-            lambda x, saved=saved: (saved.append(x.numel()), x)[1], lambda x: x
-        ):
+        hooks = torch.autograd.graph.saved_tensors_hooks(lambda x, to=saved: (to.append(x.numel()), x)[1], lambda x: x)
+        with use_backend(backend), hooks:
             loss, logits = model.loss(*episode)
         results.append(
             ([logits, *torch.autograd.grad(loss, [p for p in model.parameters() if p.requires_grad])], sum(saved))
         )
     torch.testing.assert_close(results[0][0], results[1][0])
-    assert results[1][1] < results[0][1] / 4
+    assert results[1][1] < results[0][1] / saving
 
 
 def test_queries_one_at_a_time_on_a_support_encoded_once(model, monkeypatch):

@@ -99,7 +99,10 @@ def check_random(spec, data, device, largest, leading):
     batch = [[data.draw(st.sampled_from([n, 1])) for n in full[data.draw(st.integers(0, 2)) :]] for _ in spec.args]
     dtype = data.draw(st.sampled_from([torch.float32, torch.float32, torch.bfloat16, torch.float16]))
     args = spec.make(sizes, batch, dtype, device, optional=data.draw(st.booleans()))
-    check(spec, [restrided(x, data.draw(st.sampled_from(["dense", "transposed", "sliced", 0, -1]))) for x in args])
+    layouts = [["dense", "transposed", "sliced", 0, -1] for _ in args]
+    if spec.name == "conv_max_pool":  # with equal taps, different windows tie, and rounding picks the winner
+        layouts[1].pop()
+    check(spec, [restrided(x, data.draw(st.sampled_from(some))) for x, some in zip(args, layouts, strict=True)])
 
 
 @every_op

@@ -8,13 +8,14 @@ import torch
 
 import fastproto
 from bench.machine import peak_bytes
+from fastproto.backends import cpp
 from tests.accuracy import assert_accurate, evaluate
 from tests.backends import python
 from tests.cases import SPECS, label
 
 MEGABYTE = 1 << 20
 # Q × N × D floats would take 210 MB, and A × B 115 MB.
-HUGE = {"T": 40_000, "Q": 600, "N": 400, "K": 5, "D": 230, "H": 64, "A": 5000, "B": 6000}
+HUGE = {"T": 40_000, "Q": 600, "N": 400, "K": 5, "D": 230, "H": 64, "E": 60, "R": 1, "A": 5000, "B": 6000}
 
 
 @pytest.mark.parametrize("spec", SPECS, ids=label)
@@ -27,6 +28,32 @@ def test_memory_is_inputs_outputs_and_a_bounded_workspace(threads, spec, count):
     if peak is None:
         pytest.skip("this system cannot reset a process's peak memory")
     assert peak <= sum(x.nbytes for x in results) + 64 * MEGABYTE
+
+
+# Few queries and many classes, the reverse, and a batch of tiny episodes; then the same for sentences.
+EPISODES = [((), {"Q": 1, "N": 20_000}), ((), {"Q": 20_000, "N": 2}), ((2000,), {"Q": 5, "N": 5})]
+PAIRS = [[(1, 1), (1, 640)], [(320, 1), (1, 2)], [(30, 5, 1), (30, 1, 5)]]
+
+
+def shapes_to_split(spec):
+    usual = {"T": 40, "K": 5, "D": 230, "H": 230, "E": 60, "R": 1, "A": 40, "B": 200}
+    if spec.name == "cross_attention":
+        return [(2 * batch, usual) for batch in PAIRS]
+    return [(batch, usual | sizes) for batch, sizes in EPISODES] if "Q" in spec.axes else [((800,), usual)]
+
+
+@pytest.mark.parametrize(("spec", "batch", "sizes"), [(s, *x) for s in SPECS for x in shapes_to_split(s)], ids=label)
+def test_any_shape_is_split_for_64_threads(monkeypatch, spec, batch, sizes):
+    """By the scheduler's own estimate, which counts reading the operands and adding up the threads' sums."""
+    gains = []
+
+    def plan(kernel, operands, scalar=0.0):
+        gains.append(cpp.native.planned_speedup(cpp.level, cpp._kernels[kernel], 64, scalar, *operands))
+
+    monkeypatch.setattr(cpp, "launch", plan)
+    evaluate(spec.op, spec.make(sizes, batch))
+    assert len(gains) == 2
+    assert min(gains) > 0.7 * 64, gains
 
 
 def test_sums_too_large_to_stage_at_once(threads):

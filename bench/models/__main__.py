@@ -21,7 +21,13 @@ def main() -> int:
     add("--work", nargs="+", choices=["evaluation", "training"], default=["evaluation", "training"], help="both")
     add("--train", nargs="+", type=Path, metavar="FILE", help="relations to train on; by default random sentences")
     add("--test", nargs="+", type=Path, metavar="FILE", help="relations to evaluate on; likewise")
-    add("--baseline-share", type=float, default=0.02, metavar="SHARE", help="of the episodes, that a baseline runs (0.02)")
+    add(
+        "--baseline-share",
+        type=float,
+        default=0.02,
+        metavar="SHARE",
+        help="of the episodes, that a baseline runs (0.02)",
+    )
     add_common_options(add, visits=3)
     add_outputs(add)
     args = parser.parse_args()

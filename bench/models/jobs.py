@@ -44,7 +44,7 @@ class Contender(NamedTuple):
 def contenders(job: Job, corpus: Corpus, device: str, compiled: bool, baseline_share: float) -> dict[str, Contender]:
     """All start from the same weights. A name is its kind, a colon and its form."""
     torch.manual_seed(0)
-    model = MODELS[job.model](WORDS).to(device)
+    model = MODELS[job.model](WORDS).to(device)  # type: ignore[arg-type]
     sampler = EpisodeSampler(corpus.labels, way=20 if job.training else 5)
     forms = {f"plain:{name}": form for name, form in PLAIN[job.model].items()}
     if compiled:

@@ -63,7 +63,9 @@ def hatt(model: Any, support: Sentences, query: Sentences) -> Result:
 def hapn(model: Any, support: Sentences, query: Sentences) -> Result:
     def pool(states: Tensor, mask: Tensor) -> Tensor:
         tokens = states.mT.contiguous().relu()
-        return (model.word_scores(tokens).mT.masked_fill(~mask.unsqueeze(-2), -torch.inf).softmax(-1) @ tokens)[..., 0, :]
+        return (model.word_scores(tokens).mT.masked_fill(~mask.unsqueeze(-2), -torch.inf).softmax(-1) @ tokens)[
+            ..., 0, :
+        ]
 
     states, query_states = (convolve(model.encoder, embed(model.encoder, x)) for x in (support, query))
     shots, queries, head = pool(states, support.mask), pool(query_states, query.mask), model.head
@@ -83,7 +85,9 @@ def padded_lstm(lstm: Any, x: Tensor, lengths: Tensor) -> Tensor:
     places = (lengths[:, None] - 1 - torch.arange(T, device=x.device)) % T
     backwards = x.flatten(0, 1).index_select(0, (places + T * torch.arange(len(x), device=x.device)[:, None]).flatten())
     both = zip((x, backwards.view_as(x)), lstm.all_weights, strict=True)
-    return torch.cat([torch.lstm(y, (start, start), w, True, 1, 0.0, lstm.training, False, True)[0] for y, w in both], -1)
+    return torch.cat(
+        [torch.lstm(y, (start, start), w, True, 1, 0.0, lstm.training, False, True)[0] for y, w in both], -1
+    )
 
 
 def mlman(lstm: Callable[..., Tensor], model: Any, support: Sentences, query: Sentences) -> Result:

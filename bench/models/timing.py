@@ -37,7 +37,13 @@ def measure(job: Job, contenders: dict[str, Contender], device: str, visits: int
         for name, form in forms.items():
             if visit == 0 or form["seconds"] < HOPELESS * best_of(name.partition(":")[0])["seconds"]:
                 form["seconds"] = min(form["seconds"], _visit(contenders[name], device))
-    row: Row = {**job._asdict(), "work": job.work, "device": device, "machine": machine.describe(device), "forms": forms}
+    row: Row = {
+        **job._asdict(),
+        "work": job.work,
+        "device": device,
+        "machine": machine.describe(device),
+        "forms": forms,
+    }
     return row | {kind: best_of(kind) for kind in KINDS if any(name.startswith(kind) for name in forms)}
 
 

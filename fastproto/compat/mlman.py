@@ -10,9 +10,6 @@ from fastproto.ops.cross_attention import cross_attention
 
 
 class _PublishedMatcher(Matcher):
-    def is_fused(self, x: Tensor) -> bool:
-        return False
-
     def match(self, query: Tokens, support: Tokens) -> tuple[Tensor, Tensor]:
         """Nothing is masked, but a score of two real tokens gains 100: here, from a feature that is 10 on them."""
         marked = [torch.cat([x, 10 * mask.unsqueeze(-1).to(x.dtype)], -1) for x, mask in (query, support)]

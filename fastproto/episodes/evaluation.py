@@ -108,9 +108,13 @@ def score(model: Model, sentences: Sentences, sampler: EpisodeSampler, episodes:
 
 def _encode_all(model: Model, sentences: Sentences) -> Encoded:
     count, size = len(sentences.words), max(1, _TOKENS_AT_ONCE // sentences.words.shape[1])
-    encoded = tuple(x.new_empty(count, *x.shape[1:]) for x in model.encode(sentences.select(slice(1))))
+    encoded: Encoded = ()
     for start in range(0, count, size):
-        for whole, part in zip(encoded, model.encode(sentences.select(slice(start, start + size))), strict=True):
+        parts = model.for_reuse(model.encode(sentences.select(slice(start, start + size))))
+        if count <= size:
+            return parts
+        encoded = encoded or tuple(x.new_empty(count, *x.shape[1:]) for x in parts)
+        for whole, part in zip(encoded, parts, strict=True):
             whole[start : start + size] = part
     return encoded
 

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fastproto.kernels.functions import dot, first_maximum, maximum_step
-from fastproto.kernels.launch import cdiv, dot_precision, launch
+from fastproto.kernels.launch import cdiv, dot_precision, launch, masks_for_dot
 from fastproto.kernels.tiles import kept, load, load_kept, size, span, store, view, work
 
 BT, BD, BE = 16, 64, 32
@@ -99,6 +99,7 @@ def _grad_bias(
 
 
 def forward(x: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None, out: Tensor, winners: Tensor) -> None:
+    (mask,) = masks_for_dot(x, mask)
     inputs, outputs = [(x, 2), (weight, 3), (bias, 1), (mask, 1)], [(out, 1), (winners, 1)]
     launch(_forward, inputs, outputs, cdiv(out.shape[-1], BD), PRECISION=dot_precision(x), BT=BT, BD=BD, BE=BE)
 
@@ -107,6 +108,7 @@ def backward(
     x: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None, grad: Tensor, winners: Tensor,
     grad_x: Tensor | None, grad_weight: Tensor | None, grad_bias: Tensor | None,
 ) -> None:  # fmt: skip
+    (mask,) = masks_for_dot(x, mask)
     T, (D, E, W), found = x.shape[-2], weight.shape[-3:], [(mask, 1), (grad, 1), (winners, 1)]
     tiles = cdiv(T, BT) * cdiv(E, BE)
     launch(_grad_x, [(weight, 3), *found], [(grad_x, 2)], tiles, PRECISION=dot_precision(x), BT=BT, BD=BD, BE=BE)

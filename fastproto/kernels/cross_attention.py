@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fastproto.kernels.functions import dot, softmax_step
-from fastproto.kernels.launch import cdiv, dot_precision, launch
+from fastproto.kernels.launch import cdiv, dot_precision, launch, masks_for_dot
 from fastproto.kernels.tiles import kept, load, load_kept, size, span, store, view, work
 
 BA, BB, BK, BD = 64, 16, 16, 128  # BK features at a time go into a score, and BD come out of a program
@@ -166,16 +166,11 @@ def _scale(x: Tensor, scale: float) -> Tensor:
     return x.new_full((1,), scale, dtype=torch.promote_types(x.dtype, torch.float32))
 
 
-def _masks(x: Tensor, *masks: Tensor | None) -> list[Tensor | None]:
-    """Triton cannot compile a float64 product whose operands depend on a load of narrower elements."""
-    return [mask.long() if mask is not None and x.dtype == torch.float64 else mask for mask in masks]
-
-
 def forward(
     query: Tensor, support: Tensor, query_mask: Tensor | None, support_mask: Tensor | None,
     out_query: Tensor, out_support: Tensor, scale: float,
 ) -> None:  # fmt: skip
-    both = zip((query, support), _masks(query, query_mask, support_mask), (out_query, out_support), strict=True)
+    both = zip((query, support), masks_for_dot(query, query_mask, support_mask), (out_query, out_support), strict=True)
     sides = sorted(both, key=lambda side: side[0].shape[-2])
     factor = _scale(query, scale)
     for (a, mask_a, out_a), (b, mask_b, out_b) in [sides] if sides[0][0].shape[-2] <= BA else [sides, sides[::-1]]:
@@ -192,7 +187,11 @@ def backward(
     scale: float,
 ) -> None:  # fmt: skip
     factor, options = _scale(query, scale), _options(query, SQUARE, SQUARE)
-    xs, masks, grads = (query, support), _masks(query, query_mask, support_mask), (grad_out_query, grad_out_support)
+    xs, masks, grads = (
+        (query, support),
+        masks_for_dot(query, query_mask, support_mask),
+        (grad_out_query, grad_out_support),
+    )
     statistics = [factor.new_empty(*grad.shape[:-1], 3) for grad in grads]
 
     def inputs(a: int, b: int) -> list[tuple[Tensor | None, int]]:

@@ -49,7 +49,7 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -
 def maximum_step(
     top: tl.tensor, winner: tl.tensor, values: tl.tensor, t: tl.tensor, keep: tl.tensor, T: tl.tensor
 ) -> tl.tuple:
-    """One block of tokens t of a running maximum, which each row keeps apart. It starts from −inf, with the winner T."""
+    """One block of tokens t of a running maximum, a row each. It starts from −inf, with the winner T."""
     wins = keep & ((values > top) | (winner == T) | ((values != values) & (top == top)))
     return tl.where(wins, values, top), tl.where(wins, t, winner)
 

@@ -28,6 +28,11 @@ def dot_precision(x: Tensor) -> str:
     return "tf32" if allowed and x.dtype != torch.float64 else "ieee"
 
 
+def masks_for_dot(x: Tensor, *masks: Tensor | None) -> list[Tensor | None]:
+    """Triton cannot compile a float64 product whose operands depend on a load of narrower elements."""
+    return [mask.long() if mask is not None and x.dtype == torch.float64 else mask for mask in masks]
+
+
 def _hidden(*values: int) -> tuple[int, ...]:
     """Triton compiles anew when an integer in a tuple becomes 1 or a multiple of 16. 2n + 3 is neither."""
     return tuple(2 * value + 3 for value in values)

@@ -82,7 +82,11 @@ class CNNEncoder(nn.Module):
             distance = torch.arange(words.shape[-1], device=words.device) - start.unsqueeze(-1)
             rows = (distance + self.max_length).clamp(0, 2 * self.max_length - 1)
             # On rows this short, gather's backward takes a sixth of the time of embedding's.
-            parts.append(cast(Tensor, table.weight).T.gather(1, rows.flatten().expand(self.position_dim, -1)).T.unflatten(0, rows.shape))
+            parts.append(
+                cast(Tensor, table.weight)
+                .T.gather(1, rows.flatten().expand(self.position_dim, -1))
+                .T.unflatten(0, rows.shape)
+            )
         return torch.cat(parts, -1)
 
     def convolve(self, embedded: Tensor) -> Tensor:

@@ -4,11 +4,11 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
 
+from fastproto.models.attended import AttentionHead, AttentionModel
 from fastproto.models.encoder import CNNEncoder
 from fastproto.models.feature_attention import FeatureAttention
-from fastproto.models.head import Head, PreparedClasses, check_features, check_positive
-from fastproto.models.model import Encoded, Model
-from fastproto.models.prototypes import AttendedPrototypes, MeanPrototypes
+from fastproto.models.head import PreparedClasses, check_features, check_positive
+from fastproto.models.model import Encoded
 from fastproto.ops.attention_pool import attention_pool
 from fastproto.ops.masked_pool import masked_max_pool
 from fastproto.ops.multi_cross_scores import multi_cross_scores
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from fastproto.data import Sentences
 
 
-class HAPNHead(Head):
+class HAPNHead(AttentionHead):
     """logits = −attended_sqdist(q, S, multi_cross_scores(f(q), f(S), W, b), λ), with f linear and λ from
     `FeatureAttention`.
 
@@ -58,23 +58,20 @@ class HAPNHead(Head):
                     f"head: feature_support must have the shape of support, {tuple(support.shape)}, "
                     f"got {tuple(feature_support.shape)}"
                 )
-        support, mask = self.checked(support, support_mask)
-        source = support if feature_support is None else self.checked(feature_support, mask)[0]
-        scores = None if self.features is None else self.features(source, mask)
-        if self.project is None or self.cross is None:
-            return MeanPrototypes(support, mask, scores)
-        project, cross, keys = self.project, self.cross, self.project(support)
-        return AttendedPrototypes(
-            support, mask, scores, lambda query: multi_cross_scores(project(query), keys, cross.weight, cross.bias)
-        )
+        return self.attend(support, support_mask, feature_support)
+
+    def compare(self, query_keys: Tensor, keys: Tensor) -> Tensor:
+        assert self.cross is not None
+        return multi_cross_scores(query_keys, keys, self.cross.weight, self.cross.bias)
 
 
-class HAPN(Model):
+class HAPN(AttentionModel):
     """A sentence's vector is attention_pool(h, tanh(W h + b) · u) over its token states h, or their maximum without
     `word_attention`. λ always comes from the maximum. Takes the arguments of `HAPNHead` and of `CNNEncoder`."""
 
     name = "hapn"
     head: HAPNHead
+    vectors = 2
 
     def __init__(
         self,
@@ -105,6 +102,3 @@ class HAPN(Model):
             return word_attention(encoder.look_up(sentences), encoder.conv, hidden, score, mask)
         states = encoder.convolve(encoder.embed(sentences)).relu()
         return attention_pool(states, self.word_scores(states).squeeze(-1), mask), masked_max_pool(states, mask)
-
-    def prepare_encoded(self, support: Encoded, support_mask: Tensor | None = None) -> PreparedClasses:
-        return self.head.prepare(support[0], support_mask, feature_support=support[1])

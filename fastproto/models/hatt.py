@@ -2,15 +2,14 @@
 
 from torch import Tensor, nn
 
+from fastproto.models.attended import AttentionHead, AttentionModel
 from fastproto.models.encoder import CNNEncoder
 from fastproto.models.feature_attention import FeatureAttention
-from fastproto.models.head import Head, PreparedClasses, check_positive
-from fastproto.models.model import Model
-from fastproto.models.prototypes import AttendedPrototypes, MeanPrototypes
+from fastproto.models.head import PreparedClasses, check_positive
 from fastproto.ops.instance_scores import instance_scores
 
 
-class HATTHead(Head):
+class HATTHead(AttentionHead):
     """logits = −attended_sqdist(q, S, instance_scores(g(q), g(S)), z), with g linear and z from `FeatureAttention`.
 
     Args:
@@ -28,15 +27,13 @@ class HATTHead(Head):
         self.features = FeatureAttention(shots) if feature_attention else None
 
     def prepare(self, support: Tensor, support_mask: Tensor | None = None) -> PreparedClasses:
-        support, mask = self.checked(support, support_mask)
-        scores = None if self.features is None else self.features(support, mask)
-        if self.project is None:
-            return MeanPrototypes(support, mask, scores)
-        project, keys = self.project, self.project(support)
-        return AttendedPrototypes(support, mask, scores, lambda query: instance_scores(project(query), keys))
+        return self.attend(support, support_mask)
+
+    def compare(self, query_keys: Tensor, keys: Tensor) -> Tensor:
+        return instance_scores(query_keys, keys)
 
 
-class ProtoHATT(Model):
+class ProtoHATT(AttentionModel):
     """Takes the arguments of `HATTHead` and of `CNNEncoder`."""
 
     name = "hatt"

@@ -30,7 +30,8 @@ class PreparedClasses(ABC):
         """The k best logits and their classes, best first: two tensors (..., Q, k)."""
         if not 1 <= k <= self.count:
             raise ValueError(f"k must be from 1 to the number of classes, {self.count}; got {k}")
-        best = [self(part).topk(k) for part in self.split(query, max(1, _PAIRS_AT_ONCE // self.count))]
+        parts = map(self, self.split(query, max(1, _PAIRS_AT_ONCE // self.count)))
+        best = [logits.topk(k) if k > 1 else logits.max(-1, keepdim=True) for logits in parts]
         return torch.cat([part.values for part in best], -2), torch.cat([part.indices for part in best], -2)
 
     def split(self, query: Any, size: int) -> Any:

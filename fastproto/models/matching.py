@@ -14,7 +14,6 @@ from fastproto.ops.bilstm_pool import bilstm_pool
 from fastproto.ops.cross_attention import cross_attention
 from fastproto.ops.masked_pool import masked_max_avg_pool
 from fastproto.ops.match_tokens import match_tokens
-from fastproto.ops.op import runs_cpp
 
 TOKENS_AT_ONCE = 1 << 15  # in a chunk's pairs; a token takes about 20 KB while its gradient is needed
 FUSED_SAVING = 20  # and this many times less in the fused ops
@@ -40,9 +39,10 @@ class Matcher:
     project: nn.Linear  # 4D → hidden
     lstm: nn.LSTM  # hidden → hidden, each way
     compare: nn.Module  # 8 · hidden → 1
-    dropout: nn.Module
+    dropout: nn.Dropout
     cross_attention: bool = True
     instance_attention: bool = True
+    fused: bool = False  # in the C++ ops. It is settled beforehand, so that backward repeats a chunk the same way
 
     def __call__(self, query: Tokens, support: Tokens, shots: Tensor) -> Match:
         """Queries (..., Q, T), support (..., N, K, T), and the mask of its shots (..., N, K)."""
@@ -55,7 +55,7 @@ class Matcher:
         in backward, so that memory is bounded in training too."""
         ranks = (2, 1, 3, 2, 1)
         cost = tensors[1].shape[-1] + math.prod(tensors[3].shape[-2:])
-        limit = TOKENS_AT_ONCE * (FUSED_SAVING if self.is_fused(tensors[0]) and torch.is_grad_enabled() else 1)
+        limit = TOKENS_AT_ONCE * (FUSED_SAVING if self.fused and torch.is_grad_enabled() else 1)
 
         def solve(parts: list[Tensor], whole: bool) -> Match:
             pairs = torch.broadcast_shapes(*(x.shape[:-rank] for x, rank in zip(parts, ranks, strict=True)))
@@ -72,9 +72,6 @@ class Matcher:
             return Match(*(torch.cat(both, len(pairs) + axis) for both in zip(first, second, strict=True)))
 
         return solve(tensors, True)
-
-    def is_fused(self, x: Tensor) -> bool:
-        return runs_cpp(x)
 
     def _pairs(self, query: Tensor, query_mask: Tensor, support: Tensor, support_mask: Tensor, shots: Tensor) -> Match:
         joined = support.flatten(-3, -2)
@@ -96,7 +93,7 @@ class Matcher:
         if not self.cross_attention:
             pairs, zero = torch.broadcast_shapes(x.shape[:-2], y.shape[:-2]), x.new_zeros(1, x.shape[-1])
             return self.fuse(x, zero).expand(*pairs, -1, -1), self.fuse(y, zero).expand(*pairs, -1, -1)
-        if self.is_fused(x):
+        if self.fused:
             return match_tokens(x, y, self.project, query.mask, support.mask)
         for_query, for_support = cross_attention(x, y, query.mask, support.mask)
         return self.fuse(x, for_query), self.fuse(y, for_support)
@@ -113,12 +110,12 @@ class Matcher:
         """The BiLSTM's states for ReLU(x), pooled: (..., T, hidden) → (..., 4 · hidden).
 
         Without the fused op, each direction is run on its own, over sentences that start with their real tokens; a
-        packed sequence's backward is many times slower on the CPU. Pooling ignores order, so the reversed states stay reversed.
+        packed sequence's backward is many times slower on the CPU. Pooling ignores order, so reversed states stay so.
         """
         leading, T = x.shape[:-2], x.shape[-2]
         if x.numel() == 0:
             return x.sum(-2).tile(4)
-        if runs_cpp(x):
+        if self.fused:
             return bilstm_pool(x, self.lstm, self.dropout, mask)
         mask = mask.expand(*leading, T).flatten(0, -2)
         x = self.dropout(x.relu()).flatten(0, -3)

@@ -10,7 +10,7 @@ from fastproto.models.encoder import CNNEncoder
 from fastproto.models.head import SUPPORT, PreparedClasses
 from fastproto.models.matching import Match, Matcher, Tokens
 from fastproto.models.model import Encoded, Model, cross_entropy
-from fastproto.ops.op import checked
+from fastproto.ops.op import checked, runs_cpp
 
 if TYPE_CHECKING:
     from fastproto.data import Sentences
@@ -46,7 +46,7 @@ class MLMAN(Model):
         super().__init__(CNNEncoder(vocabulary_size, dim=dim, **encoder), **settings)
         hidden = (dim + 1) // 2
         self.encoder.words.requires_grad_(not freeze_words)
-        self.attentions, self.dropout = switches, nn.Dropout(0.2)
+        self.dropout = nn.Dropout(0.2)
         self.project = nn.Linear(4 * dim, hidden)
         self.lstm = nn.LSTM(hidden, hidden, bidirectional=True, batch_first=True)
         self.compare = nn.Sequential(nn.Linear(8 * hidden, hidden), nn.ReLU(), nn.Linear(hidden, 1))
@@ -88,7 +88,8 @@ class MLMAN(Model):
         return Tokens(*encoded)
 
     def prepare_encoded(self, support: Encoded, support_mask: Tensor | None = None) -> "_MatchedClasses":
-        matcher = Matcher(self.project, self.lstm, self.compare, self.dropout, **self.attentions)
+        switches = self.settings["cross_attention"], self.settings["instance_attention"]
+        matcher = Matcher(self.project, self.lstm, self.compare, self.dropout, *switches, runs_cpp(support[0]))
         return _MatchedClasses(matcher, Tokens(*support), support_mask)
 
     def loss(

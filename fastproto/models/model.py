@@ -51,6 +51,10 @@ class Model(nn.Module):
     def encode(self, sentences: "Sentences") -> Encoded:
         return (self.encoder(sentences),)
 
+    def for_reuse(self, encoded: Encoded) -> Encoded:
+        """Adds what is worth keeping with a sentence that will be in many episodes. The two below take either."""
+        return encoded
+
     def prepare_encoded(self, support: Encoded, support_mask: Tensor | None = None) -> PreparedClasses:
         """The result takes `self.as_query(encoded)` as its queries."""
         return self.head.prepare(support[0], support_mask)

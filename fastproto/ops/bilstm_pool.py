@@ -12,7 +12,9 @@ from fastproto.ops.signature import Input, Signature, mask
 
 _FLOATS = {"x": "T E", "state_weights": "2 4H H", "input_weights": "2 4H E", "bias": "2 4H"}
 _INPUTS = (*(Input(*item) for item in _FLOATS.items()), mask("mask", "T"), mask("keys", "T"))
-OP = Op(Signature("_bilstm_pool", _INPUTS, ("2 H", "2 H"), scalar="rate"), layer_reference.bilstm_pool, backends=["cpp"])
+OP = Op(
+    Signature("_bilstm_pool", _INPUTS, ("2 H", "2 H"), scalar="rate"), layer_reference.bilstm_pool, backends=["cpp"]
+)
 
 
 def bilstm_pool(x: Tensor, lstm: Any, dropout: nn.Dropout, mask: Tensor) -> Tensor:

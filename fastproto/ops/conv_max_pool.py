@@ -18,7 +18,9 @@ _INPUTS = (Input("x", "T E"), layer("weight", "D E W"), layer("bias", "D", optio
 _SIGNATURE = Signature("conv_max_pool", _INPUTS, ("D",), objection=even_window)
 # Under vmap the weights have leading dimensions too.
 _MAPPED = tuple(replace(arg, leading=True) for arg in _INPUTS)
-OP = Op(Signature("_conv_max_pool", _MAPPED, ("D", "D"), positions=1, objection=even_window), reference.conv_max_and_winners)
+OP = Op(
+    Signature("_conv_max_pool", _MAPPED, ("D", "D"), positions=1, objection=even_window), reference.conv_max_and_winners
+)
 
 
 def conv_max_pool(x: Tensor, weight: Tensor, bias: Tensor | None = None, mask: Tensor | None = None) -> Tensor:

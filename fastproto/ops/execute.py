@@ -94,7 +94,9 @@ class Executor:
         # The dispatcher switches autograd off before it calls an op's implementation.
         with torch._C._SetExcludeDispatchKeyGuard(torch.DispatchKey.AutogradFunctionality, False), torch.enable_grad():
             leaves = [x.detach().requires_grad_() for x, need in zip(args, needs, strict=True) if need]
-            results = torch.autograd.grad(restricted(self._differentiable, args, needs)(*leaves), leaves, grads[: self.floats])
+            results = torch.autograd.grad(
+                restricted(self._differentiable, args, needs)(*leaves), leaves, grads[: self.floats]
+            )
         return [x.clone(memory_format=torch.contiguous_format) for x in results]
 
     def formula_gradients(self, args: Sequence[Any], grads: Sequence[Tensor], needs: Sequence[bool]) -> Any:

@@ -18,7 +18,7 @@ inline Tiling forward_tiling(const Sizes& size) {
 }
 
 inline Tiling backward_tiling(const Sizes& size) {
-  return {0.6, {{'N', 64, 1}, {'Q', within_budget(32, size['K']), 4}, {'D', within_budget(256, size['K']), 64}}};
+  return {0.6, {{'N', 64, 1}, {'Q', within_budget(96, size['K']), 4}, {'D', within_budget(256, size['K']), 64}}};
 }
 
 // A tile's queries, and one class at a time: its kept shots, its feature scores, and each query's attention.

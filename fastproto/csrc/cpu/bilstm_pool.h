@@ -10,12 +10,12 @@
 
 namespace fastproto::ISA::bilstm_pool {
 
-constexpr Index SENTENCES = 96;
+constexpr Index SENTENCES = 48;
 
 inline Tiling forward_tiling(const Sizes& size) { return {0.2 / (size['G'] * size['R']), {}, SENTENCES}; }
 
 inline Tiling backward_tiling(const Sizes& size) {
-  return {4 * forward_tiling(size).cycles, {}, min(SENTENCES, ceil_div(1920, size['T']))};
+  return {4 * forward_tiling(size).cycles, {}, min(SENTENCES, ceil_div(1200, size['T']))};
 }
 
 // The tile's sentences in order of length, and the rows that each step takes.

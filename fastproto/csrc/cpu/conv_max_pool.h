@@ -9,14 +9,17 @@
 namespace fastproto::ISA::conv_max_pool {
 
 constexpr Index BLOCK = 48;  // tokens whose states are held at once
+constexpr Index STRETCH = 1024;  // and whose gradients are
 
 // The weights of a tile take about 256 KB.
-inline Tiling tiling(const Sizes& size, double cycles) {
-  return {cycles, {{'D', min(256, round_up(ceil_div(1 << 16, size['E'] * size['W']), 32)), 32}}, 128};
+inline Tiling tiling(const Sizes& size, double cycles, Index grain) {
+  return {cycles, {{'D', min(256, round_up(ceil_div(1 << 16, size['E'] * size['W']), 32)), grain}}, 256};
 }
 
-inline Tiling forward_tiling(const Sizes& size) { return tiling(size, 0.05); }
-inline Tiling backward_tiling(const Sizes& size) { return tiling(size, 0.5 / size['T']); }
+inline Tiling forward_tiling(const Sizes& size) { return tiling(size, 0.05, 32); }
+
+// Threads do not share out the filters, since each would need a copy of the gradient of x.
+inline Tiling backward_tiling(const Sizes& size) { return tiling(size, 0.5 / size['T'], size['D']); }
 
 template <class T>
 void forward(const Tile& tile) {
@@ -24,7 +27,7 @@ void forward(const Tile& tile) {
   const Index D = tile.size['D'];
   const Panels<T> filters = filter_columns<T>(tile.operand[1], tile.size, tile.repeat[1]);
   const T* bias = read_row<T>(tile.operand[2], D);
-  const Windows<T> windows(tile.size);
+  Windows<T> windows(tile.size, tile.size['E'], BLOCK);
   const Matrix<T> states(BLOCK, D);
   T* top = Matrix<T>(1, D)[0];
   Position* winner = Matrix<Position>(1, D)[0];
@@ -32,11 +35,11 @@ void forward(const Tile& tile) {
 
   for (Index b = 0; b < tile.count; ++b) {
     kept.read(tile.at(3, b), windows.length);
-    windows.read(tile.at(0, b), kept);
     fill(top, D, -INF<T>), fill(winner, D, Position(-1));
     for (Index i = 0, end = 0; i < kept.count; i = end) {
       while (end < kept.count && kept[end] < kept[i] + BLOCK) ++end;
-      product(states, windows.rows(kept[i], kept[end - 1] - kept[i] + 1), filters);
+      windows.read(tile.at(0, b), tile.at(3, b), kept[i], kept[end - 1] + 1);
+      product(states, windows.rows(), filters);
       for (Index d = 0; d < D; d += LANES<T>) {
         Vec<T> high = load(top + d);
         Vec<Position> at = load(winner + d);
@@ -61,37 +64,38 @@ void forward(const Tile& tile) {
 template <class T>
 INLINE void add_multiple(T* to, T factor, const T* from, Index n) {
   const Vec<T> times = splat(factor);
-  Index i = 0;
-  _Pragma("GCC unroll 4") for (; i + LANES<T> <= n; i += LANES<T>) store(to + i, fma(times, load(from + i), load(to + i)));
-  for (; i < n; ++i) to[i] += factor * from[i];
+  _Pragma("GCC unroll 4") for (Index i = 0; i < n; i += LANES<T>) store(to + i, fma(times, load(from + i), load(to + i)));
 }
 
 template <class T>
 void backward(const Tile& tile) {
-  const Index D = tile.size['D'];
+  const Index D = tile.size['D'], pitch = round_up(tile.size['E'], LANES<T>);
   const bool for_x = bool(tile.operand[6]), for_weight = bool(tile.operand[7]);
-  const Matrix<T> filters = filter_rows<T>(tile.operand[1], tile.size, tile.repeat[1]);
+  const Matrix<T> filters = filter_rows<T>(tile.operand[1], tile.size, pitch, tile.repeat[1]);
   const auto grad_filters = Matrix<T>::zeros(D, filters.columns);
-  const Windows<T> windows(tile.size), grad_windows(tile.size);
+  const Index length = tile.size['T'], reach = tile.size['W'] / 2;
+  Windows<T> windows(tile.size, pitch, min(length, STRETCH)), grad_windows(tile.size, pitch, min(length, STRETCH + 2 * reach));
   T *grad = Matrix<T>(1, D)[0], *grad_bias = Matrix<T>::zeros(1, D)[0];
-  Kept kept(windows.length);
 
   for (Index b = 0; b < tile.count; ++b) {
-    kept.read(tile.at(3, b), windows.length);
-    windows.read(tile.at(0, b), kept);
-    grad_windows.clear();
+    const View mask = tile.at(3, b), winners = tile.at(5, b);
     load_row(grad, tile.at(4, b), D);
-    const View winners = tile.at(5, b);
-    for (Index d = 0; d < D; ++d) {
-      const Index t = integer_at(winners, d);
-      if (t < 0 || t >= windows.length) continue;
-      grad_bias[d] += grad[d];
-      if (for_x) add_multiple(grad_windows[t], grad[d], filters[d], filters.columns);
-      if (for_weight) add_multiple(grad_filters[d], grad[d], windows[t], filters.columns);
+    for (Index first = 0; first < length; first += STRETCH) {
+      const Index end = min(first + STRETCH, length);
+      windows.read(tile.at(0, b), mask, first, end);
+      grad_windows.clear(max(first - reach, 0), min(end + reach, length));
+      for (Index d = 0; d < D; ++d) {
+        const Index t = integer_at(winners, d);
+        if (t < grad_windows.first || t >= grad_windows.end) continue;
+        if (for_x) add_multiple(grad_windows[t], grad[d], filters[d], filters.columns);
+        if (t < first || t >= end) continue;
+        grad_bias[d] += grad[d];
+        if (for_weight) add_multiple(grad_filters[d], grad[d], windows[t], filters.columns);
+      }
+      grad_windows.write(tile.at(6, b), mask, first, end);
     }
-    grad_windows.write(tile.at(6, b), kept);
   }
-  write_filter_rows(tile.operand[7], grad_filters, tile.size);
+  write_filter_rows(tile.operand[7], grad_filters, tile.size, pitch);
   store_row(tile.operand[8], grad_bias, D);
 }
 

@@ -136,8 +136,11 @@ void backward(const Tile& tile) {
   const Stack<T> turned(M, B, A), grad_spectrum(M, A, B), grad_taps(K, A, B), grad_first(net.R, net.block, A);
   for (Index m = 0; m < M; ++m) transpose(turned.layer(m, B), net.spectrum.layer(m, A));
   grad_spectrum.flat.clear();
-  const auto grad_first_weights = Matrix<T>::zeros(K, A), grad_last_weights = Matrix<T>::zeros(K, B);
-  T *grad_first_bias = Matrix<T>::zeros(1, A)[0], *grad_second_bias = Matrix<T>::zeros(1, B)[0], *grad = Matrix<T>(1, D)[0];
+  // The small layers' gradients are long sums. Each block's share is taken in T, and the shares are added in double.
+  const auto share = Matrix<T>::zeros(2 * K + 2, max(A, B));
+  const auto sums = Matrix<double>::zeros(share.rows, share.columns);
+  const Matrix<T> grad_first_weights = share.slice(0, K), grad_last_weights = share.slice(K, K);
+  T *grad_first_bias = share[2 * K], *grad_second_bias = share[2 * K + 1], *grad = Matrix<T>(1, D)[0];
   double grad_last_bias = 0;
   const Matrix<T> grad_shots(K, D);
   const T scale = tile.operand[7] ? net.dropout.scale : 1;
@@ -208,15 +211,19 @@ void backward(const Tile& tile) {
       }
       product(grad_first.first(rows), transposed(net.fourier.of_rows), net.mixed.first(rows));
       through_first(from, rows);
+      for (Index i = 0; i < share.rows; ++i) {
+        for (Index j = 0; j < share.columns; ++j) sums[i][j] += share[i][j];
+      }
+      share.clear();
     }
     grad_shots.write(tile.at(9, b));
   }
-  grad_first_weights.write(tile.operand[10].transposed());
-  store_row(tile.operand[11], grad_first_bias, A);
+  for (Index k = 0; k < K; ++k) {
+    store_row(tile.operand[10].transposed()[k], sums[k], A), store_row(tile.operand[14].transposed()[k], sums[K + k], B);
+  }
+  store_row(tile.operand[11], sums[2 * K], A), store_row(tile.operand[13], sums[2 * K + 1], B);
   product(grad_taps.flat, transposed(net.fourier.of_taps), grad_spectrum.flat);
   for (Index j = 0; tile.operand[12] && j < K; ++j) grad_taps.layer(j, A).write(net.tap(tile.operand[12], j));
-  store_row(tile.operand[13], grad_second_bias, B);
-  grad_last_weights.write(tile.operand[14].transposed());
   store_row(tile.operand[15], &grad_last_bias, 1);
 }
 

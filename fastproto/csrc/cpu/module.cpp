@@ -86,6 +86,7 @@ void ask_for_huge_pages([[maybe_unused]] const Tensor& output) {
 #endif
 }
 
+template <bool PLAN_ONLY>
 PyObject* run(PyObject*, PyObject* const* args, Py_ssize_t count) {
   try {
     if (count < 4 || count > 4 + MAX_OPERANDS || !dtype_codes) throw std::invalid_argument("wrong call of run()");
@@ -101,6 +102,7 @@ PyObject* run(PyObject*, PyObject* const* args, Py_ssize_t count) {
     Tensor tensors[MAX_OPERANDS];
     for (int i = 4; i < count; ++i) describe(args[i], tensors[i - 4]);
     const Problem problem(library, library.kernels[index], tensors, int(count - 4), scalar);
+    if (PLAN_ONLY) return PyFloat_FromDouble(planned_speedup(problem, threads));
     const WithoutGil released;
     for (int i = problem.first_output; i < problem.operand_count; ++i) ask_for_huge_pages(tensors[i]);
     solve(problem, {parallel_for, parallel_for ? threads : 1});
@@ -146,8 +148,10 @@ PyObject* kernels(PyObject*, PyObject*) {
 }
 
 PyMethodDef METHODS[] = {
-    {"run", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(run)), METH_FASTCALL,
+    {"run", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(run<false>)), METH_FASTCALL,
      "run(instruction_set, kernel, threads, scalar, *tensors): the first two are positions in their lists."},
+    {"planned_speedup", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(run<true>)), METH_FASTCALL,
+     "Takes the arguments of run, runs nothing, and estimates the gain from the threads."},
     {"configure", configure, METH_VARARGS, "configure(address of torch_parallel_for or 0, {dtype: code})"},
     {"instruction_sets", instruction_sets, METH_NOARGS, "The instruction sets that this CPU can run, slowest first."},
     {"kernels", kernels, METH_NOARGS, "The names of the kernels."},

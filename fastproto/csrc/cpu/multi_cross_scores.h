@@ -24,7 +24,7 @@ inline Tiling backward_tiling(const Sizes& size) { return tiling(size, 0.45); }
 template <class T>
 struct Pairs {
   const Index Q, N, K, D, H;
-  const Matrix<T> gap_weights, product_weights;  // transposed: D × H
+  const Panels<T> gap_weights, product_weights;  // transposed: D × H
   const Matrix<T> query, shots, query_terms, shot_terms;
   Matrix<T> gaps, products, hidden;  // a row for each pair of the chunk
 
@@ -83,11 +83,11 @@ void forward(const Tile& tile) {
 
 template <class T>
 void backward(const Tile& tile) {
+  const Index Q = tile.size['Q'], N = tile.size['N'], K = tile.size['K'], D = tile.size['D'], H = tile.size['H'];
+  const Panels<T> gap_weights(tile.operand[2], H, D, tile.repeat[2]), product_weights(tile.operand[3], H, D, tile.repeat[3]);
   Pairs<T> pairs(tile);
-  const Index Q = pairs.Q, N = pairs.N, K = pairs.K, D = pairs.D, H = pairs.H;
   const View* outputs = tile.operand + 7;
   const bool for_vectors = outputs[0] || outputs[1], for_weights = outputs[2] || outputs[3];
-  const Matrix<T> gap_weights(tile.operand[2], H, D), product_weights(tile.operand[3], H, D);
   const Matrix<T> grad = read_scores<T>(tile.operand[6], Q, N, K), grad_gap_weights(H, D), grad_product_weights(H, D);
   const auto grad_query = Matrix<T>::zeros(Q, D), grad_shots = Matrix<T>::zeros(N * K, D);
   const auto grad_query_terms = Matrix<T>::zeros(Q, H), grad_shot_terms = Matrix<T>::zeros(N * K, H);

@@ -257,6 +257,11 @@ bool solve_in_halves(const Problem& problem, const std::vector<Stage>& stages, T
 
 }  // namespace
 
+double planned_speedup(const Problem& problem, int threads) {
+  const Split split = choose_split(problem, threads);
+  return cost(problem, split_into(problem, 1)) / (cost(problem, split) * ceil_div(split.parts, threads));
+}
+
 void solve(const Problem& problem, Threads threads) {
   const Split split = choose_split(problem, threads.count);
   std::vector<Stage> stages = choose_stages(problem, split);

@@ -16,4 +16,7 @@ struct Threads {
 // Writes every element of every output. The result depends on the inputs and the thread count alone.
 void solve(const Problem&, Threads);
 
+// What the scheduler expects of that many threads, by its own estimate of each part's cost.
+double planned_speedup(const Problem&, int threads);
+
 }  // namespace fastproto

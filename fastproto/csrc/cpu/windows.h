@@ -5,35 +5,41 @@
 
 namespace fastproto::ISA {
 
-// A sentence's tokens end to end, between zeros and with zeros for the masked ones. A token's window is then a run
-// of W · E numbers, and the windows are the rows of a matrix that is never built.
+// A stretch of a sentence's tokens end to end, with zeros for the masked ones and beyond the ends. A token's window is
+// then a run of W · E numbers, and the windows are the rows of a matrix that is never built. Tokens may instead lie a
+// wider `pitch` apart, which aligns them.
 template <class T>
 struct Windows {
-  const Index length, E, W;
+  const Index length, E, W, pitch;
   T* const data;
+  Index first = 0, end = 0;  // the tokens whose windows are held
 
-  explicit Windows(const Sizes& size)
-      : length(size['T']), E(size['E']), W(size['W']), data(scratch_array<T>((length + W - 1) * E + LANES<T>)) {}
+  Windows(const Sizes& size, Index pitch, Index capacity)
+      : length(size['T']), E(size['E']), W(size['W']), pitch(pitch), data(scratch_array<T>((capacity + W - 1) * pitch + LANES<T>)) {}
 
-  INLINE T* operator[](Index t) const { return data + t * E; }
-  INLINE T* token(Index t) const { return data + (t + W / 2) * E; }
-  INLINE Factor<T> rows(Index first, Index count) const { return {data + first * E, count, W * E, E, 1}; }
+  INLINE T* operator[](Index t) const { return data + (t - first) * pitch; }
+  INLINE T* token(Index t) const { return (*this)[t + W / 2]; }
+  INLINE Factor<T> rows() const { return {data, end - first, W * pitch, pitch, 1}; }
 
-  void clear() const { __builtin_memset(data, 0, ((length + W - 1) * E + LANES<T>) * sizeof(T)); }
+  void clear(Index from, Index to) {
+    first = from, end = to;
+    __builtin_memset(data, 0, ((end - first + W - 1) * pitch + LANES<T>) * sizeof(T));
+  }
 
-  void read(const View& x, const Kept& kept) const {
-    clear();
-    for (Index i = 0; i < kept.count; ++i) load_row(token(kept[i]), x[kept[i]], E);
+  void read(const View& x, const View& mask, Index from, Index to) {
+    clear(from, to);
+    for (Index t = max(from - W / 2, 0); t < min(to + W / 2, length); ++t) {
+      if (is_kept(mask, t)) load_row(token(t), x[t], E);
+    }
   }
 
   // Adds to a window. What `values` holds past the window's end must be zero.
-  INLINE void add(Index t, const T* values) const { add_row((*this)[t], values, W * E); }
+  INLINE void add(Index t, const T* values) const { add_row((*this)[t], values, W * pitch); }
 
-  // Writes the kept tokens, and zeros for the others.
-  void write(const View& out, const Kept& kept) const {
-    for (Index t = 0, next = 0; out && t < length; ++t) {
-      if (next < kept.count && kept[next] == t) ++next;
-      else __builtin_memset(token(t), 0, E * sizeof(T));
+  // Writes some of the tokens, with zeros for the masked ones.
+  void write(const View& out, const View& mask, Index from, Index to) const {
+    for (Index t = from; out && t < to; ++t) {
+      if (!is_kept(mask, t)) __builtin_memset(token(t), 0, E * sizeof(T));
       store_row(out[t], token(t), E);
     }
   }
@@ -54,20 +60,20 @@ Panels<T> filter_columns(const View& weight, const Sizes& size, bool repeat) {
 
 // The weight with a row for each filter, in the order of a window and padded with zeros.
 template <class T>
-Matrix<T> filter_rows(const View& weight, const Sizes& size, bool repeat) {
-  const Matrix<T> rows(size['D'], size['W'] * size['E']);
+Matrix<T> filter_rows(const View& weight, const Sizes& size, Index pitch, bool repeat) {
+  const Matrix<T> rows(size['D'], size['W'] * pitch);
   if (repeat) return rows;
   rows.clear();
   for (Index w = 0; w < size['W']; ++w) {
-    for (Index d = 0; d < rows.rows; ++d) convert_row(rows[d] + w * size['E'], tap(weight, w)[d], size['E']);
+    for (Index d = 0; d < rows.rows; ++d) convert_row(rows[d] + w * pitch, tap(weight, w)[d], size['E']);
   }
   return rows;
 }
 
 template <class T>
-void write_filter_rows(const View& weight, const Matrix<T>& rows, const Sizes& size) {
+void write_filter_rows(const View& weight, const Matrix<T>& rows, const Sizes& size, Index pitch) {
   for (Index d = 0; weight && d < rows.rows; ++d) {
-    for (Index w = 0; w < size['W']; ++w) store_row(tap(weight, w)[d], rows[d] + w * size['E'], size['E']);
+    for (Index w = 0; w < size['W']; ++w) store_row(tap(weight, w)[d], rows[d] + w * pitch, size['E']);
   }
 }
 

@@ -21,7 +21,7 @@ struct Group {
   const Index D, H;
   const Panels<T> filters, weight;
   const T *conv_bias, *bias, *direction;
-  const Windows<T> sentence;
+  Windows<T> sentence;
   Kept kept;
   Matrix<T> windows, states, hidden;  // a row for each token; `hidden` is what tanh takes
   T* const weights;
@@ -30,7 +30,7 @@ struct Group {
   explicit Group(const Tile& tile)
       : tile(tile), D(tile.size['D']), H(tile.size['H']), filters(filter_columns<T>(tile.operand[1], tile.size, tile.repeat[1])),
         weight(tile.operand[3].transposed(), D, H, tile.repeat[3]), conv_bias(read_row<T>(tile.operand[2], D)),
-        bias(read_row<T>(tile.operand[4], H)), direction(read_row<T>(tile.operand[5], H)), sentence(tile.size),
+        bias(read_row<T>(tile.operand[4], H)), direction(read_row<T>(tile.operand[5], H)), sentence(tile.size, tile.size['E'], tile.size['T']),
         kept(sentence.length), windows(GROUP + sentence.length, sentence.W * sentence.E), states(windows.rows, D),
         hidden(windows.rows, H), weights(Matrix<T>(1, sentence.length)[0]), start(scratch_array<Index>(SENTENCES + 1)) {}
 
@@ -39,7 +39,7 @@ struct Group {
     Index b = first, rows = start[first] = 0;
     for (; b < tile.count && rows < GROUP; start[++b] = rows) {
       kept.read(tile.at(6, b), sentence.length);
-      sentence.read(tile.at(0, b), kept);
+      sentence.read(tile.at(0, b), tile.at(6, b), 0, sentence.length);
       for (Index i = 0; i < kept.count; ++i, ++rows) {
         fill(windows[rows], windows.columns, T(0));
         copy(windows[rows], sentence[kept[i]], windows.columns);
@@ -96,7 +96,7 @@ template <class T>
 void backward(const Tile& tile) {
   Group<T> group(tile);
   const Index D = group.D, H = group.H, width = group.windows.columns;
-  const Matrix<T> filter_matrix = filter_rows<T>(tile.operand[1], tile.size, tile.repeat[1]);
+  const Matrix<T> filter_matrix = filter_rows<T>(tile.operand[1], tile.size, group.sentence.pitch, tile.repeat[1]);
   const Panels<T> filters(filter_matrix.view(), D, width, tile.repeat[1]), weight(tile.operand[3], H, D, tile.repeat[3]);
   const auto grad_filters = Matrix<T>::zeros(D, width), grad_weight = Matrix<T>::zeros(H, D);
   T *grad_conv_bias = Matrix<T>::zeros(1, D)[0], *grad_bias = Matrix<T>::zeros(1, H)[0];
@@ -151,12 +151,12 @@ void backward(const Tile& tile) {
     product(group.windows, as_is(grad_states), filters);
     for (Index b = first; b < end; ++b) {
       group.kept.read(tile.at(6, b), group.sentence.length);
-      group.sentence.clear();
+      group.sentence.clear(0, group.sentence.length);
       for (Index i = 0; i < group.kept.count; ++i) group.sentence.add(group.kept[i], group.windows[group.start[b] + i]);
-      group.sentence.write(tile.at(9, b), group.kept);
+      group.sentence.write(tile.at(9, b), tile.at(6, b), 0, group.sentence.length);
     }
   }
-  write_filter_rows(tile.operand[10], grad_filters, tile.size);
+  write_filter_rows(tile.operand[10], grad_filters, tile.size, group.sentence.pitch);
   store_row(tile.operand[11], grad_conv_bias, D);
   grad_weight.write(tile.operand[12]);
   store_row(tile.operand[13], grad_bias, H), store_row(tile.operand[14], grad_direction, H);

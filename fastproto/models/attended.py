@@ -1,0 +1,83 @@
+"""What Proto-HATT and HAPN share: prototypes that depend on the query, and a distance that depends on the class."""
+
+from abc import abstractmethod
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from fastproto.models.feature_attention import FeatureAttention
+from fastproto.models.head import Head, PreparedClasses, check_features
+from fastproto.models.model import Encoded, Model
+from fastproto.models.prototypes import MeanPrototypes, kept_shots, shot_weights
+from fastproto.ops.attended_sqdist import attended_sqdist
+
+
+class Keyed(NamedTuple):
+    """Vectors, with the projections that instance attention compares."""
+
+    vectors: Tensor
+    keys: Tensor
+
+
+class AttentionHead(Head):
+    project: nn.Linear | None  # None without instance attention
+    features: FeatureAttention | None
+
+    @abstractmethod
+    def compare(self, query_keys: Tensor, keys: Tensor) -> Tensor:
+        """The logits of each query's attention to each shot: (..., Q, D), (..., N, K, D) → (..., Q, N, K)."""
+
+    def attend(
+        self, support: Tensor, mask: Tensor | None, source: Tensor | None = None, keys: Tensor | None = None
+    ) -> PreparedClasses:
+        """`prepare`, with the feature scores taken from `source`, and the support's keys if they are known."""
+        support, mask = self.checked(support, mask)
+        source = support if source is None else self.checked(source, mask)[0]
+        scores = None if self.features is None else self.features(source, mask)
+        if self.project is None:
+            return MeanPrototypes(support, mask, scores)
+        return AttendedPrototypes(self, Keyed(support, self.project(support) if keys is None else keys), mask, scores)
+
+
+class AttendedPrototypes(PreparedClasses):
+    """Its queries may come with their keys."""
+
+    def __init__(self, head: AttentionHead, support: Keyed, mask: Tensor | None, feature_scores: Tensor | None) -> None:
+        self.head, self.support, self.mask, self.feature_scores = head, support, mask, feature_scores
+        self.count = support.vectors.shape[-3]
+
+    def keyed(self, query: Tensor | Keyed) -> Keyed:
+        if isinstance(query, Keyed):
+            return query
+        check_features("query", query, self.support.vectors.shape[-1])
+        assert self.head.project is not None
+        return Keyed(query, self.head.project(query))
+
+    def __call__(self, query: Tensor | Keyed) -> Tensor:
+        vectors, keys = self.keyed(query)
+        logits = self.head.compare(keys, self.support.keys)
+        return -attended_sqdist(vectors, self.support.vectors, logits, self.feature_scores, self.mask)
+
+    def attention(self, query: Tensor | Keyed) -> Tensor:
+        logits = self.head.compare(self.keyed(query).keys, self.support.keys)
+        return shot_weights(logits, kept_shots(self.support.vectors, self.mask))
+
+    def split(self, query: Tensor | Keyed, size: int) -> Any:
+        return map(Keyed, *(x.split(size, -2) for x in query)) if isinstance(query, Keyed) else query.split(size, -2)
+
+
+class AttentionModel(Model):
+    """A sentence is encoded as its vector and then, unless that is the same, the vector for the feature scores."""
+
+    head: AttentionHead
+    vectors = 1  # how many that makes; `for_reuse` adds the key
+
+    def for_reuse(self, encoded: Encoded) -> Encoded:
+        return encoded if self.head.project is None else (*encoded, self.head.project(encoded[0]))
+
+    def prepare_encoded(self, support: Encoded, support_mask: Tensor | None = None) -> PreparedClasses:
+        source = support[1] if self.vectors > 1 else None
+        return self.head.attend(support[0], support_mask, source, *support[self.vectors :])
+
+    def as_query(self, encoded: Encoded) -> Tensor | Keyed:
+        return Keyed(encoded[0], encoded[-1]) if len(encoded) > self.vectors else encoded[0]
