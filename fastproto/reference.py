@@ -91,6 +91,19 @@ def weighted_sqdist(query: Tensor, prototypes: Tensor, feature_scores: Tensor | 
     return squares.sum(-1)
 
 
+def smallest(distances: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """The k smallest of the last dimension and their places, in order. NaN counts as −inf, and the first wins a tie."""
+    places = distances.masked_fill(distances.isnan(), -math.inf).argsort(dim=-1, stable=True)[..., :k]
+    return distances.gather(-1, places), places
+
+
+def nearest_prototypes(
+    query: Tensor, prototypes: Tensor, k: int = 1, feature_scores: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """(..., Q, D), (..., N, D), k, (..., N, D) → (..., Q, k), (..., Q, k)."""
+    return smallest(weighted_sqdist(query, prototypes, feature_scores), k)
+
+
 def instance_scores(query: Tensor, support: Tensor) -> Tensor:
     """(..., Q, D), (..., N, K, D) → (..., Q, N, K)."""
     return (_wide(query)[..., None, None, :] * _wide(support).unsqueeze(-4)).tanh().sum(-1)

@@ -54,6 +54,21 @@ class Spec:
         return {axis: 2 + i % 2 for i, axis in enumerate(self.axes)}
 
 
+class Search(Spec):
+    """Stands for the distances of the best three."""
+
+    @staticmethod
+    def distances(search):
+        def run(query, prototypes, feature_scores=None):
+            k = min(3, prototypes.shape[-2]) if getattr(prototypes, "ndim", 0) > 1 else 1
+            return search(query, prototypes, k, feature_scores)[0]
+
+        return run
+
+    op = property(lambda self: self.distances(fastproto.nearest_prototypes))
+    formula = property(lambda self: self.distances(fastproto.reference.nearest_prototypes))
+
+
 def grid(axes, *rows):
     return [dict(zip(axes, row, strict=True)) for row in rows]
 
@@ -72,6 +87,12 @@ SPECS = [
         {"query": "QD", "prototypes": "ND", "feature_scores": "?ND"},
         grid("QND", (7, 5, 19), (1, 1, 1), (19, 11, 40), (5, 5, 230), (2, 1, 768), (1, 2, 1024), (140, 1, 3)),
         grid("QND", (270, 263, 70), (21, 35, 2100), (1, 40_000, 17), (40_000, 2, 17)),
+    ),
+    Search(
+        "nearest_prototypes",
+        {"query": "QD", "prototypes": "ND", "feature_scores": "?ND"},
+        grid("QND", (7, 5, 19), (1, 1, 1), (19, 11, 40), (2, 4, 230), (2, 1, 768), (1, 2, 1024), (2, 140, 3)),
+        grid("QND", (270, 263, 70), (21, 35, 2100), (1, 40_001, 17), (40_000, 2, 17)),
     ),
     Spec(
         "instance_scores",

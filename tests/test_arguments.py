@@ -5,6 +5,7 @@ import inspect
 import pytest
 import torch
 
+import fastproto
 from tests.cases import SPECS, label
 
 every_argument = pytest.mark.parametrize(("spec", "name"), [(s, name) for s in SPECS for name in s.args], ids=label)
@@ -17,7 +18,9 @@ def call_with(spec, name, change, **options):
 
 @pytest.mark.parametrize("spec", SPECS, ids=label)
 def test_the_formula_has_the_same_signature(spec):
-    assert inspect.signature(spec.op) == inspect.signature(spec.formula)
+    assert inspect.signature(getattr(fastproto, spec.name)) == inspect.signature(
+        getattr(fastproto.reference, spec.name)
+    )
 
 
 @every_argument

@@ -53,7 +53,7 @@ def test_leading_dimensions_broadcast(module):
 
 
 def test_prepared_classes(module, monkeypatch):
-    monkeypatch.setattr(head, "_PAIRS_AT_ONCE", 8)
+    monkeypatch.setattr(head, "_NUMBERS_AT_ONCE", 8)
     support, query = episode(2)
     classes, logits = module.prepare(support, MASK), module(support, query, MASK)
     torch.testing.assert_close(classes(query), logits)

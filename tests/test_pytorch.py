@@ -51,6 +51,10 @@ def test_opcheck(spec, target):
         if name == "conv_max_pool":  # likewise
             assert set(torch.library.opcheck(torch.ops.fastproto.conv_max_pool, args).values()) == {"SUCCESS"}
             name = "_conv_max_pool"
+        if name == "nearest_prototypes":
+            public = torch.library.opcheck(torch.ops.fastproto.nearest_prototypes, [*args[:2], 2, args[2]])
+            assert set(public.values()) == {"SUCCESS"}
+            name, args = "_nearest_prototypes", [*args, torch.zeros(2, dtype=torch.bool, device=device)]
         forward, backward = (getattr(torch.ops.fastproto, name + end).default for end in ("", "_backward"))
         grads = [torch.randn_like(y) if is_float(y) else y for y in as_tuple(forward(*args))]
         plain = [x.detach() for x in args] + [1.0] * (len(forward._schema.arguments) - len(args))

@@ -37,6 +37,8 @@ PAIRS = [[(1, 1), (1, 640)], [(320, 1), (1, 2)], [(30, 5, 1), (30, 1, 5)]]
 
 def shapes_to_split(spec):
     usual = {"T": 40, "K": 5, "D": 230, "H": 230, "E": 60, "R": 1, "A": 40, "B": 200}
+    if spec.name == "nearest_prototypes":  # it cuts up the classes itself
+        return []
     if spec.name == "cross_attention":
         return [(2 * batch, usual) for batch in PAIRS]
     return [(batch, usual | sizes) for batch, sizes in EPISODES] if "Q" in spec.axes else [((800,), usual)]

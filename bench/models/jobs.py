@@ -67,7 +67,7 @@ def contenders(job: Job, corpus: Corpus, device: str, compiled: bool, baseline_s
 
 def _run(form: Plain, model: Model, sentences: Sentences, sampler: EpisodeSampler, batch: int, start: int) -> Any:
     support, query, labels = sampler.sample(batch, start)
-    device = model.encoder.words.weight.device
+    device = model.encoder.device
     return *form(model, sentences.select(support).to(device), sentences.select(query).to(device)), labels.to(device)
 
 

@@ -1,35 +1,65 @@
 """The `fastproto` program. Each command's file has `add_arguments` and `run`, and no logic of its own."""
 
 import argparse
+import logging
+import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import fastproto
 from fastproto.backends import BackendError
-from fastproto.cli import evaluate, info, sample, train
+from fastproto.cli import evaluate, info, predict, sample, train
+from fastproto.cli.options import with_lists_joined
+from fastproto.data.text import printable
+from fastproto.episodes.processes import is_first
 
 
 def _tell(kind: str, message: object) -> None:
-    """Messages quote users' files, whose control characters must not reach the terminal."""
-    text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(message))
-    print(f"fastproto: {kind}: {text}", file=sys.stderr)
+    if kind == "error" or is_first():
+        print(f"fastproto: {kind}: {printable(str(message))}", file=sys.stderr)
+
+
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        _tell("note", record.getMessage())
+
+
+@contextmanager
+def _telling() -> Iterator[None]:
+    """Sends warnings and the library's notes to standard error, a line each."""
+    logger, notes = logging.getLogger("fastproto"), _Notes()
+    before = logger.level, logger.propagate
+    logger.addHandler(notes)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _tell("warning", message)
+            yield
+    finally:
+        logger.removeHandler(notes)
+        logger.setLevel(before[0])
+        logger.propagate = before[1]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("fastproto", description="Fast attention-based prototypical networks.")
     parser.add_argument("--version", action="version", version=f"fastproto {fastproto.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    for module in (train, evaluate, info, sample):
+    for module in (train, evaluate, predict, info, sample):
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         module.add_arguments(command)
         command.set_defaults(run=module.run)
-    args = parser.parse_args(argv)
+    args = parser.parse_args(with_lists_joined(sys.argv[1:] if argv is None else argv))
     try:
-        with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: _tell("warning", message)
+        with _telling():
             args.run(args)
+    except BrokenPipeError:  # the reader, such as `head`, has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except OSError as error:
         _tell("error", f"{error.filename}: {error.strerror}" if error.filename else error)
         return 1

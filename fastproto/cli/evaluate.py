@@ -1,20 +1,45 @@
-"""Measure a checkpoint's accuracy on random episodes."""
+"""Measure accuracy on random episodes, of a checkpoint or of a head that needs no training."""
 
 import argparse
 import dataclasses
 import json
 
-from fastproto.cli.options import add_option, add_shared, examples_of, keywords_for
-from fastproto.episodes import evaluate
+from fastproto.cli.options import add_classifier, add_option, add_shared, examples_of, keywords_for, support_of
+from fastproto.data.writing import check_new, write_rows
+from fastproto.episodes import Report, evaluate, processes
+from fastproto.episodes.sweep import check_plot, plot, sweep
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--checkpoint", required=True, metavar="DIR", help="a folder written by `fastproto train`")
+    add_classifier(parser, "draw the shots from here, and score every row of DATA", required=False)
     add_option(parser, evaluate, "episodes", "episodes to run")
-    add_shared(parser, evaluate)
-    parser.add_argument("--json", action="store_true", help="print the report as one JSON object")
+    add_shared(parser, evaluate, several=True)
+    add_option(parser, evaluate, "top_k", "also report how often the class is among this many")
+    parser.add_argument("--json", action="store_true", help="print each report as one JSON object")
+    parser.add_argument("--per-class", metavar="FILE", help="write each class's results: .csv, .tsv, .jsonl or .json")
+    parser.add_argument("--plot", metavar="FILE", help="draw accuracy against way, shot or noise: .png, .svg or .pdf")
+    parser.add_argument("--overwrite", action="store_true", help="replace those two files")
 
 
 def run(args: argparse.Namespace) -> None:
-    report = evaluate(examples_of(args), **keywords_for(evaluate, args))
-    print(json.dumps(dataclasses.asdict(report)) if args.json else report)
+    if args.plot is not None:
+        check_plot(args.plot, len(args.way) * len(args.shot) * len(args.noise))
+    for path in filter(None, [args.plot, args.per_class]):
+        check_new(path, args.overwrite)
+    examples, support = examples_of(args, support_of(args))
+    keywords = keywords_for(evaluate, args)
+    keywords["support"] = support if args.support else None
+    reports: list[Report] = []
+    with processes.joined(args.device) as team:
+        for report in sweep(examples, **keywords | team):
+            if processes.is_first():
+                print(
+                    json.dumps(dataclasses.asdict(report)) if args.json else "\n" * bool(reports) + str(report),
+                    flush=True,
+                )
+            reports.append(report)
+    if args.per_class is not None and processes.is_first():
+        rows = ({**row, "way": x.way, "shot": x.shot, "noise": x.noise} for x in reports for row in x.per_class)
+        write_rows(args.per_class, rows)
+    if args.plot is not None and processes.is_first():
+        plot(reports, args.plot)

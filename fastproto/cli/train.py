@@ -2,8 +2,9 @@
 
 import argparse
 
-from fastproto.cli.options import add_option, add_shared, examples_of, keywords_for
-from fastproto.data import read_examples
+from fastproto.cli.options import add_option, add_shared, examples_of, keywords_for, layout_of
+from fastproto.data.reading import read_with
+from fastproto.episodes import processes
 from fastproto.episodes.training import RECIPES, train
 from fastproto.models import MODELS
 
@@ -14,6 +15,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--vectors", metavar="FILE", help="GloVe, word2vec or FewRel JSON; by default learnt from scratch"
     )
+    parser.add_argument("--encoder", metavar="NAME_OR_FOLDER", help="a Hugging Face model, in place of the CNN")
+    add_option(parser, train, "finetune", "train that encoder too")
+    add_option(parser, train, "encoder_learning_rate", "its first rate, of AdamW")
     for name, text in [("steps", "training steps"), ("batch", "episodes a step")]:
         defaults = ", ".join(f"{model} {getattr(recipe, name)}" for model, recipe in RECIPES.items())
         parser.add_argument(f"--{name}", type=int, metavar="N", help=f"{text} ({defaults})")
@@ -25,8 +29,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_shared(parser, train)
     add_option(parser, train, "learning_rate", "the first rate of SGD")
     add_option(parser, train, "max_grad_norm", "clip gradients to this norm; 0 for none")
-    parser.add_argument("--max-length", type=int, default=40, metavar="N", help="tokens a sentence (40)")
+    parser.add_argument(
+        "--max-length", type=int, metavar="N", help="tokens a sentence (40, or a pretrained encoder's own)"
+    )
     parser.add_argument("--val", metavar="FILE", help="data to report accuracy on; it does not affect the model")
+    parser.add_argument("--val-split", metavar="NAME", help="as --split, for that file")
     add_option(parser, train, "val_every", "steps between reports")
     add_option(parser, train, "val_episodes", "episodes a report")
     add_option(parser, train, "overwrite", "replace the checkpoint that --out holds")
@@ -34,8 +41,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     keywords = keywords_for(train, args)
-    keywords["val"] = None if args.val is None else read_examples(args.val)
-    train(
-        examples_of(args), settings={"max_length": args.max_length, **dict.fromkeys(args.off or [], False)}, **keywords
+    keywords["val"] = None if args.val is None else read_with(layout_of(args, "val_split"), args.val)
+    settings = dict.fromkeys(args.off or [], False) | (
+        {} if args.max_length is None else {"max_length": args.max_length}
     )
-    print(f"saved {args.out}")
+    (examples,) = examples_of(args)
+    with processes.joined(args.device) as team:
+        train(examples, settings=settings, **keywords | team)
+    if processes.is_first():
+        print(f"saved {args.out}")

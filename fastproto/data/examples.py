@@ -1,7 +1,7 @@
 """A labelled sentence, and how it is cut to a length."""
 
 from bisect import bisect_left
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 Span = tuple[int, int]  # the first token, and one past the last
 
@@ -14,6 +14,7 @@ class Example:
     label: str
     head: Span | None = None
     tail: Span | None = None
+    text: str | None = field(default=None, compare=False, repr=False)  # as it was written, if that is known
 
     def __post_init__(self) -> None:
         if isinstance(self.tokens, str):

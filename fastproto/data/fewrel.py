@@ -6,13 +6,18 @@ from pathlib import Path
 from typing import Any
 
 from fastproto.data.examples import Example, Span
-from fastproto.data.text import DataError, PathLike, parse_json
+from fastproto.data.text import DataError, PathLike
 
 
-def parse_fewrel(path: PathLike, lines: Iterable[str]) -> list[Example]:
-    classes = parse_json(path, lines)
-    if not isinstance(classes, dict):
-        raise DataError(f"{path}: FewRel JSON is an object that maps each label to a list of sentences")
+def is_fewrel(document: Any) -> bool:
+    """Whether its rows have tokens or entities, and no label of their own."""
+    rows = (
+        [rows[0] for rows in document.values() if isinstance(rows, list) and rows] if isinstance(document, dict) else []
+    )
+    return any(isinstance(row, dict) and row.keys() & {"tokens", "h"} and "label" not in row for row in rows)
+
+
+def parse_fewrel(path: PathLike, classes: dict[str, Any]) -> list[Example]:
     examples = []
     for label, rows in classes.items():
         if not isinstance(rows, list) or not rows:

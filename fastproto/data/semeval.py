@@ -9,11 +9,17 @@ from fastproto.data.text import DataError, PathLike
 # The id is followed by a tab, or by spaces where an editor replaced it. Quotes inside the sentence are not escaped.
 _SENTENCE = re.compile(r'\S+\s+["“](?P<quoted>.*)["”]|\d+\t(?P<bare>[^"“].*)')
 _OPENING = re.compile(r'\d+\s+["“]')
-_TAG = re.compile(r"(</?e[12]>)", re.IGNORECASE)
+TAG = re.compile(r"(</?e[12]>)", re.IGNORECASE)
 
 
 def is_sentence_line(line: str) -> bool:
     return _SENTENCE.fullmatch(line) is not None
+
+
+def is_semeval(first: str, second: str) -> bool:
+    """By the first two lines that are not blank. In a table, the second would look like the first."""
+    opens = is_sentence_line(first) or _OPENING.match(first) is not None
+    return _is_comment(first) or (opens and (bool(TAG.search(first)) or not re.search('[\t"]', second)))
 
 
 def _is_comment(line: str) -> bool:
@@ -30,23 +36,21 @@ def parse_semeval(path: PathLike, lines: Iterable[str]) -> list[Example]:
         if match is None and _OPENING.match(line):
             raise DataError(f"{path}, line {number}: the line must end with the sentence's closing quote")
         if match is None:
-            raise DataError(
-                f"{path}, line {number}: expected FewRel JSON, or an id, a tab and a quoted sentence; got {line[:60]!r}"
-            )
+            raise DataError(f"{path}, line {number}: expected an id, a tab and a quoted sentence; got {line[:60]!r}")
         _, label = next(filled, (0, ""))
         if not label or _is_comment(label) or is_sentence_line(label):
             raise DataError(f"{path}, line {number}: the sentence is not followed by a label")
         try:
-            examples.append(_example(match["quoted"] or match["bare"] or "", label))
+            examples.append(tagged_example(match["quoted"] or match["bare"] or "", label))
         except ValueError as error:
             raise DataError(f"{path}, line {number}: {error}") from None
     return examples
 
 
-def _example(sentence: str, label: str) -> Example:
+def tagged_example(sentence: str, label: str) -> Example:
     tokens: list[str] = []
     tags: dict[str, int] = {}
-    for i, part in enumerate(_TAG.split(sentence)):
+    for i, part in enumerate(TAG.split(sentence)):
         if i % 2 == 0:
             tokens += part.split()
         elif part.lower() in tags:

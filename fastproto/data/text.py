@@ -19,6 +19,7 @@ _MARKS = [
     (codecs.BOM_UTF16_BE, "utf-16"),
 ]
 _ARCHIVES = {b"\x1f\x8b": "a gzip file", b"PK\x03\x04": "a zip archive", b"\xfd7zXZ": "an xz file"}
+_DOUBLE_BYTES = re.compile(rb"[\xa1-\xfe]{6}|[\xb0-\xfe][\xa1-\xfe]{3}")  # no Western word has such a run of accents
 _NOT_UTF8 = re.compile("[\udc80-\udcff]")
 
 
@@ -26,10 +27,26 @@ class DataError(ValueError):
     """A file cannot be read. The message names it, and the line where there is one."""
 
 
+class Written(float):
+    """A number that prints as it was written, so that the label 1.10 stays 1.10."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def printable(text: str) -> str:
+    """Control characters from a user's file must not reach a terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
 def _encoding(path: PathLike, start: bytes) -> str:
     for magic, kind in _ARCHIVES.items():
         if start.startswith(magic):
-            raise DataError(f"{path} is {kind}; unpack it first")
+            workbook = str(path).lower().endswith((".xlsx", ".ods"))
+            raise DataError(f"{path} is " + ("a workbook; save it as CSV" if workbook else f"{kind}; unpack it first"))
     return next((name for mark, name in _MARKS if start.startswith(mark)), "utf-8")
 
 
@@ -46,7 +63,13 @@ def read_lines(path: PathLike) -> Iterator[str]:
                         "save it as UTF-8 text"
                     )
                 if not line.isascii() and _NOT_UTF8.search(line):
-                    line = line.encode("utf-8", "surrogateescape").decode("cp1252")
+                    raw = line.encode("utf-8", "surrogateescape")
+                    if _DOUBLE_BYTES.search(raw):
+                        raise DataError(
+                            f"{path}, line {number} is not UTF-8, and looks like GBK, EUC-KR or another national "
+                            "encoding; save it as UTF-8"
+                        )
+                    line = raw.decode("cp1252")
                     if not warned:
                         warnings.warn(f"{path}, line {number} is not UTF-8; reading it as Windows-1252", stacklevel=2)
                     warned = True
@@ -65,7 +88,7 @@ def first_and_all(path: PathLike) -> tuple[str, Iterator[str]]:
     raise DataError(f"{path} is empty")
 
 
-def parse_json(path: PathLike, lines: Iterable[str]) -> Any:
+def parse_json(path: PathLike, lines: Iterable[str], first_line: int = 1, number: type = Written) -> Any:
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         result: dict[str, Any] = {}
         for key, value in pairs:
@@ -75,8 +98,10 @@ def parse_json(path: PathLike, lines: Iterable[str]) -> Any:
         return result
 
     try:
-        return json.loads("".join(lines), object_pairs_hook=without_repeats)
+        return json.loads("".join(lines), object_pairs_hook=without_repeats, parse_float=number)
     except json.JSONDecodeError as error:
-        raise DataError(f"{path}, line {error.lineno}, column {error.colno}: not valid JSON ({error.msg})") from None
+        raise DataError(
+            f"{path}, line {error.lineno + first_line - 1}, column {error.colno}: not valid JSON ({error.msg})"
+        ) from None
     except RecursionError:
         raise DataError(f"{path}: the JSON is nested too deeply") from None

@@ -42,7 +42,7 @@ def read_vectors(path: PathLike) -> WordVectors:
 
 def _parse_json(path: PathLike, lines: Iterable[str]) -> tuple[list[str], np.ndarray]:
     words, vectors = [], []
-    for number, entry in enumerate(parse_json(path, lines), 1):
+    for number, entry in enumerate(parse_json(path, lines, number=float), 1):
         match entry:
             case {"word": str(word), "vec": [_, *_] as vector} if {*map(type, vector)} <= {float, int}:
                 words.append(word)

@@ -1,4 +1,4 @@
-"""A trained model on disk: a folder of JSON and safetensors files, complete in itself.
+"""A trained model on disk: a folder of JSON and safetensors files. It names a pretrained encoder, and holds all else.
 
 `checkpoint.json` names the other files, whose names hold their checksums. It is replaced last and in one step, so
 the folder holds the old checkpoint or the new one, whenever a write stops.
@@ -10,7 +10,8 @@ import os
 import re
 import shutil
 import tempfile
-import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -20,9 +21,11 @@ import torch
 
 from fastproto.data import Vocabulary
 from fastproto.data.text import PathLike
-from fastproto.models import MODELS, Model
+from fastproto.data.writing import draft_of, replacing
+from fastproto.models import MODELS, Model, PretrainedEncoder, VectorEncoder
+from fastproto.models.untrained import Untrained
 
-FORMAT, VERSION = "fastproto-checkpoint", 1
+FORMAT, VERSION = "fastproto-checkpoint", 2  # a model on the CNN needs nothing of version 2, and is written as 1
 MANIFEST = "checkpoint.json"
 _PART = re.compile(r"weights-[0-9a-f]{16}\.safetensors|vocabulary-[0-9a-f]{16}\.json")
 
@@ -44,7 +47,7 @@ class Checkpoint:
         if folder.is_dir():
             return self._write(folder)
         folder.parent.mkdir(parents=True, exist_ok=True)
-        draft = _draft_of(folder)
+        draft = draft_of(folder)
         draft.mkdir()
         try:
             self._write(draft)
@@ -53,44 +56,89 @@ class Checkpoint:
             shutil.rmtree(draft, ignore_errors=True)
 
     def _write(self, folder: Path) -> None:
-        weights = {name: x.detach().cpu().contiguous() for name, x in self.model.state_dict().items()}
+        description, weights = self.describe()
         files = {}
         for part, suffix, content in [
             ("weights", "safetensors", safetensors.torch.save(weights)),
             ("vocabulary", "json", json.dumps(self.vocabulary.words).encode()),
         ]:
             files[part] = f"{part}-{_checksum(content)}.{suffix}"
-            _write_atomically(folder / files[part], content)
+            with replacing(folder / files[part], "wb") as file:
+                file.write(content)
         manifest = {
             "format": FORMAT,
-            "format_version": VERSION,
-            "model": self.model.name,
-            "settings": self.model.settings,
+            "format_version": VERSION if description.keys() & {"encoder", "head"} else 1,
             "files": files,
-            "training": self.training,
+            **description,
         }
-        _write_atomically(folder / MANIFEST, json.dumps(manifest, indent=2).encode() + b"\n")
+        with replacing(folder / MANIFEST, "wb") as file:
+            file.write(json.dumps(manifest, indent=2).encode() + b"\n")
         for path in folder.iterdir():
             if _PART.fullmatch(path.name) and path.name not in files.values():
                 path.unlink()
 
+    def describe(self) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
+        """What `rebuild` needs: plain data, and the weights."""
+        description: dict[str, Any] = {}
+        model: Model | None = self.model
+        if isinstance(model, Untrained):
+            description["head"], model = None if model.is_open else model.name, model.source
+        if self.model.encoder.kind != "cnn":
+            description["encoder"] = {"kind": self.model.encoder.kind, **self.model.encoder.settings}
+        description |= {"model": model and model.name, "settings": model and model.settings, "training": self.training}
+        weights = {} if model is None else model.state_dict()
+        # A copy, since safetensors refuses weights that share memory.
+        return description, {
+            name: x.detach().cpu().clone(memory_format=torch.contiguous_format) for name, x in weights.items()
+        }
+
     @classmethod
-    def load(cls, folder: PathLike) -> "Checkpoint":
-        """The model comes on the CPU, in evaluation mode."""
+    def rebuild(
+        cls,
+        where: PathLike,
+        description: dict[str, Any],
+        weights: dict[str, torch.Tensor],
+        words: Any,
+        encoder: str | None,
+    ) -> "Checkpoint":
+        with _reading(where):
+            stored = dict(description.get("encoder", {"kind": "cnn"}))
+            kind = stored.pop("kind")
+            build: Any = {"cnn": None, "vectors": VectorEncoder, "pretrained": PretrainedEncoder}[kind]
+        if encoder is not None and kind != "pretrained":
+            raise ValueError(f"{where} was not made with a pretrained encoder, so --encoder does not apply")
+        given: list[Any] = [] if build is None else [build(**stored | ({"name": encoder} if encoder else {}))]
+        with _reading(where):
+            vocabulary = Vocabulary(words)
+            if description["model"] is None:
+                (model,) = given
+            else:
+                with torch.device("meta"):  # nothing is allocated on the settings' word alone
+                    model = MODELS[description["model"]](*given, **description["settings"])
+                model.load_state_dict({name: x.clone() for name, x in weights.items()}, assign=True)
+                if not given and len(vocabulary) != model.settings["vocabulary_size"]:
+                    raise ValueError("the vocabulary does not fit the weights")
+            model = Untrained(model, description["head"]) if "head" in description else model
+            return cls(model.eval(), vocabulary, dict(description["training"]))
+
+    @classmethod
+    def load(cls, folder: PathLike, encoder: str | None = None) -> "Checkpoint":
+        """The model comes on the CPU, in evaluation mode. `encoder` says where its pretrained encoder has moved to."""
         folder = Path(folder)
         manifest = _read_manifest(folder)
-        try:
-            vocabulary = Vocabulary(json.loads(_read_part(folder, manifest["files"]["vocabulary"])))
+        with _reading(folder):
+            words = json.loads(_read_part(folder, manifest["files"]["vocabulary"]))
             weights = safetensors.torch.load(_read_part(folder, manifest["files"]["weights"]))
-            with torch.device("meta"):  # nothing is allocated on the settings' word alone
-                model = MODELS[manifest["model"]](**manifest["settings"])
-            model.load_state_dict({name: x.clone() for name, x in weights.items()}, assign=True)
-            if len(vocabulary) != model.settings["vocabulary_size"]:
-                raise ValueError("the vocabulary does not fit the weights")
-            return cls(model.eval(), vocabulary, dict(manifest["training"]))
-        except (KeyError, TypeError, ValueError, RuntimeError, safetensors.SafetensorError) as error:
-            detail = f"unknown or missing {error}" if isinstance(error, KeyError) else " ".join(str(error).split())
-            raise CheckpointError(f"the checkpoint {folder} is damaged: {detail[:300]}") from None
+        return cls.rebuild(folder, manifest, weights, words, encoder)
+
+
+@contextmanager
+def _reading(where: PathLike) -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, TypeError, ValueError, RuntimeError, safetensors.SafetensorError) as error:
+        detail = f"unknown or missing {error}" if isinstance(error, KeyError) else " ".join(str(error).split())
+        raise CheckpointError(f"the checkpoint {where} is damaged: {detail[:300]}") from None
 
 
 def check_destination(folder: PathLike, overwrite: bool) -> None:
@@ -111,22 +159,6 @@ def _checksum(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:16]
 
 
-def _draft_of(path: Path) -> Path:
-    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
-
-
-def _write_atomically(path: Path, content: bytes) -> None:
-    draft = _draft_of(path)
-    try:
-        with draft.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
 def _read_manifest(folder: Path) -> dict[str, Any]:
     if not (folder / MANIFEST).is_file():
         problem = f"it has no {MANIFEST}" if folder.is_dir() else "there is no such folder"
@@ -137,10 +169,10 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
         raise CheckpointError(f"the checkpoint {folder} is damaged: {MANIFEST} is not valid JSON ({error})") from None
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
         raise CheckpointError(f"{folder} is not a checkpoint: its {MANIFEST} was not written by fastproto")
-    if manifest.get("format_version") != VERSION:
+    if manifest.get("format_version") not in (1, VERSION):
         raise CheckpointError(
             f"the checkpoint {folder} has format version {manifest.get('format_version')!r}, and this fastproto "
-            f"reads version {VERSION}; upgrade fastproto"
+            f"reads up to version {VERSION}; upgrade fastproto"
         )
     return manifest
 

@@ -1,61 +1,40 @@
 """Accuracy over many episodes."""
 
-import math
+import functools
 import time
 import warnings
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from fastproto.backends import backend_for
-from fastproto.data import Example, Sentences
+from fastproto.data import Sentences
 from fastproto.data.text import PathLike
 from fastproto.data.vocabulary import unknown_share
 from fastproto.episodes.checkpoint import Checkpoint
-from fastproto.episodes.options import at_least, progress_bar, usable_device
+from fastproto.episodes.held_out import choose_head
+from fastproto.episodes.inputs import Examples, Inputs, RowEncoder, inputs_of
+from fastproto.episodes.loading import settle
+from fastproto.episodes.options import at_least, progress_bar
+from fastproto.episodes.processes import Team
+from fastproto.episodes.report import Report, Tally
 from fastproto.episodes.sampler import EpisodeSampler
 from fastproto.models import Model
-from fastproto.models.model import Encoded
+from fastproto.models.shortlist import Shortlist
+from fastproto.models.untrained import Untrained
 
-_TOKENS_AT_ONCE = 1 << 14
 _NUMBERS_AT_ONCE = 1 << 21  # in a batch of episodes: their encoded sentences, or their attention logits
-
-
-@dataclass(frozen=True)
-class Report:
-    accuracy: float  # from 0 to 1
-    ci95: float  # half the width of the 95% interval, over episodes
-    episodes: int
-    way: int
-    shot: int
-    queries: int
-    noise: float
-    seed: int
-    model: str
-    backend: str
-    device: str
-    classes: int
-    sentences: int
-    unknown_words: float  # their share of the tokens
-    seconds: float
-
-    def __str__(self) -> str:
-        return (
-            f"accuracy {self.accuracy:.2%} ± {self.ci95:.2%} (95% interval)\n"
-            f"setting  {self.way}-way {self.shot}-shot, {self.queries} queries a class, noise {self.noise:g}, "
-            f"{self.episodes} episodes, seed {self.seed}\n"
-            f"data     {self.classes} classes, {self.sentences} sentences, {self.unknown_words:.1%} unknown words\n"
-            f"model    {self.model}, on the {self.backend} back end ({self.device}), in {self.seconds:.1f} s"
-        )
+_NUMBERS_OF_QUERIES = 1 << 24  # of one large episode's queries
+_EPISODES_TO_CHOOSE_BY = 20
 
 
 def evaluate(
-    examples: Sequence[Example],
-    checkpoint: Checkpoint | PathLike,
+    examples: Examples,
+    checkpoint: Checkpoint | PathLike | None = None,
     *,
-    way: int = 5,
+    way: int | Literal["all"] = 5,
     shot: int = 5,
     queries: int = 5,
     episodes: int = 10_000,
@@ -64,87 +43,155 @@ def evaluate(
     drop_small_classes: bool = False,
     device: torch.device | str | None = None,
     progress: bool = False,
+    support: Examples | None = None,
+    encoder: str | None = None,
+    model: str | None = None,
+    top_k: int = 5,
+    shortlist: int | None = None,
+    distributed: bool = False,
 ) -> Report:
-    """Scores a checkpoint, or its folder, on episodes drawn as `EpisodeSampler` draws them.
+    """Scores a checkpoint, or its folder, or a head that needs no training, on episodes from `EpisodeSampler`.
 
-    Sentences are encoded once, not once an episode. With `device`, the model is moved there.
+    Args:
+        device: the model is moved there.
+        support: draw the shots from these, and score every one of `examples` whose class is in the episode.
+        encoder: a Hugging Face model or its folder; without a checkpoint, all-MiniLM-L6-v2 by default.
+        model: a head that needs no training. Without a checkpoint, the default is the best by leave-one-out.
+        top_k: also report how often the class is among this many, if there are more classes than that.
+        shortlist: for MLMAN, score only this many nearest classes, which is approximate.
+        distributed: share the episodes among the processes of PyTorch's default group, which all get the report.
     """
-    at_least(1, episodes=episodes)
-    sampler = EpisodeSampler([e.label for e in examples], way, shot, queries, noise, seed, drop_small_classes)
-    if not isinstance(checkpoint, Checkpoint):
-        checkpoint = Checkpoint.load(checkpoint)
+    at_least(1, episodes=episodes, queries=queries, top_k=top_k)
+    pool = examples if support is None else support
+    sampler = EpisodeSampler(
+        [e.label for e in pool], way, shot, queries, noise, seed, drop_small_classes, shots_only=support is not None
+    )
+    truth = None
+    if support is not None:
+        examples = _answerable(examples, support, sampler)
+        number = {label: i for i, label in enumerate(sampler.classes)}
+        truth = torch.tensor([number[example.label] for example in examples])
+    checkpoint = settle(pool, checkpoint, encoder, model, shortlist, device)
     seen = set(sampler.classes) & set(checkpoint.training.get("classes", []))
     if seen:
         warnings.warn(f"the model was trained on {len(seen)} of these {len(sampler.classes)} classes", stacklevel=2)
-    model = checkpoint.model if device is None else checkpoint.model.to(usable_device(device))
-    sentences = checkpoint.vocabulary.encode(examples, model.encoder.max_length)
-    return score(model, sentences, sampler, episodes, progress)
+    rows = pool if support is None else [*support, *examples]
+    inputs, unknown = inputs_of(rows, checkpoint.model.encoder, checkpoint.vocabulary)
+    options = {"truth": truth, "top_k": top_k, "shortlist": shortlist, "team": Team.of(distributed), "unknown": unknown}
+    return score(checkpoint.model, inputs, sampler, episodes, progress, **options)  # type: ignore[arg-type]
 
 
-def score(model: Model, sentences: Sentences, sampler: EpisodeSampler, episodes: int, progress: bool = False) -> Report:
-    started, device, was_training = time.perf_counter(), model.encoder.words.weight.device, model.training
-    backend = backend_for(device)
+def _answerable(examples: Examples, support: Examples, sampler: EpisodeSampler) -> Examples:
+    known, usable = {example.label for example in support}, set(sampler.classes)
+    strangers = [example.label for example in examples if example.label not in known]
+    if strangers:
+        raise ValueError(
+            f"{len(strangers)} rows have labels that the support set lacks, such as {strangers[0]!r}; "
+            "--exclude-classes leaves them out"
+        )
+    kept = [example for example in examples if example.label in usable]
+    if not kept:
+        raise ValueError("no row is of a class that has enough shots")
+    if len(kept) < len(examples):
+        warnings.warn(f"left out {len(examples) - len(kept)} rows, of the classes with too few shots", stacklevel=3)
+    return kept
+
+
+def score(
+    model: Model,
+    sentences: Inputs,
+    sampler: EpisodeSampler,
+    episodes: int,
+    progress: bool = False,
+    *,
+    truth: Tensor | None = None,
+    top_k: int = 1,
+    shortlist: int | None = None,
+    team: Team | None = None,
+    unknown: float | None = None,
+) -> Report:
+    """With `truth`, the last rows of `sentences` are the queries, and those are their classes."""
+    started, device, was_training, team = time.perf_counter(), model.encoder.device, model.training, team or Team()
+    backend, k = backend_for(device), min(top_k, shortlist or top_k) if top_k < sampler.way else 1
     try:
-        accuracies = _accuracies(model.eval(), sentences.to(device), sampler, episodes, progress)
+        with torch.no_grad():
+            run = _Run(model.eval(), sentences.to(device), sampler, episodes, truth, progress and team.rank == 0)
+            tally = functools.reduce(Tally.merge, team.gather(run.tally(k, shortlist, team)))
     finally:
         model.train(was_training)
-    accuracy = accuracies.mean().item()
-    # One episode has no spread of its own, so its queries stand in.
-    variance = accuracies.var().item() if episodes > 1 else accuracy * (1 - accuracy) / (sampler.way * sampler.queries)
+    if not tally.episodes:
+        raise ValueError("no episode had a class with a row to score; raise --way or --episodes")
+    if unknown is None:
+        unknown = unknown_share(sentences) if isinstance(sentences, Sentences) and model.encoder.kind == "cnn" else 0
     return Report(
-        accuracy=accuracy,
-        ci95=1.96 * math.sqrt(variance / episodes),
-        episodes=episodes,
+        **tally.figures(sampler.classes),
+        episodes=len(tally.episodes),
         **{name: getattr(sampler, name) for name in ("way", "shot", "queries", "noise", "seed")},
-        model=model.name,
+        model=run.model.name,
         backend=backend,
         device=str(device),
         classes=len(sampler.classes),
-        sentences=len(sentences.words),
-        unknown_words=unknown_share(sentences),
+        sentences=len(sentences[0]),
+        unknown_words=unknown,
         seconds=time.perf_counter() - started,
+        encoder=getattr(model.encoder, "name", model.encoder.kind),
+        top_k=k,
+        shortlist=shortlist,
+        shortlist_recall=tally.listed / int(tally.asked.sum()) if shortlist else None,
     )
 
 
-def _encode_all(model: Model, sentences: Sentences) -> Encoded:
-    count, size = len(sentences.words), max(1, _TOKENS_AT_ONCE // sentences.words.shape[1])
-    encoded: Encoded = ()
-    for start in range(0, count, size):
-        parts = model.for_reuse(model.encode(sentences.select(slice(start, start + size))))
-        if count <= size:
-            return parts
-        encoded = encoded or tuple(x.new_empty(count, *x.shape[1:]) for x in parts)
-        for whole, part in zip(encoded, parts, strict=True):
-            whole[start : start + size] = part
-    return encoded
+class _Run:
+    """Episodes go in batches whose size does not depend on the number of processes, so neither do the results."""
 
+    def __init__(
+        self, model: Model, inputs: Inputs, sampler: EpisodeSampler, episodes: int, truth: Tensor | None, progress: bool
+    ) -> None:
+        self.model, self.sampler, self.episodes, self.truth, self.progress = model, sampler, episodes, truth, progress
+        self.count, self.shots = len(inputs[0]), sampler.way * sampler.shot
+        self.queries = (
+            sampler.way * sampler.queries if truth is None else len(truth) * sampler.way // len(sampler.classes)
+        )
+        with progress_bar(self.count, "text", progress and model.encoder.kind == "pretrained") as bar:
+            self.encode = RowEncoder(model, inputs, episodes * (self.shots + self.queries), bar.update)
+        if isinstance(model, Untrained) and model.is_open:
+            classes = torch.arange(sampler.way, device=model.encoder.device).repeat_interleave(sampler.shot)
+            shots = (sampler.sample(1, i).support.flatten() for i in range(min(episodes, _EPISODES_TO_CHOOSE_BY)))
+            self.model = choose_head(model, ((self.encode(rows)[0], classes) for rows in shots))
 
-def _encoder_of_rows(model: Model, sentences: Sentences, uses: int) -> Callable[[Tensor], Encoded]:
-    """Encodes all sentences now, unless there are more of them than will be asked for."""
-    whole = _encode_all(model, sentences) if uses >= len(sentences.words) else None
+    def _batch(self, start: int, count: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The rows of the shots (B, N, K) and of the queries (B, Q), the classes (B, N), and the queries' classes."""
+        (support, query, labels), classes = self.sampler.sample_with_classes(count, start)
+        if self.truth is None:
+            return support, query, classes, classes.gather(1, labels)
+        asked = torch.isin(self.truth, classes).nonzero().T
+        return support, asked + self.count - len(self.truth), classes, self.truth[asked]
 
-    def encode(rows: Tensor) -> Encoded:
-        flat = rows.flatten()
-        found = [x.index_select(0, flat) for x in whole] if whole else _encode_all(model, sentences.select(flat))
-        return tuple(x.unflatten(0, rows.shape) for x in found)
-
-    return encode
-
-
-@torch.no_grad()
-def _accuracies(model: Model, sentences: Sentences, sampler: EpisodeSampler, episodes: int, progress: bool) -> Tensor:
-    with progress_bar(episodes, "episode", progress) as bar:
-        shots, queries, device = sampler.way * sampler.shot, sampler.way * sampler.queries, sentences.words.device
-        encode = _encoder_of_rows(model, sentences, episodes * (shots + queries))
-        first = encode(torch.zeros(1, dtype=torch.long, device=device))
-        numbers = max((shots + queries) * sum(x.numel() for x in first), shots * queries)
-        size, correct = max(1, _NUMBERS_AT_ONCE // numbers), []
-        for start in range(0, episodes, size):
-            support, query, labels = (x.to(device) for x in sampler.sample(min(size, episodes - start), start))
-            classes = model.prepare_encoded(encode(support))
-            logits, predicted = classes.topk(model.as_query(encode(query)), 1)
+    def _ranked(self, support: Tensor, query: Tensor, k: int, shortlist: int | None) -> Iterator[tuple[Tensor, Any]]:
+        """For runs of the queries: their best classes, and their shortlists."""
+        alone = len(support) == 1  # without a leading dimension, a head can prune
+        (classes,) = self.model.prepare_groups([(self.encode(support[0] if alone else support), None)], shortlist)
+        for rows in query.split(max(1, _NUMBERS_OF_QUERIES // self.encode.numbers), -1):
+            asked = self.model.as_query(self.encode(rows[0] if alone else rows))
+            logits, ranked = classes.topk(asked, k)
             if logits.isnan().any():
                 raise ValueError("the model's logits hold NaN, so its weights are damaged")
-            correct.append((predicted.squeeze(-1) == labels).sum(-1).cpu())
-            bar.update(len(labels))
-    return torch.cat(correct).double() / queries
+            listed = classes.candidates(asked).cpu()[None] if isinstance(classes, Shortlist) else None
+            yield ranked.view(*rows.shape, k).cpu(), listed
+
+    def tally(self, k: int, shortlist: int | None, team: Team) -> Tally:
+        numbers = max(
+            (self.shots + self.queries) * self.encode.numbers, self.shots * self.queries, self.model.workspace
+        )
+        size = max(1, _NUMBERS_AT_ONCE // numbers) if self.truth is None and not shortlist else 1
+        tally = Tally(len(self.sampler.classes))
+        with progress_bar(self.episodes, "episode", self.progress) as bar:
+            for start in range(team.rank * size, self.episodes, team.size * size):
+                support, query, classes, truth = self._batch(start, min(size, self.episodes - start))
+                if query.numel():
+                    ranked, lists = zip(*self._ranked(support, query, k, shortlist), strict=True)
+                    listed = int((classes[0][torch.cat(lists, 1)] == truth[..., None]).sum()) if shortlist else 0
+                    best = classes.gather(1, torch.cat(ranked, 1).flatten(1)).view(*truth.shape, k)
+                    tally.add(start, truth.numpy(), best.numpy(), listed)
+                bar.update(min(team.size * size, self.episodes - start))
+        return tally

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,14 +13,21 @@ class LazySGD:
     """Gives the weights of `torch.optim.SGD`, within rounding.
 
     A step reads a few thousand rows of the word table, and all that happens to the others is decay. So each row's
-    decay is put off until `catch_up` is called for it. The table's gradient must be sparse.
+    decay is put off until `catch_up` is called for it. The table's gradient should be sparse.
 
-    A gradient whose norm exceeds `max_norm` is scaled down to it, unless that is 0.
+    A gradient whose norm exceeds `max_norm` is scaled down to it, unless that is 0. The parameters of `others`,
+    a PyTorch optimiser, count toward that norm and are left to it.
     """
 
-    def __init__(self, model: nn.Module, table: Tensor, weight_decay: float, max_norm: float = 0) -> None:
+    def __init__(
+        self, model: nn.Module, table: Tensor, weight_decay: float, max_norm: float = 0, others: Any = None
+    ) -> None:
         self.table, self.weight_decay, self.max_norm = table, weight_decay, max_norm
-        self.dense = [p for p in model.parameters() if p is not table]
+        self.others, self.theirs = (
+            others,
+            [p for group in others.param_groups for p in group["params"]] if others else [],
+        )
+        self.dense = [p for p in model.parameters() if not any(p is x for x in (table, *self.theirs))]
         self.decay = 0.0  # the logarithm of all the decay so far
         self.applied = torch.zeros(len(table), dtype=torch.float64)  # and how much of it each row has had
 
@@ -55,12 +63,16 @@ class LazySGD:
         sparse = None if self.table.grad is None else _summed_rows(self.table.grad)
         if self.max_norm:
             gradients = [grad for _, grad in dense] + ([] if sparse is None else [sparse[1]])
+            gradients += [p.grad for p in self.theirs if p.grad is not None]
             scale = (self.max_norm / nn.utils.get_total_norm(gradients)).clamp(max=1)
             for grad in gradients:
                 grad.mul_(scale)
         for parameter, grad in dense:
             parameter.sub_(grad.add(parameter, alpha=self.weight_decay), alpha=rate)
             parameter.grad = None
+        if self.others:
+            self.others.step()
+            self.others.zero_grad()
         if sparse is not None:
             self.decay += math.log1p(-rate * self.weight_decay)
             self.catch_up(rows)
@@ -71,6 +83,7 @@ class LazySGD:
 
 def _summed_rows(grad: Tensor) -> tuple[Tensor, Tensor]:
     """A sparse gradient's distinct rows and their sums, in a third of the time of `coalesce`."""
+    grad = grad if grad.is_sparse else grad.to_sparse(1)
     rows, order = grad._indices()[0].sort(stable=True)
     rows, counts = rows.unique_consecutive(return_counts=True)
     return rows, nn.functional.embedding_bag(order, grad._values(), counts.cumsum(0) - counts, mode="sum")

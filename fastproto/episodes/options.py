@@ -23,6 +23,6 @@ def usable_device(device: torch.device | str) -> torch.device:
     return probe.device
 
 
-def progress_bar(total: int, unit: str, shown: bool) -> Any:
+def progress_bar(total: int | None, unit: str, shown: bool) -> Any:
     # A log file keeps every refresh, so it gets fewer.
     return tqdm(total=total, unit=unit, disable=not shown, mininterval=0.2 if sys.stderr.isatty() else 10)

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -25,38 +25,42 @@ class EpisodeSampler:
 
     Args:
         labels: each row's class.
-        way: classes an episode.
+        way: classes an episode, or "all".
         shot: support rows a class.
         queries: query rows a class; none of them is in the support.
         noise: the chance that a shot is replaced by a row of a class outside the episode.
         drop_small_classes: leave out classes with fewer than shot + queries rows, instead of refusing them.
+        shots_only: draw no queries.
     """
 
     def __init__(
         self,
         labels: Sequence[Hashable] | Tensor | np.ndarray,
-        way: int = 5,
+        way: int | Literal["all"] = 5,
         shot: int = 5,
         queries: int = 5,
         noise: float = 0.0,
         seed: int = 0,
         drop_small_classes: bool = False,
+        *,
+        shots_only: bool = False,
     ) -> None:
-        at_least(1, way=way, shot=shot, queries=queries)
+        at_least(1, way=1 if way == "all" else way, shot=shot, queries=queries)
         at_least(0, seed=seed)
         if not 0 <= noise <= 1:
             raise ValueError(f"noise must be from 0 to 1, got {noise}")
-        self.way, self.shot, self.queries, self.noise, self.seed = way, shot, queries, noise, seed
+        self.shot, self.queries, self.noise, self.seed = shot, 0 if shots_only else queries, noise, seed
         rows: dict[Any, list[int]] = {}
         for row, label in enumerate(labels.tolist() if isinstance(labels, Tensor | np.ndarray) else labels):
             rows.setdefault(label, []).append(row)
         self.classes = self._usable({label: len(members) for label, members in rows.items()}, drop_small_classes)
+        self.way = self._checked_way(len(self.classes) or 1 if way == "all" else way)
         self._rows = np.concatenate([rows[label] for label in self.classes])
         self._sizes = np.array([len(rows[label]) for label in self.classes])
         self._starts = self._sizes.cumsum() - self._sizes
         # Episodes are drawn in blocks, each from a generator of its own.
-        self._block_size = max(1, min(256, (1 << 20) // (len(self.classes) + way * (shot + queries))))
-        self._last_block = -1, np.empty(0)
+        self._block_size = max(1, min(256, (1 << 20) // (len(self.classes) + self.way * (shot + self.queries))))
+        self._last_block: tuple[int, np.ndarray, np.ndarray] = -1, np.empty(0), np.empty(0)
 
     def _usable(self, sizes: dict[Any, int], drop_small_classes: bool) -> list[Any]:
         needed = self.shot + self.queries
@@ -68,32 +72,38 @@ class EpisodeSampler:
             )
         if small:
             warnings.warn(f"left out {len(small)} of {len(sizes)} classes, with fewer than {needed} rows", stacklevel=3)
-        classes = sorted((label for label, size in sizes.items() if size >= needed), key=str)
-        if self.way > len(classes):
-            raise ValueError(f"{self.way}-way episodes need {self.way} classes, and the data has {len(classes)}")
-        if self.noise > 0 and self.way == len(classes):
+        return sorted((label for label, size in sizes.items() if size >= needed), key=str)
+
+    def _checked_way(self, way: int) -> int:
+        if way > len(self.classes):
+            raise ValueError(f"{way}-way episodes need {way} classes, and the data has {len(self.classes)}")
+        if self.noise > 0 and way == len(self.classes):
             raise ValueError(
-                f"noise comes from classes outside the episode, so {self.way}-way needs at least {self.way + 1} "
-                f"classes, and the data has {len(classes)}"
+                f"noise comes from classes outside the episode, so {way}-way needs at least {way + 1} "
+                f"classes, and the data has {len(self.classes)}"
             )
-        return classes
+        return way
 
     def sample(self, count: int, start: int = 0) -> Episodes:
         """Episodes `start` to `start + count - 1` of the series."""
+        return self.sample_with_classes(count, start)[0]
+
+    def sample_with_classes(self, count: int, start: int = 0) -> tuple[Episodes, Tensor]:
+        """Also gives each episode's classes (B, N), as places in `classes`."""
         at_least(1, count=count)
         at_least(0, start=start)
         size = self._block_size
         blocks = range(start // size, (start + count - 1) // size + 1)
-        parts = [self._block(b)[max(start - b * size, 0) : start + count - b * size] for b in blocks]
-        rows = torch.from_numpy(np.concatenate(parts))
+        parts = [[x[max(start - b * size, 0) : start + count - b * size] for x in self._block(b)] for b in blocks]
+        rows, classes = (torch.from_numpy(np.concatenate(x)) for x in zip(*parts, strict=True))
         labels = torch.arange(self.way).repeat_interleave(self.queries).expand(count, -1)
-        return Episodes(rows[..., : self.shot], rows[..., self.shot :].flatten(1), labels)
+        return Episodes(rows[..., : self.shot], rows[..., self.shot :].flatten(1), labels), classes
 
-    def _block(self, number: int) -> np.ndarray:
-        """Row numbers (block size, N, shot + queries)."""
-        cached, rows = self._last_block
+    def _block(self, number: int) -> tuple[np.ndarray, np.ndarray]:
+        """Row numbers (block size, N, shot + queries), and classes (block size, N)."""
+        cached, rows, chosen = self._last_block
         if cached == number:
-            return rows
+            return rows, chosen
         rng = np.random.default_rng([self.seed, number])
         shuffled = rng.permuted(np.tile(np.arange(len(self.classes)), (self._block_size, 1)), axis=1)
         chosen = shuffled[:, : self.way]
@@ -104,8 +114,8 @@ class EpisodeSampler:
             strangers = self._starts[outside] + rng.integers(self._sizes[outside])
             np.copyto(places[..., : self.shot], strangers, where=rng.random(shape) < self.noise)
         rows = self._rows[places]
-        self._last_block = number, rows
-        return rows
+        self._last_block = number, rows, chosen
+        return rows, chosen
 
 
 def _distinct(rng: np.random.Generator, sizes: np.ndarray, count: int) -> np.ndarray:

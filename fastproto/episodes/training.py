@@ -1,24 +1,25 @@
 """Episodic training, with the published recipes."""
 
-import inspect
 import math
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal, NamedTuple
 
 import torch
 
 from fastproto.backends import backend_for
-from fastproto.data import Example, Vocabulary, WordVectors, read_vectors
+from fastproto.data import WordVectors
 from fastproto.data.text import PathLike
-from fastproto.data.vocabulary import unknown_share
+from fastproto.episodes.building import build
 from fastproto.episodes.checkpoint import Checkpoint, check_destination
 from fastproto.episodes.evaluation import score
+from fastproto.episodes.inputs import Examples, inputs_of
 from fastproto.episodes.options import at_least, progress_bar, usable_device
+from fastproto.episodes.processes import Team
 from fastproto.episodes.sampler import EpisodeSampler
 from fastproto.episodes.stepping import WEIGHT_DECAY, Stepper
-from fastproto.models import MODELS, CNNEncoder, Model
+from fastproto.models import MODELS
 
 VAL_WAY = 5
 
@@ -44,14 +45,14 @@ RECIPES = {
 
 
 def train(
-    examples: Sequence[Example],
+    examples: Examples,
     model: str = "hatt",
     *,
     vectors: WordVectors | PathLike | None = None,
     settings: Mapping[str, Any] | None = None,
     steps: int | None = None,
     batch: int | None = None,
-    way: int = 20,
+    way: int | Literal["all"] = 20,
     shot: int = 5,
     queries: int = 5,
     noise: float = 0.0,
@@ -59,13 +60,17 @@ def train(
     learning_rate: float = 0.1,
     max_grad_norm: float = 10.0,
     drop_small_classes: bool = False,
-    val: Sequence[Example] | None = None,
+    val: Examples | None = None,
     val_every: int = 1000,
     val_episodes: int = 500,
     device: torch.device | str = "cpu",
     out: PathLike | None = None,
     overwrite: bool = False,
     progress: bool = False,
+    encoder: str | None = None,
+    finetune: bool = False,
+    encoder_learning_rate: float = 2e-5,
+    distributed: bool = False,
 ) -> Checkpoint:
     """Trains a model from `MODELS` and returns it as of its last step.
 
@@ -78,15 +83,23 @@ def train(
         val: sentences to report 5-way accuracy on, every `val_every` steps. They have no effect on the model.
         out: a folder to save the checkpoint to.
         progress: show a progress bar and the reports on standard error.
+        encoder: a Hugging Face model or its folder, in place of the CNN. It stays frozen unless `finetune`.
+        encoder_learning_rate: the first rate of AdamW, for that.
+        distributed: share each step's episodes among the processes of PyTorch's default group. The first one saves.
 
     The episodes' arguments are those of `EpisodeSampler`.
     """
     if model not in MODELS:
         raise ValueError(f"model must be one of {', '.join(MODELS)}; got {model!r}")
-    recipe = RECIPES[model]
-    steps, batch = recipe.steps if steps is None else steps, recipe.batch if batch is None else batch
+    recipe, team = RECIPES[model], Team.of(distributed)
+    progress, out = progress and team.rank == 0, out if team.rank == 0 else None
+    steps, batch = recipe.steps if steps is None else steps, max(recipe.batch, team.size) if batch is None else batch
     at_least(1, steps=steps, batch=batch, val_every=val_every, val_episodes=val_episodes)
-    at_least(2, way=way)
+    at_least(2, way=2 if way == "all" else way)
+    if batch < team.size:
+        raise ValueError(f"batch must be at least the number of processes, {team.size}; got {batch}")
+    if not 0 < encoder_learning_rate < 1:
+        raise ValueError(f"encoder_learning_rate must be above 0 and below 1, got {encoder_learning_rate}")
     if not 0 < learning_rate < 1 / WEIGHT_DECAY:
         raise ValueError(f"learning_rate must be above 0 and below {1 / WEIGHT_DECAY:.0f}, got {learning_rate}")
     if not 0 <= max_grad_norm < math.inf:
@@ -97,9 +110,6 @@ def train(
         check_destination(out, overwrite)
     sampler = EpisodeSampler([e.label for e in examples], way, shot, queries, noise, seed, drop_small_classes)
     val_sampler = None if val is None else _val_sampler(val, sampler, drop_small_classes)
-    if vectors is not None and not isinstance(vectors, WordVectors):
-        vectors = read_vectors(vectors)
-    vocabulary = Vocabulary.from_examples(examples) if vectors is None else vectors.vocabulary
 
     def say(text: str) -> None:
         if progress:
@@ -107,18 +117,23 @@ def train(
 
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         torch.manual_seed(seed % 2**64)
-        network = _build(MODELS[model], vocabulary, vectors, shot, examples[0].head is not None, settings or {})
-        sentences = vocabulary.encode(examples, network.encoder.max_length)
-        val_sentences = None if val is None else vocabulary.encode(val, network.encoder.max_length)
+        network, vocabulary = build(MODELS[model], examples, shot, settings or {}, vectors, encoder, finetune)
+        sentences, unknown = inputs_of(examples, network.encoder, vocabulary)
+        val_sentences = None if val is None else inputs_of(val, network.encoder, vocabulary)[0]
         if val_sentences is not None:
-            network.encoder.embed(val_sentences.select(slice(1)))  # fails now if the entities are missing
+            network.encoder(val_sentences.select(slice(1)))  # fails now if the entities are missing
+        if team.rank:
+            torch.manual_seed((seed + team.rank) % 2**64)  # the weights are the same, and the dropout is not
+        if not any(parameter.requires_grad for parameter in network.parameters()):
+            warnings.warn(f"{model} has nothing to train over a frozen encoder, and is saved as it is", stacklevel=2)
+            steps = 0
         history = []
 
         def report(step: int, loss: float) -> None:
             entry: dict[str, float] = {"step": step, "loss": loss}
             text = f"step {step}: loss {loss:.3f}"
             if val_sentences is not None and val_sampler is not None:
-                result = score(network, val_sentences, val_sampler, val_episodes)
+                result = score(network, val_sentences, val_sampler, val_episodes, team=team)
                 entry["val_accuracy"] = result.accuracy
                 text += f", validation {result.accuracy:.2%} ± {result.ci95:.2%} ({result.way}-way {shot}-shot)"
             history.append(entry)
@@ -128,10 +143,12 @@ def train(
         with progress_bar(steps, "step", progress) as bar:
             say(
                 f"training {model} on {len(sampler.classes)} classes, {len(examples)} sentences, "
-                f"{unknown_share(sentences):.1%} unknown words; {backend} back end"
+                f"{unknown:.1%} unknown words; {backend} back end"
             )
-            stepper = Stepper(network.to(device), sentences, sampler, batch, max_grad_norm)
-            _fit(stepper, rates, val_every, report, bar.update)
+            if steps:
+                ratio = encoder_learning_rate / learning_rate
+                stepper = Stepper(network.to(device), sentences, sampler, batch, max_grad_norm, team, ratio)
+                _fit(stepper, rates, val_every, report, bar.update)
 
     setting = {name: getattr(sampler, name) for name in ("way", "shot", "queries", "noise", "seed")}
     setting |= {"steps": steps, "batch": batch, "learning_rate": learning_rate, "max_grad_norm": max_grad_norm}
@@ -141,7 +158,7 @@ def train(
     return checkpoint
 
 
-def _val_sampler(val: Sequence[Example], training: EpisodeSampler, drop_small_classes: bool) -> EpisodeSampler:
+def _val_sampler(val: Examples, training: EpisodeSampler, drop_small_classes: bool) -> EpisodeSampler:
     labels = [example.label for example in val]
     shared = sorted(set(labels) & set(training.classes))
     if shared:
@@ -155,31 +172,6 @@ def _val_sampler(val: Sequence[Example], training: EpisodeSampler, drop_small_cl
         return EpisodeSampler(labels, way, training.shot, training.queries, 0, training.seed, drop_small_classes)
     except ValueError as error:
         raise ValueError(f"in the validation data, {error}") from None
-
-
-def _build(
-    kind: type[Model],
-    vocabulary: Vocabulary,
-    vectors: WordVectors | None,
-    shot: int,
-    entities: bool,
-    settings: Mapping[str, Any],
-) -> Model:
-    own = inspect.signature(kind).parameters
-    for name in settings:
-        if name not in own and name not in inspect.signature(CNNEncoder).parameters:
-            switches = ", ".join(kind.switches()) or "nothing"
-            raise ValueError(f"the model {kind.name} has no setting {name}; it can switch off {switches}")
-    implied = {"shots": shot, "freeze_words": vectors is not None}  # random word vectors have to be learnt
-    derived: dict[str, Any] = {name: value for name, value in implied.items() if name in own}
-    if not entities:
-        derived["position_dim"] = 0
-    if vectors is not None:
-        derived["word_dim"] = vectors.vectors.shape[1]
-    model = kind(len(vocabulary), **{**derived, **settings})  # type: ignore[arg-type]
-    if vectors is not None:
-        model.encoder.words.weight.detach().copy_(vectors.vectors)
-    return model
 
 
 def _fit(

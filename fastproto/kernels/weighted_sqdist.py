@@ -12,13 +12,10 @@ TILE = {"BQ": BQ, "BN": BN, "BD": BD}
 
 
 @triton.jit
-def _distances(
-    grid: tl.tuple, Query: tl.tuple, Prototypes: tl.tuple, Scores: tl.tuple, Out: tl.tuple,
+def distances(
+    grid: tl.tuple, b: tl.tensor, Query: tl.tuple, Prototypes: tl.tuple, Scores: tl.tuple, q: tl.tensor, n: tl.tensor,
     ACC: tl.constexpr, BQ: tl.constexpr, BN: tl.constexpr, BD: tl.constexpr,
-) -> None:  # fmt: skip
-    tile, b, _, _, _ = work(grid)
-    across = tl.cdiv(size(Prototypes, 0), BN)
-    q, n = span(tile // across, BQ)[:, None, None], span(tile % across, BN)[None, :, None]
+) -> tl.tensor:  # fmt: skip
     query, prototypes = view(Query, grid, b), view(Prototypes, grid, b)
     total = tl.zeros((BQ, BN, BD), ACC)
     for step in range(tl.cdiv(size(Query, 1), BD)):
@@ -28,7 +25,18 @@ def _distances(
             total += difference * difference
         else:
             total += load(view(Scores, grid, b), (n, d), ACC) * difference * difference
-    store(view(Out, grid, b), (q, n), tl.sum(total, 2, keep_dims=True))
+    return tl.sum(total, 2, keep_dims=True)
+
+
+@triton.jit
+def _distances(
+    grid: tl.tuple, Query: tl.tuple, Prototypes: tl.tuple, Scores: tl.tuple, Out: tl.tuple,
+    ACC: tl.constexpr, BQ: tl.constexpr, BN: tl.constexpr, BD: tl.constexpr,
+) -> None:  # fmt: skip
+    tile, b, _, _, _ = work(grid)
+    across = tl.cdiv(size(Prototypes, 0), BN)
+    q, n = span(tile // across, BQ)[:, None, None], span(tile % across, BN)[None, :, None]
+    store(view(Out, grid, b), (q, n), distances(grid, b, Query, Prototypes, Scores, q, n, ACC, BQ, BN, BD))
 
 
 @triton.jit

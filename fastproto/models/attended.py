@@ -1,15 +1,22 @@
 """What Proto-HATT and HAPN share: prototypes that depend on the query, and a distance that depends on the class."""
 
+import functools
 from abc import abstractmethod
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
+from fastproto.models import pruning
 from fastproto.models.feature_attention import FeatureAttention
-from fastproto.models.head import Head, PreparedClasses, check_features
+from fastproto.models.head import Head, PreparedClasses, check_features, joined, rows_of
+from fastproto.models.hull import HullBound
 from fastproto.models.model import Encoded, Model
 from fastproto.models.prototypes import MeanPrototypes, kept_shots, shot_weights
 from fastproto.ops.attended_sqdist import attended_sqdist
+
+_QUERIES_AT_ONCE, _BOUNDS_AT_ONCE, _GATHERED_AT_ONCE = 512, 1 << 24, 1 << 20
 
 
 class Keyed(NamedTuple):
@@ -22,10 +29,16 @@ class Keyed(NamedTuple):
 class AttentionHead(Head):
     project: nn.Linear | None  # None without instance attention
     features: FeatureAttention | None
+    pair_cost: float  # how many times dearer a query and a class are in `compare_pairs` and its gathers
+    least_pairs: int  # fewer queries × classes are not worth pruning
 
     @abstractmethod
     def compare(self, query_keys: Tensor, keys: Tensor) -> Tensor:
         """The logits of each query's attention to each shot: (..., Q, D), (..., N, K, D) → (..., Q, N, K)."""
+
+    def compare_pairs(self, query_keys: Tensor, keys: Tensor) -> Tensor:
+        """`compare`, for a long batch of single queries."""
+        return self.compare(query_keys, keys)
 
     def attend(
         self, support: Tensor, mask: Tensor | None, source: Tensor | None = None, keys: Tensor | None = None
@@ -44,7 +57,12 @@ class AttendedPrototypes(PreparedClasses):
 
     def __init__(self, head: AttentionHead, support: Keyed, mask: Tensor | None, feature_scores: Tensor | None) -> None:
         self.head, self.support, self.mask, self.feature_scores = head, support, mask, feature_scores
-        self.count = support.vectors.shape[-3]
+        self.count, self.shots, self.compare = (
+            support.vectors.shape[-3],
+            max(1, support.vectors.shape[-2]),
+            head.compare,
+        )
+        self._bound: HullBound | None = None
 
     def keyed(self, query: Tensor | Keyed) -> Keyed:
         if isinstance(query, Keyed):
@@ -55,15 +73,64 @@ class AttendedPrototypes(PreparedClasses):
 
     def __call__(self, query: Tensor | Keyed) -> Tensor:
         vectors, keys = self.keyed(query)
-        logits = self.head.compare(keys, self.support.keys)
+        logits = self.compare(keys, self.support.keys)
         return -attended_sqdist(vectors, self.support.vectors, logits, self.feature_scores, self.mask)
 
     def attention(self, query: Tensor | Keyed) -> Tensor:
-        logits = self.head.compare(self.keyed(query).keys, self.support.keys)
+        logits = self.compare(self.keyed(query).keys, self.support.keys)
         return shot_weights(logits, kept_shots(self.support.vectors, self.mask))
 
     def split(self, query: Tensor | Keyed, size: int) -> Any:
-        return map(Keyed, *(x.split(size, -2) for x in query)) if isinstance(query, Keyed) else query.split(size, -2)
+        return map(Keyed, *(x.split(size, -2) for x in self.keyed(query)))
+
+    def select(self, classes: Tensor) -> "AttendedPrototypes":
+        mask, scores = (None if x is None else rows_of(x, classes) for x in (self.mask, self.feature_scores))
+        chosen = AttendedPrototypes(self.head, Keyed(*(rows_of(x, classes) for x in self.support)), mask, scores)
+        chosen.compare = self.head.compare_pairs
+        return chosen
+
+    def search(self, query: Tensor | Keyed, k: int) -> tuple[Tensor, Tensor]:
+        """Among many classes, scores only those that the distance to their shots' affine hull does not rule out."""
+        query = self.keyed(query)
+        shape, support = query.vectors.shape[:-1], self.support.vectors
+        if (
+            torch.compiler.is_compiling()
+            or support.dim() != 3
+            or (self.mask is not None and self.mask.dim() != 2)
+            or (self.feature_scores is not None and self.feature_scores.dim() != 2)
+            or support.numel() == 0
+            or len(shape) == 0
+            or self.count < 8 * (k + 1) * self.head.pair_cost
+            or shape.numel() * self.count < self.head.least_pairs
+        ):
+            return super().search(query, k)
+        query = Keyed(*(x.flatten(0, -2) for x in query))
+        with torch.no_grad():
+            size = max(1, min(_QUERIES_AT_ONCE, _BOUNDS_AT_ONCE // self.count))
+            logits, classes = joined([self._pruned(part, k) for part in self.split(query, size)])
+        if torch.is_grad_enabled():
+            rows = torch.arange(len(classes), device=classes.device).repeat_interleave(k)
+            again = self._pairs(query, rows, classes.flatten()).view_as(logits).nan_to_num(0, 0, 0)
+            logits = logits + (again - again.detach())  # the gradient of `again`, without its rounding
+        return logits.view(*shape, k), classes.view(*shape, k)
+
+    def _pruned(self, query: Keyed, k: int) -> tuple[Tensor, Tensor]:
+        self._bound = self._bound or HullBound(self.support.vectors, self.mask, self.feature_scores)
+        return pruning.search(
+            self._bound(query.vectors),
+            k,
+            functools.partial(self._pairs, query),
+            lambda rows: PreparedClasses.search(self, Keyed(*(x[rows] for x in query)), k),
+            self.head.pair_cost,
+        )
+
+    def _pairs(self, query: Keyed, rows: Tensor, classes: Tensor) -> Tensor:
+        def score(rows: Tensor, classes: Tensor) -> Tensor:
+            return self.select(classes[:, None])(Keyed(*(rows_of(x, rows[:, None]) for x in query))).flatten()
+
+        size = max(1, _GATHERED_AT_ONCE // self.support.vectors[0].numel())
+        run = functools.partial(checkpoint, score, use_reentrant=False) if torch.is_grad_enabled() else score
+        return torch.cat(list(map(run, rows.split(size), classes.split(size))))
 
 
 class AttentionModel(Model):

@@ -1,9 +1,12 @@
 """Prototypical networks with context attention: a class's shots attend to each other before they are averaged."""
 
+from typing import cast
+
 import torch
 from torch import Tensor
 
-from fastproto.models.encoder import CNNEncoder
+from fastproto.models.base_encoder import Encoder
+from fastproto.models.encoder import CNNEncoder, encoder_of
 from fastproto.models.head import Head, PreparedClasses
 from fastproto.models.model import Model
 from fastproto.models.proto import ProtoHead
@@ -30,6 +33,11 @@ class _ContextPrototypes(MeanPrototypes):
         super().__init__(cross_attention(support, support, mask, mask, scale)[0], mask)
         self.support, self.scale = support, scale
 
+    def select(self, classes: Tensor) -> MeanPrototypes:
+        chosen = cast(_ContextPrototypes, super().select(classes))
+        chosen.support = self.support[classes]
+        return chosen
+
     def attention(self, query: Tensor) -> Tensor:
         """A shot's weight is the mean of the attention that the class's shots pay it."""
         even = super().attention(query)
@@ -43,6 +51,7 @@ class ProtoCATT(Model):
 
     name = "catt"
 
-    def __init__(self, vocabulary_size: int, context_attention: bool = True, **encoder: int) -> None:
-        super().__init__(CNNEncoder(vocabulary_size, **encoder), context_attention=context_attention)
-        self.head = ContextAttentionHead(self.encoder.word_dim**-0.5) if context_attention else ProtoHead()
+    def __init__(self, vocabulary_size: int | Encoder, context_attention: bool = True, **encoder: int) -> None:
+        super().__init__(encoder_of(vocabulary_size, **encoder), context_attention=context_attention)
+        size = self.encoder.word_dim if isinstance(self.encoder, CNNEncoder) else self.encoder.dim
+        self.head = ContextAttentionHead(size**-0.5) if context_attention else ProtoHead()

@@ -1,11 +1,13 @@
 """The papers' sentence encoder: word and position embeddings, a convolution, and a maximum over tokens."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fastproto.models.base_encoder import Encoder
 from fastproto.models.head import check_positive
 from fastproto.ops.conv_max_pool import conv_max_pool
 
@@ -21,7 +23,16 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return functional.linear(windows, weight.transpose(1, 2).flatten(1), bias)
 
 
-class CNNEncoder(nn.Module):
+def encoder_of(vocabulary_size: int | Encoder, **sizes: int) -> Encoder:
+    """A model's first argument is an encoder, or the vocabulary size of a new `CNNEncoder`."""
+    if not isinstance(vocabulary_size, Encoder):
+        return CNNEncoder(vocabulary_size, **sizes)
+    if sizes:
+        raise ValueError(f"{', '.join(sizes)} would size a new CNN, and the encoder is already built")
+    return vocabulary_size
+
+
+class CNNEncoder(Encoder):
     """`Sentences` (..., T) → vectors (..., dim).
 
     Args:
@@ -32,12 +43,15 @@ class CNNEncoder(nn.Module):
         max_length: the length that sentences are cut to. Tokens further than this from an entity share a position.
     """
 
+    kind = "cnn"
+
     def __init__(
         self, vocabulary_size: int, word_dim: int = 50, position_dim: int = 5, dim: int = 230, max_length: int = 40
     ) -> None:
         super().__init__()
         check_positive(vocabulary_size=vocabulary_size, word_dim=word_dim, dim=dim, max_length=max_length)
         self.word_dim, self.position_dim, self.dim, self.max_length = word_dim, position_dim, dim, max_length
+        self.token_dim = dim
         self.words = nn.Embedding(vocabulary_size, word_dim)
         nn.init.normal_(self.words.weight, std=word_dim**-0.5)  # about unit length, like loaded vectors
         self.positions = nn.ModuleList(
@@ -92,6 +106,11 @@ class CNNEncoder(nn.Module):
     def convolve(self, embedded: Tensor) -> Tensor:
         """The token states before ReLU, (..., T, dim)."""
         return convolve(embedded, self.conv.weight, self.conv.bias)
+
+    def states(self, sentences: "Sentences", dropout: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+        """Before ReLU; the dropout acts on the embeddings."""
+        embedded = self.embed(sentences)
+        return self.convolve(embedded if dropout is None else dropout(embedded))
 
     def forward(self, sentences: "Sentences") -> Tensor:
         return conv_max_pool(self.look_up(sentences), self.conv.weight, self.conv.bias, sentences.mask)

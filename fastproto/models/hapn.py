@@ -5,13 +5,14 @@ from typing import TYPE_CHECKING
 from torch import Tensor, nn
 
 from fastproto.models.attended import AttentionHead, AttentionModel
-from fastproto.models.encoder import CNNEncoder
+from fastproto.models.base_encoder import Encoder
+from fastproto.models.encoder import CNNEncoder, encoder_of
 from fastproto.models.feature_attention import FeatureAttention
 from fastproto.models.head import PreparedClasses, check_features, check_positive
 from fastproto.models.model import Encoded
 from fastproto.ops.attention_pool import attention_pool
 from fastproto.ops.masked_pool import masked_max_pool
-from fastproto.ops.multi_cross_scores import multi_cross_scores
+from fastproto.ops.multi_cross_scores import multi_cross_scores, paired_cross_scores
 from fastproto.ops.op import runs_cpp
 from fastproto.ops.word_attention import word_attention
 
@@ -30,6 +31,8 @@ class HAPNHead(AttentionHead):
         instance_attention: off, the prototype is the mean.
         feature_attention: off, λ is 1.
     """
+
+    pair_cost, least_pairs = 2, 1 << 10
 
     def __init__(
         self,
@@ -64,6 +67,10 @@ class HAPNHead(AttentionHead):
         assert self.cross is not None
         return multi_cross_scores(query_keys, keys, self.cross.weight, self.cross.bias)
 
+    def compare_pairs(self, query_keys: Tensor, keys: Tensor) -> Tensor:
+        assert self.cross is not None
+        return paired_cross_scores(query_keys, keys, self.cross.weight, self.cross.bias)
+
 
 class HAPN(AttentionModel):
     """A sentence's vector is attention_pool(h, tanh(W h + b) · u) over its token states h, or their maximum without
@@ -75,7 +82,7 @@ class HAPN(AttentionModel):
 
     def __init__(
         self,
-        vocabulary_size: int,
+        vocabulary_size: int | Encoder,
         shots: int = 5,
         hidden: int | None = None,
         word_attention: bool = True,
@@ -85,8 +92,8 @@ class HAPN(AttentionModel):
     ) -> None:
         switches = {"instance_attention": instance_attention, "feature_attention": feature_attention}
         settings = {"shots": shots, "hidden": hidden, "word_attention": word_attention, **switches}
-        super().__init__(CNNEncoder(vocabulary_size, **encoder), **settings)
-        dim = self.encoder.dim
+        super().__init__(encoder_of(vocabulary_size, **encoder), **settings)
+        dim = self.encoder.token_dim if word_attention else self.encoder.dim
         layers = nn.Linear(dim, dim), nn.Tanh(), nn.Linear(dim, 1, bias=False)
         self.word_scores = nn.Sequential(*layers) if word_attention else None
         if word_attention:
@@ -97,8 +104,9 @@ class HAPN(AttentionModel):
         if self.word_scores is None:
             return (self.encoder(sentences),) * 2
         encoder, mask = self.encoder, sentences.mask
-        if runs_cpp(mask):
+        if isinstance(encoder, CNNEncoder) and runs_cpp(mask):
             hidden, _, score = self.word_scores
             return word_attention(encoder.look_up(sentences), encoder.conv, hidden, score, mask)
-        states = encoder.convolve(encoder.embed(sentences)).relu()
-        return attention_pool(states, self.word_scores(states).squeeze(-1), mask), masked_max_pool(states, mask)
+        states = encoder.states(sentences).relu() if isinstance(encoder, CNNEncoder) else encoder.states(sentences)
+        pooled = attention_pool(states, self.word_scores(states).squeeze(-1), mask)
+        return encoder.finish(pooled), encoder.finish(masked_max_pool(states, mask))

@@ -3,7 +3,8 @@
 from torch import Tensor, nn
 
 from fastproto.models.attended import AttentionHead, AttentionModel
-from fastproto.models.encoder import CNNEncoder
+from fastproto.models.base_encoder import Encoder
+from fastproto.models.encoder import encoder_of
 from fastproto.models.feature_attention import FeatureAttention
 from fastproto.models.head import PreparedClasses, check_positive
 from fastproto.ops.instance_scores import instance_scores
@@ -18,6 +19,8 @@ class HATTHead(AttentionHead):
         instance_attention: off, the prototype is the mean.
         feature_attention: off, z is 1.
     """
+
+    pair_cost, least_pairs = 6, 1 << 15
 
     def __init__(self, dim: int, shots: int, instance_attention: bool = True, feature_attention: bool = True) -> None:
         super().__init__()
@@ -40,12 +43,12 @@ class ProtoHATT(AttentionModel):
 
     def __init__(
         self,
-        vocabulary_size: int,
+        vocabulary_size: int | Encoder,
         shots: int = 5,
         instance_attention: bool = True,
         feature_attention: bool = True,
         **encoder: int,
     ) -> None:
         switches = {"instance_attention": instance_attention, "feature_attention": feature_attention}
-        super().__init__(CNNEncoder(vocabulary_size, **encoder), shots=shots, **switches)
+        super().__init__(encoder_of(vocabulary_size, **encoder), shots=shots, **switches)
         self.head = HATTHead(self.encoder.dim, shots, **switches)

@@ -1,22 +1,25 @@
 """What every head offers."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from fastproto.ops.op import checked
 from fastproto.ops.signature import Input, Signature, mask
 
 SUPPORT = Signature("head", (Input("support", "N K D"), mask("support_mask", "N K")), ())
-_PAIRS_AT_ONCE = 1 << 22  # query–class pairs that `topk` holds
+_NUMBERS_AT_ONCE = 1 << 23  # that `topk` holds
 
 
 class PreparedClasses(ABC):
     """A support set, with all the work that depends on it alone already done."""
 
     count: int  # N
+    shots: int = 1  # the numbers that scoring takes for each query and class
 
     @abstractmethod
     def __call__(self, query: Any) -> Tensor:
@@ -27,15 +30,62 @@ class PreparedClasses(ABC):
         """Each shot's weight in the prototype that each query sees, (..., Q, N, K)."""
 
     def topk(self, query: Any, k: int = 1) -> tuple[Tensor, Tensor]:
-        """The k best logits and their classes, best first: two tensors (..., Q, k)."""
+        """The k best logits and their classes, best first: two tensors (..., Q, k). The lowest class wins a tie.
+
+        Memory does not grow with Q × N.
+        """
         if not 1 <= k <= self.count:
             raise ValueError(f"k must be from 1 to the number of classes, {self.count}; got {k}")
-        parts = map(self, self.split(query, max(1, _PAIRS_AT_ONCE // self.count)))
-        best = [logits.topk(k) if k > 1 else logits.max(-1, keepdim=True) for logits in parts]
-        return torch.cat([part.values for part in best], -2), torch.cat([part.indices for part in best], -2)
+        return self.search(query, k)
+
+    def search(self, query: Any, k: int) -> tuple[Tensor, Tensor]:
+        """`topk`, by scoring every class for a few queries at a time."""
+
+        def best(part: Any) -> tuple[Tensor, Tensor]:
+            return best_of(self(part), k)
+
+        parts = list(self.split(query, max(1, _NUMBERS_AT_ONCE // (self.count * self.shots))))
+        if len(parts) > 1 and torch.is_grad_enabled():  # autograd would keep every part's scores
+            return joined([checkpoint(best, part, use_reentrant=False) for part in parts])
+        return joined([best(part) for part in parts])
 
     def split(self, query: Any, size: int) -> Any:
+        check_features("query", query, None)
         return query.split(size, -2)
+
+    def select(self, classes: Tensor) -> "PreparedClasses":
+        """Of a support set with no leading dimensions: a batch (P) of support sets that hold the classes (P, M)."""
+        raise NotImplementedError(f"{type(self).__name__} cannot select classes")
+
+
+def best_of(logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """`topk`, with ties in a fixed order."""
+    if k == 1:
+        values, places = logits.max(-1, keepdim=True)
+        return values, places
+    if logits.is_cpu and not torch.compiler.is_compiling():  # a sort is several times slower, so only ties get one
+        values, places = logits.topk(min(k + 1, logits.shape[-1]))
+        tied = ~(values[..., :-1] > values[..., 1:]).all(-1)
+        places = places[..., :k].clone()
+        places[tied] = logits[tied].argsort(dim=-1, descending=True, stable=True)[..., :k]
+    else:
+        places = logits.argsort(dim=-1, descending=True, stable=True)[..., :k].clone()
+    return logits.gather(-1, places), places
+
+
+def joined(parts: Sequence[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+    """The results for several runs of queries, as one."""
+    return parts[0] if len(parts) == 1 else (torch.cat([x for x, _ in parts], -2), torch.cat([x for _, x in parts], -2))
+
+
+def map_query(function: Callable[[Tensor], Tensor], query: Any) -> Any:
+    """Queries are a tensor, or a named tuple of tensors."""
+    return function(query) if isinstance(query, Tensor) else type(query)(*map(function, query))
+
+
+def rows_of(x: Tensor, index: Tensor) -> Tensor:
+    """x[index], several times faster."""
+    return x.index_select(0, index.flatten()).unflatten(0, index.shape)
 
 
 class Head(nn.Module, ABC):
@@ -48,6 +98,10 @@ class Head(nn.Module, ABC):
     @abstractmethod
     def prepare(self, support: Tensor, support_mask: Tensor | None = None) -> PreparedClasses:
         """Does all that depends on the support set alone."""
+
+    def prepare_groups(self, groups: Sequence[tuple[Tensor, Tensor | None]]) -> list[PreparedClasses]:
+        """`prepare` for one support set that comes as several groups of classes, each with its own K and its mask."""
+        return [self.prepare(*group) for group in groups]
 
     def checked(self, support: Tensor, support_mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """The support with its masked shots zeroed, and the mask as bool."""

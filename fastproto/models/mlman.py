@@ -1,15 +1,20 @@
 """Multi-level matching and aggregation networks (Ye and Ling, 2019)."""
 
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
-from fastproto.models.encoder import CNNEncoder
-from fastproto.models.head import SUPPORT, PreparedClasses
+from fastproto.models.base_encoder import Encoder
+from fastproto.models.encoder import CNNEncoder, encoder_of
+from fastproto.models.head import SUPPORT, PreparedClasses, rows_of
 from fastproto.models.matching import Match, Matcher, Tokens
-from fastproto.models.model import Encoded, Model, cross_entropy
+from fastproto.models.model import Encoded, Group, Model, cross_entropy
+from fastproto.models.prototypes import MeanPrototypes
+from fastproto.models.shortlist import Shortlist
+from fastproto.ops.masked_pool import masked_avg_pool
 from fastproto.ops.op import checked, runs_cpp
 
 if TYPE_CHECKING:
@@ -20,7 +25,7 @@ class MLMAN(Model):
     """A query is matched with each class token by token, so this model has no head that works on vectors.
 
     Args:
-        dim: the convolution's filters; the hidden size is half of it.
+        dim: twice the hidden size, and the CNN's filters.
         cross_attention: off, the attended tokens are zeros.
         instance_attention: off, the prototype is the mean.
         inconsistency_loss: off, the loss is cross-entropy alone.
@@ -33,7 +38,7 @@ class MLMAN(Model):
 
     def __init__(
         self,
-        vocabulary_size: int,
+        vocabulary_size: int | Encoder,
         dim: int = 200,
         cross_attention: bool = True,
         instance_attention: bool = True,
@@ -43,9 +48,13 @@ class MLMAN(Model):
     ) -> None:
         switches = {"cross_attention": cross_attention, "instance_attention": instance_attention}
         settings = {**switches, "inconsistency_loss": inconsistency_loss, "freeze_words": freeze_words}
-        super().__init__(CNNEncoder(vocabulary_size, dim=dim, **encoder), **settings)
-        hidden = (dim + 1) // 2
-        self.encoder.words.requires_grad_(not freeze_words)
+        sizes = encoder if isinstance(vocabulary_size, Encoder) else {"dim": dim, **encoder}
+        super().__init__(encoder_of(vocabulary_size, **sizes), **settings)
+        hidden, dim = (dim + 1) // 2, self.encoder.token_dim
+        if isinstance(self.encoder, CNNEncoder):
+            self.encoder.words.requires_grad_(not freeze_words)
+        else:
+            self.settings["dim"] = 2 * hidden
         self.dropout = nn.Dropout(0.2)
         self.project = nn.Linear(4 * dim, hidden)
         self.lstm = nn.LSTM(hidden, hidden, bidirectional=True, batch_first=True)
@@ -78,11 +87,22 @@ class MLMAN(Model):
         self.encoder.amplify_words(4)
 
     def encode(self, sentences: "Sentences") -> Encoded:
-        states = self.encoder.convolve(self.dropout(self.encoder.embed(sentences)))
+        states = self.encoder.states(sentences, self.dropout)
         mask, order = (sentences.mask != 0).to(torch.uint8).sort(dim=-1, descending=True, stable=True)
         rows = torch.arange(mask.numel(), device=mask.device).view(mask.shape).gather(-1, order)
         states = states.flatten(0, -2).index_select(0, rows.flatten()).view_as(states)
         return torch.where(mask.bool().unsqueeze(-1), states, 0), mask.bool()
+
+    def vectors_in(self, encoded: Encoded) -> Tensor:
+        """The mean of a sentence's token states, at unit length."""
+        return nn.functional.normalize(masked_avg_pool(*encoded), dim=-1)
+
+    def prepare_groups(self, groups: Sequence[Group], shortlist: int | None = None) -> list[PreparedClasses]:
+        prepared = [self.prepare_encoded(*group) for group in groups]
+        if shortlist is None:
+            return list(prepared)
+        cheap = [MeanPrototypes(self.vectors_in(support), mask) for support, mask in groups]
+        return [Shortlist(*both, self.vectors_in, shortlist) for both in zip(prepared, cheap, strict=True)]
 
     def as_query(self, encoded: Encoded) -> Tokens:
         return Tokens(*encoded)
@@ -100,7 +120,7 @@ class MLMAN(Model):
         logits, _, spread = classes.match(self.as_query(self.encode(query)))
         loss = cross_entropy(logits, labels)
         if self.settings["inconsistency_loss"]:
-            loss = loss + spread.sum() / classes.shots.unsqueeze(-3).expand_as(spread).sum().clamp(min=1)
+            loss = loss + spread.sum() / classes.kept.unsqueeze(-3).expand_as(spread).sum().clamp(min=1)
         return loss, logits
 
 
@@ -108,22 +128,26 @@ class _MatchedClasses(PreparedClasses):
     def __init__(self, matcher: Matcher, support: Tokens, support_mask: Tensor | None) -> None:
         checked(SUPPORT, (support.states.flatten(-2), support_mask))
         self.matcher, self.count = matcher, support.mask.shape[-3]
-        self.shots = support.mask.new_ones(support.mask.shape[-3:-1]) if support_mask is None else support_mask.bool()
-        mask = support.mask & self.shots.unsqueeze(-1)
+        self.kept = support.mask.new_ones(support.mask.shape[-3:-1]) if support_mask is None else support_mask.bool()
+        self.shots = max(1, 2 * support.mask.shape[-2])
+        mask = support.mask & self.kept.unsqueeze(-1)
         self.support = Tokens(torch.where(mask.unsqueeze(-1), support.states, 0), mask)
 
     def match(self, query: Tokens) -> Match:
         if query.mask.dim() < 2:
             raise ValueError(f"query must be sentences of shape (..., Q, T), got {tuple(query.mask.shape)}")
-        match = self.matcher(query, self.support, self.shots)
+        match = self.matcher(query, self.support, self.kept)
         logits = match.logits.to(torch.promote_types(match.logits.dtype, torch.float32))
-        return match._replace(logits=torch.where(self.shots.any(-1).unsqueeze(-2), logits, -math.inf))
+        return match._replace(logits=torch.where(self.kept.any(-1).unsqueeze(-2), logits, -math.inf))
 
     def __call__(self, query: Tokens) -> Tensor:
         return self.match(query).logits
 
     def attention(self, query: Tokens) -> Tensor:
         return self.match(query).weights
+
+    def select(self, classes: Tensor) -> "_MatchedClasses":
+        return _MatchedClasses(self.matcher, Tokens(*(rows_of(x, classes) for x in self.support)), self.kept[classes])
 
     def split(self, query: Tokens, size: int) -> Any:
         return map(Tokens, query.states.split(size, -3), query.mask.split(size, -2))

@@ -1,12 +1,13 @@
 """What every whole model offers: an encoder and a head, called like a head."""
 
 import inspect
-from typing import TYPE_CHECKING, Any, ClassVar
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fastproto.models.encoder import CNNEncoder
+from fastproto.models.base_encoder import Encoder
 from fastproto.models.head import Head, PreparedClasses
 
 if TYPE_CHECKING:
@@ -15,18 +16,23 @@ if TYPE_CHECKING:
 # All that a model computes from a sentence alone. Each tensor begins with the sentences' leading dimensions, so
 # sentences can be encoded once and then gathered into episodes.
 Encoded = tuple[Tensor, ...]
+Group = tuple[Encoded, Tensor | None]  # some classes' shots, and their mask
 
 
 class Model(nn.Module):
-    """`type(model)(**model.settings)` builds another of the same shape."""
+    """A model's first argument is the vocabulary size of a new `CNNEncoder`, or any other encoder.
 
-    name: ClassVar[str]  # on the command line and in checkpoints
+    `type(model)(**model.settings)` builds another of the same shape; an encoder that was given must be given again.
+    """
+
+    name: str  # on the command line and in checkpoints
     head: Head
+    workspace = 0  # numbers that preparing an episode takes, however small it is
 
-    def __init__(self, encoder: CNNEncoder, **settings: Any) -> None:
+    def __init__(self, encoder: Encoder, **settings: Any) -> None:
         super().__init__()
         self.encoder = encoder
-        self.settings: dict[str, Any] = {**encoder.settings, **settings}
+        self.settings: dict[str, Any] = {**(encoder.settings if encoder.kind == "cnn" else {}), **settings}
 
     @classmethod
     def switches(cls) -> list[str]:
@@ -58,6 +64,14 @@ class Model(nn.Module):
     def prepare_encoded(self, support: Encoded, support_mask: Tensor | None = None) -> PreparedClasses:
         """The result takes `self.as_query(encoded)` as its queries."""
         return self.head.prepare(support[0], support_mask)
+
+    def prepare_groups(self, groups: Sequence[Group], shortlist: int | None = None) -> list[PreparedClasses]:
+        """For one support set that comes as groups of classes. `shortlist` is MLMAN's."""
+        return [self.prepare_encoded(*group) for group in groups]
+
+    def vectors_in(self, encoded: Encoded) -> Tensor:
+        """One vector a sentence, for another head to work on."""
+        return encoded[0]
 
     def as_query(self, encoded: Encoded) -> Any:
         return encoded[0]

@@ -2,7 +2,8 @@
 
 from torch import Tensor
 
-from fastproto.models.encoder import CNNEncoder
+from fastproto.models.base_encoder import Encoder
+from fastproto.models.encoder import encoder_of
 from fastproto.models.head import Head, PreparedClasses
 from fastproto.models.model import Model
 from fastproto.models.prototypes import MeanPrototypes
@@ -20,6 +21,6 @@ class ProtoNet(Model):
 
     name = "proto"
 
-    def __init__(self, vocabulary_size: int, **encoder: int) -> None:
-        super().__init__(CNNEncoder(vocabulary_size, **encoder))
+    def __init__(self, vocabulary_size: int | Encoder, **encoder: int) -> None:
+        super().__init__(encoder_of(vocabulary_size, **encoder))
         self.head = ProtoHead()

@@ -37,7 +37,7 @@ class Executor:
     gradient, and stands in that place itself.
 
     `split` maps the outputs, or their gradients, to the kernel's operands where the two differ. Back ends other than
-    `backends` have no kernel, and run the formula.
+    `backends` have no kernel, and run the formula. `gradients`, if given, stands in for the backward kernels.
     """
 
     def __init__(
@@ -47,7 +47,9 @@ class Executor:
         kernel: str,
         split: Callable[..., Sequence[Tensor | None]] | None,
         backends: Sequence[str],
+        gradients: Callable[..., list[Tensor]] | None,
     ) -> None:
+        self.gradients = gradients
         self.signature, self.formula, self.split, self.backends = signature, formula, split, backends
         self.forward_kernel, self.backward_kernel = f"{kernel}.forward", f"{kernel}.backward"
         self.count, self.floats = len(signature.inputs), len(signature.outputs) - signature.positions
@@ -68,6 +70,8 @@ class Executor:
         backend = pick(device_type, forced.get())
         if empty or backend not in self.backends:
             return self._formula_backward(args, grads, needs)
+        if self.gradients:
+            return self.gradients(args, grads, needs)
         results = [x.new_empty(x.shape) if need else None for x, need in zip(args, needs, strict=True)]
         slots = [x for x, arg in zip(results, self.signature.inputs, strict=False) if not arg.is_mask]
         self._launch(backend, self.backward_kernel, args, [*(self.split(*grads) if self.split else grads), *slots])

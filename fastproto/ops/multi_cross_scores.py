@@ -41,4 +41,10 @@ def multi_cross_scores(query: Tensor, support: Tensor, weight: Tensor, bias: Ten
     return _PAIRS(query, support, gap_weights, product_weights, query_terms, shot_terms)
 
 
+def paired_cross_scores(query: Tensor, support: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """The same for a long batch of single queries, where one plain product over all of it beats the tiled kernel."""
+    with without_autocast(query):
+        return reference.multi_cross_scores(query, support, weight, bias)
+
+
 register_composite(_SIGNATURE, multi_cross_scores)

@@ -27,7 +27,7 @@ _LIBRARY = torch.library.Library("fastproto", "DEF")
 _ORDINARY = (Tensor, torch.nn.Parameter)
 
 
-def _is_direct(tensors: Sequence[Any]) -> bool:
+def is_direct(tensors: Sequence[Any]) -> bool:
     """Whether a kernel may read these tensors without anything in PyTorch having to see the call."""
     for x in tensors:
         if x is not None and (type(x) not in _ORDINARY or not _has_storage(x) or x.is_neg() or x.is_nested):
@@ -59,9 +59,10 @@ class Op:
         kernel: str | None = None,
         split: Callable[..., Sequence[Tensor | None]] | None = None,
         backends: Sequence[str] = ("cpp", "triton"),
+        gradients: Callable[..., list[Tensor]] | None = None,
     ) -> None:
         self.signature, self.formula = signature, formula
-        self.executor = Executor(signature, formula, kernel or signature.name.lstrip("_"), split, backends)
+        self.executor = Executor(signature, formula, kernel or signature.name.lstrip("_"), split, backends, gradients)
         self.count, self.output_count = len(signature.inputs), len(signature.outputs)
         self._register()
 
@@ -72,7 +73,7 @@ class Op:
         if forward_ad._current_level >= 0:  # forward-mode derivatives come from the formula
             self.signature.check(args)
             return self.formula(*args)
-        if not _is_direct(tensors):
+        if not is_direct(tensors):
             self.signature.check_types(args)
             return self.forward_op(*args)
         if _wants_grad(tensors):
@@ -115,7 +116,7 @@ class Op:
 
 def checked(signature: Signature, args: Sequence[Any]) -> Plan:
     """Checks the tensors of a function that is not itself an `Op`, as cheaply as they allow."""
-    return signature.plan(args) if not is_compiling() and _is_direct(args) else signature.check(args)
+    return signature.plan(args) if not is_compiling() and is_direct(args) else signature.check(args)
 
 
 def runs_cpp(x: Tensor) -> bool:
@@ -123,9 +124,11 @@ def runs_cpp(x: Tensor) -> bool:
     return x.is_cpu and (cpp.native is not None if is_compiling() else pick("cpu", forced.get()) == "cpp")
 
 
-def register_composite(signature: Signature, function: Callable[..., Tensor]) -> None:
+def register_composite(signature: Signature, function: Callable[..., Any], schema: str | None = None) -> None:
     """Registers an op that is written in terms of other ops."""
-    _LIBRARY.define(f"{signature.name}({signature.parameters(True)}) -> Tensor", tags=(torch.Tag.pt2_compliant_tag,))
+    _LIBRARY.define(
+        signature.name + (schema or f"({signature.parameters(True)}) -> Tensor"), tags=(torch.Tag.pt2_compliant_tag,)
+    )
     for key in ("CompositeImplicitAutograd", "FuncTorchDynamicLayerFrontMode"):
         _LIBRARY.impl(signature.name, function, key)
 
@@ -185,7 +188,7 @@ class _Forward(torch.autograd.Function):
             grads, tensors = (*grads[: op.executor.floats], *tensors[op.count :]), tensors[: op.count]
         token = forced.set(ctx.backend)
         try:
-            if not torch.is_grad_enabled() and _is_direct((*grads, *tensors)):
+            if not torch.is_grad_enabled() and is_direct((*grads, *tensors)):
                 results = op.executor.backward((*tensors, *ctx.scalars), grads, needs)
             else:
                 results = op.backward_op(needs, *grads, *tensors, *ctx.scalars)

@@ -60,7 +60,7 @@ class Signature:
 
     def parameters(self, defaults: bool) -> str:
         """The parameter list of a torch.library schema."""
-        none = "=None" if defaults else ""
+        none = "=None" if defaults and self.inputs[-1].optional else ""
         parts = [f"Tensor? {arg.name}{none}" if arg.optional else f"Tensor {arg.name}" for arg in self.inputs]
         if self.scalar:
             parts.append(f"float {self.scalar}{'=1.0' if defaults else ''}")

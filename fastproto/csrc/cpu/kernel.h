@@ -85,6 +85,7 @@ struct Tiling {
   Cut cuts[4];    // outermost loop first; axes that are not listed stay whole
   // The most batch elements in a tile. They share the operands that the signature marks with *, and no other output.
   Index batch = 1;
+  bool fine = true;  // whether a thread's work may be cut into smaller parts; not if each part rereads much
 };
 
 struct Kernel {

@@ -10,6 +10,7 @@
 #include "masked_pool.h"
 #include "match_tokens.h"
 #include "multi_cross_scores.h"
+#include "nearest_prototypes.h"
 #include "weighted_sqdist.h"
 #include "word_attention.h"
 
@@ -29,6 +30,7 @@ constexpr Kernel KERNELS[] = {
     word_attention::FORWARD, word_attention::BACKWARD,
     match_tokens::FORWARD, match_tokens::BACKWARD,
     bilstm_pool::FORWARD, bilstm_pool::BACKWARD,
+    nearest_prototypes::FORWARD,
     fma_loop::KERNEL,
 };
 

@@ -89,7 +89,7 @@ Problem::Problem(const Library& library, const Kernel& kernel, const Tensor* ten
       axes[axis].stride[i] = tensors[i].stride[tensors[i].dims - operands[i].core_dims + j] * size_of(tensors[i].dtype);
     }
   }
-  cycles = tiling.cycles;
+  cycles = tiling.cycles, fine = tiling.fine;
   run = wide ? kernel.run_double : kernel.run_float;
 }
 

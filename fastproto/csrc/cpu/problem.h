@@ -35,6 +35,7 @@ struct Problem {
   const Library* library;
   double scalar, cycles;
   bool wide;  // computed in double
+  bool fine;  // as in Tiling
   int operand_count, first_output, axis_count;
   int batch_axis;  // the leading axis along which a tile may hold several elements, or -1
   Operand operands[MAX_OPERANDS];

@@ -180,7 +180,7 @@ std::vector<Stage> choose_stages(const Problem& problem, const Split& split) {
 // Several parts a thread, where that costs little: cores differ in speed, and sentences in length.
 Split choose_split(const Problem& problem, int threads) {
   const Split coarse = split_into(problem, threads);
-  if (coarse.parts == 1) return coarse;
+  if (coarse.parts == 1 || !problem.fine) return coarse;
   const double whole = cost(problem, coarse);
   const auto staged_bytes = [&](const Split& split) {
     Index bytes = 0;
@@ -190,9 +190,12 @@ Split choose_split(const Problem& problem, int threads) {
   for (Index times = 16; times > 1; times /= 2) {
     if (whole < times * CYCLES_PER_PART) continue;
     const Split fine = split_into(problem, threads * times);
-    const int a = problem.batch_axis;
-    if (a >= 0 && fine.pieces[a] > coarse.pieces[a] && 2 * problem.axes[a].size < fine.pieces[a] * problem.axes[a].tile) continue;
-    if (staged_bytes(fine) > max(staged_bytes(coarse), STAGING_BYTES / 16)) continue;
+    bool whole_tiles = true;  // smaller tiles would read their operands more often
+    for (int i = 0; i < problem.axis_count; ++i) {
+      const Axis& axis = problem.axes[i];
+      whole_tiles &= fine.pieces[i] <= coarse.pieces[i] || axis.size >= fine.pieces[i] * axis.tile / (i == problem.batch_axis ? 2 : 1);
+    }
+    if (!whole_tiles || staged_bytes(fine) > max(staged_bytes(coarse), STAGING_BYTES / 16)) continue;
     if (cost(problem, fine) * fine.parts < 1.1 * whole * coarse.parts) return fine;
   }
   return coarse;

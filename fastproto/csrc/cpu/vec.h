@@ -61,6 +61,20 @@ INLINE Bits<Vec<T>> first_lanes(Index count) {
   return lanes;
 }
 
+// Whether any lane of a comparison is true.
+template <class B>
+INLINE bool any(B bits) {
+#if defined(__AVX512F__)
+  return _mm512_test_epi32_mask(__m512i(bits), __m512i(bits));
+#elif defined(__AVX2__)
+  return !_mm256_testz_si256(__m256i(bits), __m256i(bits));
+#else
+  Lane<B> all = 0;
+  UNROLL for (unsigned i = 0; i < sizeof bits / sizeof all; ++i) all |= bits[i];
+  return all;
+#endif
+}
+
 // The address need not be valid.
 INLINE void prefetch(const char* base, Index offset) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset));

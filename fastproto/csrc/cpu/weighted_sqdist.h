@@ -8,11 +8,13 @@
 
 namespace fastproto::ISA::weighted_sqdist {
 
+constexpr Index FEATURES = 1024;
+
 // A block of classes stays in L2 while a few queries at a time go through L1. D is always cut at the same places,
 // so a distance has the same bits in any batch.
 inline Tiling forward_tiling(const Sizes& size) {
-  const Index shrink = ceil_div(min(size['D'], 1024), 256);
-  return {0.2, {{'N', 128 / shrink / 4 * 4, 4}, {'Q', 16 / shrink / 4 * 4, 4}, {'D', 1024, 1024}}};
+  const Index shrink = ceil_div(min(size['D'], FEATURES), 256);
+  return {0.2, {{'N', 128 / shrink / 4 * 4, 4}, {'Q', 16 / shrink / 4 * 4, 4}, {'D', FEATURES, FEATURES}}, 1, false};
 }
 
 inline Tiling backward_tiling(const Sizes&) { return {0.35, {{'N', 96, 6}, {'Q', 128, 4}, {'D', 256, 16}}}; }

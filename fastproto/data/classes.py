@@ -1,0 +1,50 @@
+"""Picks classes from data, by labels or by the files that hold them."""
+
+import os
+import re
+import warnings
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from fastproto.data.reading import labels_of_file
+from fastproto.data.text import PathLike
+
+Classes = PathLike | Iterable[PathLike]
+
+_COMMA = re.compile(r",(?![^(]*\))")  # SemEval's labels hold commas in brackets
+
+
+def select_classes(
+    examples: Sequence[Any], classes: Classes | None = None, exclude: Classes | None = None
+) -> list[Any]:
+    """The examples in `classes` (all by default) and not in `exclude`.
+
+    Each is one item or a list. An item is a label, labels joined by commas, a data file, or a file with a label a line.
+    """
+    known = {example.label for example in examples}
+    wanted = known if classes is None else _resolve(classes, known, "classes")
+    if wanted - known:
+        warnings.warn(f"{len(wanted - known)} of the chosen classes are not in the data", stacklevel=2)
+    if exclude is not None:
+        wanted = wanted - _resolve(exclude, known, "classes to exclude")
+    if not wanted & known:
+        raise ValueError(f"none of the data's {len(known)} classes is left after choosing and excluding classes")
+    return [example for example in examples if example.label in wanted]
+
+
+def _resolve(items: Classes, known: set[str], what: str) -> set[str]:
+    labels = set()
+    for item in [str(items)] if isinstance(items, str | os.PathLike) else map(str, items):
+        if item in known:
+            labels.add(item)
+        elif os.path.exists(item):
+            found = labels_of_file(item)
+            if not found & known:
+                warnings.warn(f"{what}: no label of {item} is in the data", stacklevel=3)
+            labels |= found
+        else:
+            parts = {part.strip() for part in _COMMA.split(item)} - {""}
+            if parts - known:  # a mistyped file name must not exclude nothing in silence
+                raise ValueError(f"{what}: {min(parts - known)!r} is neither a label in the data nor a file")
+            labels |= parts
+    return labels

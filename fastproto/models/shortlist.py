@@ -1,0 +1,52 @@
+"""An approximation for a model that has no bound: score only the classes that are nearest by a cheap measure."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastproto.models.head import PreparedClasses, best_of, map_query
+
+_PAIRS_AT_ONCE = 256
+
+
+class Shortlist(PreparedClasses):
+    """For a support set and queries with no leading dimensions. A class outside a query's shortlist gets −inf.
+
+    `cheap` ranks the classes for `summarise(query)`, and `classes` scores the first `size`.
+    """
+
+    def __init__(self, classes: PreparedClasses, cheap: PreparedClasses, summarise: Any, size: int) -> None:
+        self.classes, self.cheap, self.summarise = classes, cheap, summarise
+        self.count, self.size = classes.count, min(size, classes.count)
+
+    def candidates(self, query: Any) -> Tensor:
+        """(Q, size), in ascending order."""
+        return self.cheap.topk(self.summarise(query), self.size)[1].sort().values
+
+    def _rescore(self, query: Any) -> tuple[Tensor, Tensor]:
+        candidates, step = self.candidates(query), max(1, _PAIRS_AT_ONCE // self.size)
+        parts = zip(candidates.split(step), self.split(query, step), strict=True)
+        logits = [self.select(chosen)(map_query(lambda x: x.unsqueeze(1), part)).squeeze(1) for chosen, part in parts]
+        return torch.cat(logits), candidates
+
+    def __call__(self, query: Any) -> Tensor:
+        logits, candidates = self._rescore(query)
+        return logits.new_full((len(logits), self.count), -math.inf).scatter(1, candidates, logits)
+
+    def topk(self, query: Any, k: int = 1) -> tuple[Tensor, Tensor]:
+        if not 1 <= k <= self.size:
+            raise ValueError(f"k must be from 1 to the shortlist's size, {self.size}; got {k}")
+        logits, candidates = self._rescore(query)
+        values, places = best_of(logits, k)
+        return values, candidates.gather(1, places)
+
+    def attention(self, query: Any) -> Tensor:
+        return self.classes.attention(query)
+
+    def select(self, classes: Tensor) -> PreparedClasses:
+        return self.classes.select(classes)
+
+    def split(self, query: Any, size: int) -> Any:
+        return self.classes.split(query, size)
