@@ -115,3 +115,10 @@ def bilstm_pool(
         states.append(state)
     ordered = both_ways(torch.cat(states, -2))
     return reference.masked_max_pool(ordered, keep.mT).to(dtype), reference.masked_avg_pool(ordered, keep.mT).to(dtype)
+
+
+def hull_bounds(query: Tensor, planes: Tensor, offsets: Tensor) -> Tensor:
+    """(..., Q, D), (..., N, P, D), (..., N, P) → (..., Q, N); −inf where the result is not finite."""
+    along = torch.einsum("...qd,...npd->...qnp", query, planes[..., 1:, :]) + offsets[..., None, :, 1:]
+    bounds = query.square() @ planes[..., 0, :].mT + offsets[..., None, :, 0] + along[..., 0]
+    return (bounds - along[..., 1:].square().sum(-1)).nan_to_num(-torch.inf, -torch.inf, -torch.inf)

@@ -41,6 +41,7 @@ def main(name):
 
     triton.runtime.driver.set_active(AbsentGpu())
     JITFunction.__getitem__ = compile_only
+    torch.Tensor.new_empty = torch.Tensor.new_zeros  # no kernel runs, and some results are used as indices
     backend.obstacle = lambda device_type: None
     (spec,) = (spec for spec in SPECS if spec.name == name)
     with fastproto.use_backend("triton"):

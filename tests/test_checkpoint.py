@@ -76,7 +76,7 @@ def test_a_failed_write_leaves_what_was_there(tmp_path, monkeypatch, files_writt
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": 2}, "format version 2, and this fastproto reads version 1"),
+        ({"format_version": 3}, "format version 3, and this fastproto reads up to version 2"),
         ({"format": "other"}, "not written by fastproto"),
         ({"model": "other"}, "unknown or missing 'other'"),
         ({"settings": {"vocabulary_size": 10**12}}, "size mismatch"),

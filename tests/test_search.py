@@ -6,9 +6,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bench.machine import peak_bytes
-from fastproto import attended_sqdist, models
+from fastproto import attended_sqdist, models, use_backend
+from fastproto.backends import cpp
 from fastproto.models import attended, head, pruning
 from fastproto.models.hull import HullBound
+from tests.backends import running_on
 from tests.test_models import build, sentences
 
 HEADS = {
@@ -42,17 +44,26 @@ def test_no_attention_gets_below_the_bound(data):
     scores = data.draw(
         st.sampled_from([None, torch.randn(N, D).relu(), (8 * torch.randn(N, D)).exp(), torch.zeros(N, D)])
     )
-    bounds = HullBound(support, mask, scores)(query)
+    with running_on(data.draw(st.sampled_from([f"cpp-{name}" for name in cpp.available]))):
+        bounds = HullBound(support, mask, scores)(query)
+    with use_backend("reference"):
+        bounds = bounds.maximum(HullBound(support, mask, scores)(query))
     for sharpness in (0, 1, 100):
         assert (bounds <= attended_sqdist(query, support, sharpness * torch.randn(30, N, K), scores, mask)).all()
 
 
-def test_the_bound_is_the_distance_to_the_hull():
-    support, query, scores = torch.randn(7, 4, 20).double(), torch.randn(5, 20).double(), torch.rand(7, 20).double()
+@pytest.mark.parametrize("backend", ["cpp", "reference"])
+def test_the_bound_is_the_distance_to_the_hull(backend):
+    support, query, scores = (
+        torch.randn(150, 4, 20).double(),
+        torch.randn(300, 20).double(),
+        torch.rand(150, 20).double(),
+    )
     edges = ((support[:, 1:] - support[:, :1]) * scores.sqrt()[:, None]).mT
     offsets = ((query - support[:, :1]) * scores.sqrt()[:, None]).mT
     residual = offsets - edges @ torch.linalg.lstsq(edges, offsets).solution
-    torch.testing.assert_close(HullBound(support, None, scores)(query), residual.square().sum(1).T)
+    with use_backend(backend):
+        torch.testing.assert_close(HullBound(support, None, scores)(query), residual.square().sum(1).T)
 
 
 @pytest.mark.parametrize("name", ["hatt", "hapn"])

@@ -107,6 +107,8 @@ def test_splits(write):
         ('text,label\n"a\nb",x\nc,\n', {}, "line 4: the label is empty"),
         ("text,label\na,x\n,y\n", {}, "line 3: the text is empty"),
         ('text,label\na,x\n"b,y\nc,z\n', {}, "line 3: not valid CSV"),
+        ("id,text,label\n1,,a\n", {}, "line 2: the text is empty"),
+        ('```json\n{"text": "a", "label": "x"}\n```', {}, "code fence"),
         ("text,label\n", {}, "a header and no rows"),
         ("lost my card,a\nwhere is my card,a\n", {}, "--no-header"),
         ("text,p,q\nsome,a,b\nmore,a,b\n", {}, "cannot tell which column holds the label, of 'text', 'p', 'q'"),

@@ -84,7 +84,7 @@ def test_evaluation_equals_episode_by_episode(name, monkeypatch):
     report = evaluate(TEST, checkpoint, way=4, shot=3, queries=2, episodes=30, noise=0.2, seed=7)
     assert report.accuracy == pytest.approx(torch.stack(accuracies).mean().item())
     assert report.ci95 == pytest.approx(1.96 * torch.stack(accuracies).std().item() / 30**0.5)
-    assert sum(encoded) == len(TEST)
+    assert sum(encoded) == 1 + len(TEST)  # one more tells their size
 
 
 def test_overlapping_classes_are_warned_of():

@@ -1,6 +1,7 @@
 """The `fastproto` program. Each command's file has `add_arguments` and `run`, and no logic of its own."""
 
 import argparse
+import io
 import logging
 import os
 import sys
@@ -54,6 +55,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         module.add_arguments(command)
         command.set_defaults(run=module.run)
     args = parser.parse_args(with_lists_joined(sys.argv[1:] if argv is None else argv))
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a locale may lack a user's characters
+        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
     try:
         with _telling():
             args.run(args)

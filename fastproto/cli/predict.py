@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import sys
 
 from fastproto.cli.options import (
     add_classifier,
@@ -37,6 +38,7 @@ def run(args: argparse.Namespace) -> None:
     (support,) = chosen(args, support_of(args))
     keywords = keywords_for(predict, args)
     keywords["support"] = support
+    keywords["progress"] &= args.out is not None or not sys.stdout.isatty()  # a bar would break up the rows
     count = write_rows(args.out, predict(queries, **keywords))
     if args.out is not None:
         logging.getLogger("fastproto").info(f"wrote {count} rows to {args.out}")

@@ -80,14 +80,16 @@ def _choose(path: PathLike, names: list[str], sample: list[list[str]], layout: L
     if text is not None and text == label:
         raise DataError(f"{path}: --text-column and --label-column are both {names[text]!r}")
     values = [[cells[i] for cells in sample if i < len(cells) and cells[i]] for i in range(len(names))]
-    free = [i for i in range(len(names)) if values[i] and i not in (text, label)]
+    free = [i for i in range(len(names)) if (values[i] or layout.is_known(names[i])) and i not in (text, label)]
     labels = [label] if label is not None else _by_name(names, free, _LABEL, ["code"])
     guessed = text is None or (layout.labelled and label is None)
 
     def only(found: list[int], what: str) -> int:
         if len(found) != 1:
             hint = (
-                f"name it with --{what}-column" if len(names) > 1 or what == "text" else "is the separator a comma, semicolon, tab or |?"
+                f"name it with --{what}-column"
+                if len(names) > 1 or what == "text"
+                else "is the separator a comma, semicolon, tab or |?"
             )
             raise DataError(f"{path}: cannot tell which column holds the {what}, of {_listed(names)}; {hint}")
         return found[0]
@@ -99,7 +101,7 @@ def _choose(path: PathLike, names: list[str], sample: list[list[str]], layout: L
         text = only(_by_name(names, texts, _TEXT) or wordy, "text")
     if layout.labelled:
         others = [i for i in free if i != text and plain(names[i]) != "split"]
-        repeating = [i for i in others if len(set(values[i])) <= len(values[i]) * 0.75]
+        repeating = [i for i in others if 1 < len(set(values[i])) <= len(sample) * 0.75 < len(values[i])]
         label = only([i for i in labels if i != text] or (others if len(others) == 1 else repeating), "label")
         if layout.header and not layout.is_known(names[label]) and names[label] in values[label]:
             raise DataError(f"{path}: the first row looks like data, not names of columns; if so, pass --no-header")

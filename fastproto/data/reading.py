@@ -75,6 +75,8 @@ def _parse(path: PathLike, lines: Iterator[str], layout: Layout) -> Iterable[Exa
             return _examples(path, json_tables.of_document(path, document, layout))
         layout.check_splits(path, [])
         return parse_fewrel(path, document)
+    if first.startswith("```") or (first.startswith(("//", "#")) and _JSON.match(second)):
+        raise DataError(f"{path} starts with a code fence or a comment, {first[:30]!r}; delete such lines")
     if is_semeval(first, second) and layout.header:
         layout.check_splits(path, [])
         return parse_semeval(path, lines)

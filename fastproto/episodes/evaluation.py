@@ -137,7 +137,7 @@ def score(
         encoder=getattr(model.encoder, "name", model.encoder.kind),
         top_k=k,
         shortlist=shortlist,
-        shortlist_recall=tally.listed / int(tally.asked.sum()) if shortlist else None,
+        shortlist_recall=tally.listed / tally.queries if shortlist else None,
     )
 
 

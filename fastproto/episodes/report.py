@@ -1,7 +1,6 @@
 """What an evaluation found."""
 
 import math
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -69,29 +68,45 @@ class Tally:
     """Counts that can be added up across processes, in any order."""
 
     def __init__(self, classes: int) -> None:
-        self.asked, self.answered, self.right = np.zeros((3, classes), np.int64)
+        self.classes, self.queries, self.within_k, self.listed = classes, 0, 0, 0
         self.episodes: dict[int, float] = {}
-        self.within_k = self.listed = 0
-        self.mistakes = Counter[int]()
+        # Each pair of a class and an answer as one number, with its count; and the pairs still to be counted.
+        self.pairs, self.counts, self.waiting = np.empty(0, np.int64), np.empty(0), list[np.ndarray]()
 
     def add(self, first: int, truth: np.ndarray, ranked: np.ndarray, listed: int = 0) -> None:
         """For episodes from `first`: each query's class (B, Q), and its best classes (B, Q, k)."""
-        hits, best, classes = ranked == truth[..., None], ranked[..., 0], len(self.asked)
+        hits = ranked == truth[..., None]
         self.episodes.update(enumerate(hits[..., 0].mean(1).tolist(), first))
-        self.within_k, self.listed = self.within_k + int(hits.sum()), self.listed + listed
-        for total, values in [(self.asked, truth), (self.answered, best), (self.right, truth[hits[..., 0]])]:
-            total += np.bincount(values.ravel(), minlength=classes)
-        self.mistakes.update((truth * classes + best)[~hits[..., 0]].tolist())
+        self.queries, self.listed = self.queries + truth.size, self.listed + listed
+        self.within_k += int(np.count_nonzero(hits))
+        self.waiting.append((truth * self.classes + ranked[..., 0]).ravel())
+        if len(self.waiting) >= 100:
+            self._count()
+
+    def _count(self) -> None:
+        if self.waiting:
+            waiting, self.waiting = np.concatenate(self.waiting), []
+            self._take(*np.unique(waiting, return_counts=True))
+
+    def _take(self, pairs: np.ndarray, counts: np.ndarray) -> None:
+        self.pairs, places = np.unique(np.concatenate([self.pairs, pairs]), return_inverse=True)
+        self.counts = np.bincount(places, np.concatenate([self.counts, counts]))
 
     def merge(self, other: "Tally") -> "Tally":
-        for name in ("asked", "answered", "right", "within_k", "listed", "mistakes"):
+        for name in ("queries", "within_k", "listed", "waiting"):
             setattr(self, name, getattr(self, name) + getattr(other, name))
+        self._take(other.pairs, other.counts)
         self.episodes |= other.episodes
         return self
 
     def figures(self, labels: Sequence[Any]) -> dict[str, Any]:
         """Fields of a `Report`. Macro-F1 is over the classes that were asked or answered."""
-        accuracies, total = np.array([self.episodes[i] for i in sorted(self.episodes)]), int(self.asked.sum())
+        self._count()
+        accuracies, total = np.array([self.episodes[i] for i in sorted(self.episodes)]), self.queries
+        truth, answers = np.divmod(self.pairs, self.classes)
+        wrong = self.counts * (truth != answers)
+        sums = [(truth, self.counts), (answers, self.counts), (truth, self.counts - wrong)]
+        totals = [np.bincount(*x, minlength=self.classes).astype(int).tolist() for x in sums]
         accuracy = float(accuracies.mean())
         # One episode has no spread of its own, so its queries stand in.
         variance = accuracies.var(ddof=1) if len(accuracies) > 1 else accuracy * (1 - accuracy) / total
@@ -103,12 +118,10 @@ class Tally:
                 "recall": right / max(asked, 1),
                 "f1": 2 * right / (asked + answered),
             }
-            for label, asked, answered, right in zip(
-                labels, self.asked.tolist(), self.answered.tolist(), self.right.tolist(), strict=True
-            )
+            for label, asked, answered, right in zip(labels, *totals, strict=True)
             if asked + answered
         ]
-        worst = sorted(self.mistakes.items(), key=lambda item: (-item[1], item[0]))[:_CONFUSIONS]
+        worst = [i for i in np.argsort(-wrong, kind="stable")[:_CONFUSIONS] if wrong[i]]
         return {
             "accuracy": accuracy,
             "ci95": 1.96 * math.sqrt(variance / len(accuracies)),
@@ -116,7 +129,6 @@ class Tally:
             "macro_f1": sum(row["f1"] for row in per_class) / len(per_class),
             "per_class": per_class,
             "confusions": [
-                {"label": labels[pair // len(labels)], "predicted": labels[pair % len(labels)], "count": count}
-                for pair, count in worst
+                {"label": labels[truth[i]], "predicted": labels[answers[i]], "count": int(wrong[i])} for i in worst
             ],
         }

@@ -6,17 +6,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from fastproto.models import pruning
 from fastproto.models.feature_attention import FeatureAttention
-from fastproto.models.head import Head, PreparedClasses, check_features, joined, rows_of
+from fastproto.models.head import Head, PreparedClasses, check_features, joined, numbers_of_a_class, rows_of
 from fastproto.models.hull import HullBound
 from fastproto.models.model import Encoded, Model
 from fastproto.models.prototypes import MeanPrototypes, kept_shots, shot_weights
 from fastproto.ops.attended_sqdist import attended_sqdist
 
-_QUERIES_AT_ONCE, _BOUNDS_AT_ONCE, _GATHERED_AT_ONCE = 512, 1 << 24, 1 << 20
+_QUERIES_AT_ONCE, _BOUNDS_AT_ONCE = 1024, 1 << 24
 
 
 class Keyed(NamedTuple):
@@ -62,6 +61,7 @@ class AttendedPrototypes(PreparedClasses):
             max(1, support.vectors.shape[-2]),
             head.compare,
         )
+        self.shot_numbers = numbers_of_a_class(support.vectors, (mask, 2), (feature_scores, 2))
         self._bound: HullBound | None = None
 
     def keyed(self, query: Tensor | Keyed) -> Keyed:
@@ -92,45 +92,28 @@ class AttendedPrototypes(PreparedClasses):
     def search(self, query: Tensor | Keyed, k: int) -> tuple[Tensor, Tensor]:
         """Among many classes, scores only those that the distance to their shots' affine hull does not rule out."""
         query = self.keyed(query)
-        shape, support = query.vectors.shape[:-1], self.support.vectors
+        shape = query.vectors.shape[:-1]
         if (
             torch.compiler.is_compiling()
-            or support.dim() != 3
-            or (self.mask is not None and self.mask.dim() != 2)
-            or (self.feature_scores is not None and self.feature_scores.dim() != 2)
-            or support.numel() == 0
+            or not self.shot_numbers
             or len(shape) == 0
             or self.count < 8 * (k + 1) * self.head.pair_cost
             or shape.numel() * self.count < self.head.least_pairs
         ):
             return super().search(query, k)
-        query = Keyed(*(x.flatten(0, -2) for x in query))
-        with torch.no_grad():
-            size = max(1, min(_QUERIES_AT_ONCE, _BOUNDS_AT_ONCE // self.count))
-            logits, classes = joined([self._pruned(part, k) for part in self.split(query, size)])
-        if torch.is_grad_enabled():
-            rows = torch.arange(len(classes), device=classes.device).repeat_interleave(k)
-            again = self._pairs(query, rows, classes.flatten()).view_as(logits).nan_to_num(0, 0, 0)
-            logits = logits + (again - again.detach())  # the gradient of `again`, without its rounding
-        return logits.view(*shape, k), classes.view(*shape, k)
+        size = max(1, min(_QUERIES_AT_ONCE, _BOUNDS_AT_ONCE // self.count))
+        parts = list(self.split(Keyed(*(x.flatten(0, -2) for x in query)), size))
+        return self.with_gradient(query, *(x.view(*shape, k) for x in joined(lambda x: self._pruned(x, k), parts)))
 
     def _pruned(self, query: Keyed, k: int) -> tuple[Tensor, Tensor]:
         self._bound = self._bound or HullBound(self.support.vectors, self.mask, self.feature_scores)
         return pruning.search(
             self._bound(query.vectors),
             k,
-            functools.partial(self._pairs, query),
+            functools.partial(self.pairs, query),
             lambda rows: PreparedClasses.search(self, Keyed(*(x[rows] for x in query)), k),
             self.head.pair_cost,
         )
-
-    def _pairs(self, query: Keyed, rows: Tensor, classes: Tensor) -> Tensor:
-        def score(rows: Tensor, classes: Tensor) -> Tensor:
-            return self.select(classes[:, None])(Keyed(*(rows_of(x, rows[:, None]) for x in query))).flatten()
-
-        size = max(1, _GATHERED_AT_ONCE // self.support.vectors[0].numel())
-        run = functools.partial(checkpoint, score, use_reentrant=False) if torch.is_grad_enabled() else score
-        return torch.cat(list(map(run, rows.split(size), classes.split(size))))
 
 
 class AttentionModel(Model):

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fastproto.models.base_encoder import Encoder
-from fastproto.models.head import check_positive
+from fastproto.models.head import check_positive, rows_of
 from fastproto.ops.conv_max_pool import conv_max_pool
 
 if TYPE_CHECKING:
@@ -93,15 +93,16 @@ class CNNEncoder(Encoder):
                 raise ValueError(
                     "this model was built for sentences with a head and a tail entity, and these have none"
                 )
-            distance = torch.arange(words.shape[-1], device=words.device) - start.unsqueeze(-1)
-            rows = (distance + self.max_length).clamp(0, 2 * self.max_length - 1)
-            # On rows this short, gather's backward takes a sixth of the time of embedding's.
-            parts.append(
-                cast(Tensor, table.weight)
-                .T.gather(1, rows.flatten().expand(self.position_dim, -1))
-                .T.unflatten(0, rows.shape)
-            )
+            parts.append(self._distances(cast(Tensor, table.weight), start, words.shape[-1]))
         return torch.cat(parts, -1)
+
+    def _distances(self, table: Tensor, start: Tensor, T: int) -> Tensor:
+        """Row clamp(t − start + max_length) for each token t. A sentence's rows are one run of the table, once its
+        end rows are repeated, and copying runs is several times faster than looking up rows this short."""
+        reach, size = self.max_length, self.position_dim
+        longer = table[torch.arange(-T, T + 2 * reach, device=table.device).clamp(0, 2 * reach - 1)]
+        runs = longer.flatten().unfold(0, T * size, size)
+        return rows_of(runs, (T + reach - start).clamp(0, T + 2 * reach)).unflatten(-1, (T, size))
 
     def convolve(self, embedded: Tensor) -> Tensor:
         """The token states before ReLU, (..., T, dim)."""

@@ -12,15 +12,9 @@ import math
 import torch
 from torch import Tensor
 
-from fastproto.ops.execute import without_autocast
+from fastproto.ops.hull_bounds import hull_bounds
 
 _NUMBERS_AT_ONCE = 1 << 19
-
-
-def _products_are_exact() -> bool:
-    """Whether PyTorch's float32 products are computed in float32."""
-    switches = torch.backends, torch.backends.cuda.matmul, getattr(torch.backends.mkldnn, "matmul", None)
-    return all(getattr(switch, "fp32_precision", "none") in ("none", "ieee") for switch in switches)
 
 
 class HullBound:
@@ -31,15 +25,15 @@ class HullBound:
         self.dtype, self.rank = torch.promote_types(support.dtype, torch.float32), min(K - 1, D)
         mask = support.new_ones(N, K, dtype=torch.bool) if mask is None else mask
         # Everything is measured from a point among the shots, so that little cancels far from the origin.
-        self.centre = support[mask.any(1).nonzero()[:: -(-N // 256), 0]].sum(1, dtype=torch.float64)
-        counts = mask.sum(1)[mask.any(1)][:: -(-N // 256)]
-        self.centre = (self.centre.sum(0) / counts.sum()).nan_to_num(0, 0, 0).to(self.dtype)
+        some = mask.any(1).nonzero()[:: -(-N // 256), 0]
+        self.centre = support[some][mask[some]].double().mean(0).nan_to_num(0, 0, 0).to(self.dtype)
         # In units of S = Σ z (q² + max_k s_k²): each product of D terms is off by D eps/2 of its factors' norms, the
         # squares of `rank` of them by 2 √rank D eps, and the distance that the bound must stay under by (D + 2K) eps.
         self.margin = (D + 2 * K + 16) * (4 + 2 * math.sqrt(self.rank)) * torch.finfo(self.dtype).eps
         self.planes = support.new_empty(N, self.rank + 2, D, dtype=self.dtype)
-        self.offsets = support.new_empty(N, self.rank + 1, dtype=self.dtype)
-        for part in (slice(i, i + size) for size in [max(1, _NUMBERS_AT_ONCE // (K * D))] for i in range(0, N, size)):
+        self.offsets = support.new_empty(N, self.rank + 2, dtype=self.dtype)
+        size = max(1, _NUMBERS_AT_ONCE // (K * D))
+        for part in (slice(i, i + size) for i in range(0, N, size)):
             self._factorise(part, support[part], mask[part], None if scores is None else scores[part])
         self.absent = ~mask.any(1)
 
@@ -53,24 +47,10 @@ class HullBound:
         directions = torch.linalg.qr((root * (shots[:, 1:] - shots[:, :1])).mT).Q.mT * root
         self.planes[part] = torch.cat([((1 - self.margin) * z)[:, None], (-2 * z * first)[:, None], directions], 1)
         lost = self.margin * (z * shots.square().amax(1)).sum(1) + torch.finfo(self.dtype).tiny * (1 + z.sum(1))
-        self.offsets[part, 0] = (z * first.square()).sum(1) - lost
-        self.offsets[part, 1:] = -(directions * first.unsqueeze(1)).sum(2)
+        self.offsets[part, 0], self.offsets[part, 1] = -lost, (z * first.square()).sum(1)
+        self.offsets[part, 2:] = -(directions * first.unsqueeze(1)).sum(2)
 
     def __call__(self, query: Tensor) -> Tensor:
         """(Q, D) → (Q, N): +inf for a class with no shot, and −inf where nothing can be said."""
-        dtype = self.dtype if _products_are_exact() else torch.float64
-        centred = (query.to(self.dtype) - self.centre).to(dtype)
-        powers = torch.cat([centred.square(), centred], 1).T
-        bounds = centred.new_empty(len(query), len(self.planes))
-        size = max(1, _NUMBERS_AT_ONCE // (len(query) * (self.rank + 1)))
-        with without_autocast(query):
-            for planes, offsets, out in zip(
-                self.planes.split(size), self.offsets.split(size), bounds.split(size, 1), strict=True
-            ):
-                planes, offsets = planes.to(dtype), offsets.to(dtype)
-                total = torch.addmm(offsets[:, :1], planes[:, :2].flatten(1), powers)
-                for j in range(self.rank):
-                    along = torch.addmm(offsets[:, 1 + j, None], planes[:, 2 + j], powers[query.shape[1] :])
-                    total.addcmul_(along, along, value=-1)
-                out.copy_(total.nan_to_num_(-math.inf, -math.inf, -math.inf).T)
+        bounds = hull_bounds(query.to(self.dtype) - self.centre, self.planes, self.offsets)
         return bounds.masked_fill_(self.absent, math.inf) if self.absent.any() else bounds

@@ -6,7 +6,7 @@ import math
 import torch
 from torch import Tensor
 
-from fastproto.models.head import PreparedClasses, check_features, rows_of
+from fastproto.models.head import PreparedClasses, check_features, numbers_of_a_class, rows_of
 from fastproto.ops.masked_pool import masked_avg_pool
 from fastproto.ops.nearest_prototypes import nearest_prototypes
 from fastproto.ops.weighted_sqdist import weighted_sqdist
@@ -23,6 +23,7 @@ class MeanPrototypes(PreparedClasses):
     def __init__(self, support: Tensor, mask: Tensor | None, feature_scores: Tensor | None = None) -> None:
         self.count, self.keep = support.shape[-3], kept_shots(support, mask)
         self.prototypes, self.feature_scores = masked_avg_pool(support, mask), feature_scores
+        self.shot_numbers = numbers_of_a_class(support, (mask, 2), (feature_scores, 2))
         self.present = None if mask is None and support.shape[-2] else self.keep.any(-1)
 
     def __call__(self, query: Tensor) -> Tensor:

@@ -25,7 +25,7 @@ def search(
         pair_cost: how many times dearer a pair is in `score_pairs`.
     """
     Q, N = bounds.shape
-    lowest, promising = bounds.topk(min(N, 4 * k + 28), largest=False)
+    lowest, promising = bounds.topk(min(N, 8 * k + 15), largest=False)
     logits = torch.full_like(lowest, -math.inf)
     limit = lowest.new_full((Q, 1), math.inf)  # the k-th smallest distance so far
     # Each round doubles, and lowers the limit. A query that the first leaves with most classes stops there.

@@ -37,7 +37,7 @@ class _Subspaces(PreparedClasses):
     def __init__(self, support: Tensor, mask: Tensor | None, ridge: float) -> None:
         self.count, K, D = support.shape[-3:]
         self.means, self.few = MeanPrototypes(support, mask), K <= D
-        self.shots = max(1, min(K, D))
+        self.shots, self.shot_numbers = max(1, min(K, D)), self.means.shot_numbers
         dtype, keep = torch.promote_types(support.dtype, torch.float32), self.means.keep.squeeze(-3).unsqueeze(-1)
         means = self.means.prototypes.double()
         centre = means.detach().sum(-2, keepdim=True) / keep.any(-2).sum(-2, keepdim=True).clamp(min=1)

@@ -6,6 +6,7 @@
 #include "cross_attention.h"
 #include "feature_scores.h"
 #include "fma_loop.h"
+#include "hull_bounds.h"
 #include "instance_scores.h"
 #include "masked_pool.h"
 #include "match_tokens.h"
@@ -30,7 +31,7 @@ constexpr Kernel KERNELS[] = {
     word_attention::FORWARD, word_attention::BACKWARD,
     match_tokens::FORWARD, match_tokens::BACKWARD,
     bilstm_pool::FORWARD, bilstm_pool::BACKWARD,
-    nearest_prototypes::FORWARD,
+    nearest_prototypes::FORWARD, hull_bounds::FORWARD,
     fma_loop::KERNEL,
 };
 
