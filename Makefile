@@ -38,3 +38,5 @@ lint: setup
 
 bench: setup
 	$(BIN)/python -m bench
+	$(BIN)/python -m bench.models
+	$(BIN)/python -m bench.classes

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 import torch
 
-from fastproto import FewShotClassifier
-from fastproto.data import synthetic_sample
-from fastproto.episodes import CheckpointError, train
+from fastproto import FewShotClassifier, group_by_class
+from fastproto.data import Vocabulary, synthetic_sample
+from fastproto.episodes import Checkpoint, CheckpointError, train
 from fastproto.episodes.grouped import Grouped
 from fastproto.episodes.held_out import folds
 from fastproto.models import MODELS, VectorEncoder
@@ -69,8 +69,6 @@ def test_leave_one_out_picks_the_head_that_the_data_needs():
 
 @pytest.mark.parametrize("name", UNTRAINED_HEADS)
 def test_groups_by_size_equal_one_padded_support(name):
-    from fastproto import group_by_class
-
     classes, model = (
         torch.tensor([0] + [1] * 20 + [2] * 3 + [3] * 4)[torch.randperm(28)],
         Untrained(VectorEncoder(6), name),
@@ -133,6 +131,11 @@ def test_in_scikit_learn():
 def test_faults_are_named(call, message):
     with pytest.raises(ValueError, match=message):
         call(*blobs())
+
+
+def test_an_attention_head_that_was_never_trained_is_flagged():
+    with pytest.warns(UserWarning, match="no record of training"):
+        FewShotClassifier(checkpoint=Checkpoint(MODELS["hatt"](VectorEncoder(8)), Vocabulary([]))).fit(*blobs())
 
 
 def test_a_foreign_file_is_refused():

@@ -91,20 +91,23 @@ def _token_ids(examples: Sequence[Example], encoder: PretrainedEncoder) -> tuple
 
 @torch.no_grad()
 def encode_all(model: Model, inputs: Inputs, advance: Callable[[int], Any] = int) -> Encoded:
-    """A few at a time, longest first, so that a batch is of about one length."""
-    count = len(inputs[0])
+    """A few at a time. A pretrained encoder gets the longest first, so that a batch is of about one length."""
     if isinstance(inputs, Vectors):
         return model.for_reuse(model.encode(inputs))  # type: ignore[arg-type]
-    size = max(1, _TOKENS_AT_ONCE * (1 if isinstance(model.encoder, CNNEncoder) else 4) // inputs.words.shape[1])
-    if count <= size:
-        return model.for_reuse(model.encode(inputs))
+    (count, T), pretrained = inputs.words.shape, isinstance(model.encoder, PretrainedEncoder)
+    size = max(1, _TOKENS_AT_ONCE * (4 if pretrained else 1) // T)
+    runs: Any = [slice(start, start + size) for start in range(0, count, size)]
+    if pretrained and count > size:
+        runs = inputs.mask.sum(1).argsort(descending=True, stable=True).split(size)
     encoded: Encoded = ()
-    for rows in inputs.mask.sum(1).argsort(descending=True, stable=True).split(size):
-        parts = model.for_reuse(model.encode(inputs.map(lambda x, rows=rows: rows_of(x, rows))))
+    for rows in runs:
+        parts = model.for_reuse(model.encode(inputs.select(rows)))
+        advance(len(parts[0]))
+        if count <= size:
+            return parts
         encoded = encoded or tuple(x.new_empty(count, *x.shape[1:]) for x in parts)
         for whole, part in zip(encoded, parts, strict=True):
-            whole.index_copy_(0, rows, part)
-        advance(len(rows))
+            whole[rows] = part
     return encoded
 
 

@@ -1,6 +1,7 @@
 """Settles what classifies, from a checkpoint, an encoder's name and a model's name, any of which may be missing."""
 
 import dataclasses
+import warnings
 
 import torch
 
@@ -54,6 +55,8 @@ def settle(
         checkpoint = Checkpoint(Untrained(encoder_for(examples, encoder), model).eval(), Vocabulary([]))
     elif model is not None and model != checkpoint.model.name:
         checkpoint = dataclasses.replace(checkpoint, model=Untrained(checkpoint.model, model).eval())
+    if checkpoint.model.name not in UNTRAINED_HEADS and not checkpoint.training:
+        warnings.warn(f"this {checkpoint.model.name} has no record of training, so it may be random", stacklevel=3)
     if device is not None:
         checkpoint.model.to(usable_device(device))
     return checkpoint

@@ -71,7 +71,7 @@ class Tally:
         self.classes, self.queries, self.within_k, self.listed = classes, 0, 0, 0
         self.episodes: dict[int, float] = {}
         # Each pair of a class and an answer as one number, with its count; and the pairs still to be counted.
-        self.pairs, self.counts, self.waiting = np.empty(0, np.int64), np.empty(0), list[np.ndarray]()
+        self.pairs, self.counts, self.waiting = np.empty(0, np.int64), np.empty(0, np.int64), list[np.ndarray]()
 
     def add(self, first: int, truth: np.ndarray, ranked: np.ndarray, listed: int = 0) -> None:
         """For episodes from `first`: each query's class (B, Q), and its best classes (B, Q, k)."""
@@ -90,7 +90,7 @@ class Tally:
 
     def _take(self, pairs: np.ndarray, counts: np.ndarray) -> None:
         self.pairs, places = np.unique(np.concatenate([self.pairs, pairs]), return_inverse=True)
-        self.counts = np.bincount(places, np.concatenate([self.counts, counts]))
+        self.counts = np.bincount(places, np.concatenate([self.counts, counts])).astype(np.int64)
 
     def merge(self, other: "Tally") -> "Tally":
         for name in ("queries", "within_k", "listed", "waiting"):

@@ -19,23 +19,18 @@ def locate(name: str) -> Path:
     if os.path.isdir(name):
         return Path(name)
     try:
-        from huggingface_hub import snapshot_download
+        from huggingface_hub import snapshot_download, utils
     except ImportError:
         raise ValueError(_MISSING) from None
+    utils.disable_progress_bars("huggingface_hub.snapshot_download")  # it would show when all is cached too
     reason = ""
-    for local in (True, False):
+    for local in (False, True):  # the hub comes first, since another library may have left a copy without the pooling
         for repository in [name] if "/" in name else [f"sentence-transformers/{name}", name]:
             try:
-                folder = Path(
-                    snapshot_download(
-                        repository, allow_patterns=_WANTED, ignore_patterns=_UNWANTED, local_files_only=local
-                    )
-                )
+                options = {"allow_patterns": _WANTED, "ignore_patterns": _UNWANTED, "local_files_only": local}
+                return Path(snapshot_download(repository, **options))
             except Exception as error:  # each version of the client, and of its HTTP library, has errors of its own
-                reason = str(error).strip().split("\n")[0][:200]
-                continue
-            if not local or any(folder.glob("*.safetensors")):
-                return folder
+                reason = reason or str(error).strip().split("\n")[0][:200]
     raise ValueError(f"the encoder {name!r} is neither a folder nor a model that can be downloaded ({reason})")
 
 

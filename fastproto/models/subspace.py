@@ -6,9 +6,11 @@ import math
 import torch
 from torch import Tensor
 
-from fastproto.models.head import Head, PreparedClasses
+from fastproto.models.head import Head, PreparedClasses, best_of, joined, rows_of
 from fastproto.models.prototypes import MeanPrototypes
 from fastproto.ops.execute import without_autocast
+
+_QUERIES_AT_ONCE, _PLANES_AT_ONCE = 512, 1024
 
 
 class SubspaceHead(Head):
@@ -72,8 +74,28 @@ class _Subspaces(PreparedClasses):
         with without_autocast(query):
             return even + (self.mixing @ self._along(query)).movedim(-1, -3)
 
+    def search(self, query: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        """In blocks of both queries and classes, so that the products keep their speed among many classes."""
+        size = max(4 * k, _PLANES_AT_ONCE // self.shots)
+        if self.count <= size or not self.shot_numbers or torch.compiler.is_compiling():
+            return super().search(query, k)
+
+        def best(part: Tensor) -> tuple[Tensor, Tensor]:
+            found: list[Tensor] = []
+            for block in torch.arange(self.count, device=part.device).split(size):
+                logits, places = best_of(self.select(block)(part), min(k, len(block)))
+                both = [torch.cat(x, -1) for x in zip(found, (logits, block[places]), strict=False)]
+                logits, classes = both or (logits, block[places])
+                logits, places = best_of(logits, k)
+                found = [logits, classes.gather(-1, places)]
+            return found[0], found[1]
+
+        return self.with_gradient(query, *joined(best, self.split(query, _QUERIES_AT_ONCE)))
+
     def select(self, classes: Tensor) -> PreparedClasses:
         chosen = copy.copy(self)
         chosen.count, chosen.means = classes.shape[-1], self.means.select(classes)
-        chosen.planes, chosen.offsets, chosen.mixing = (x[classes] for x in (self.planes, self.offsets, self.mixing))
+        chosen.planes, chosen.offsets, chosen.mixing = (
+            rows_of(x, classes) for x in (self.planes, self.offsets, self.mixing)
+        )
         return chosen

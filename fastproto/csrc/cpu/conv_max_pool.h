@@ -12,14 +12,14 @@ constexpr Index BLOCK = 48;  // tokens whose states are held at once
 constexpr Index STRETCH = 1024;  // and whose gradients are
 
 // The weights of a tile take about 256 KB.
-inline Tiling tiling(const Sizes& size, double cycles, Index grain) {
-  return {cycles, {{'D', min(256, round_up(ceil_div(1 << 16, size['E'] * size['W']), 32)), grain}}, 256};
+inline Tiling tiling(const Sizes& size, double cycles, Index grain, bool fine) {
+  return {cycles, {{'D', min(256, round_up(ceil_div(1 << 16, size['E'] * size['W']), 32)), grain}}, 256, fine};
 }
 
-inline Tiling forward_tiling(const Sizes& size) { return tiling(size, 0.05, 32); }
+inline Tiling forward_tiling(const Sizes& size) { return tiling(size, 0.05, 32, true); }
 
 // Threads do not share out the filters, since each would need a copy of the gradient of x.
-inline Tiling backward_tiling(const Sizes& size) { return tiling(size, 0.5 / size['T'], size['D']); }
+inline Tiling backward_tiling(const Sizes& size) { return tiling(size, 0.5 / size['T'], size['D'], false); }
 
 template <class T>
 void forward(const Tile& tile) {
