@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench.options import add_options, add_outputs, check_options
+from bench.options import add_options, add_outputs, check_options, write_outputs
 from bench.table import markdown, roofline, rows_of
 
 
@@ -34,12 +34,7 @@ def main() -> int:
     print(markdown(rows))
     if any(row["size"] == "large" for row in rows):
         print(f"\n{roofline(rows)}")
-    if args.json:
-        args.json.write_text(json.dumps(rows, indent=1))
-    if args.plot:
-        from bench.plot import plot
-
-        plot(rows, args.plot)
+    write_outputs(args, rows, "plot")
     return 0
 
 

@@ -1,5 +1,7 @@
 """The options of `python -m bench`, which `pytest bench` takes too, and those that `bench.models` shares with it."""
 
+import importlib
+import json
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from pathlib import Path
@@ -35,6 +37,14 @@ def check_options(parser: ArgumentParser, args: Namespace) -> None:
         parser.error("--visits must be at least 1")
     for path in filter(None, [args.json, args.plot]):
         path.parent.mkdir(parents=True, exist_ok=True)
+
+
+def write_outputs(args: Namespace, rows: list[dict[str, Any]], drawing: str) -> None:
+    """`drawing` names a function of `bench.plot`, which is slow to import."""
+    if args.json:
+        args.json.write_text(json.dumps(rows, indent=1))
+    if args.plot:
+        getattr(importlib.import_module("bench.plot"), drawing)(rows, args.plot)
 
 
 def devices(args: Namespace) -> list[str]:

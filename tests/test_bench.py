@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 
+from bench.classes import synthetic
 from bench.models import corpus
 from bench.models.plain import PLAIN
 from bench.suite import WORKLOADS
@@ -61,3 +62,11 @@ def test_whole_model_table_json_and_plot(tmp_path):
     assert (evaluation["episodes"], training["episodes"]) == (10_000, 4)
     assert evaluation["plain"]["seconds"] == min(v["seconds"] for k, v in evaluation["forms"].items() if "plain" in k)
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_many_class_tables():
+    header, *rows = synthetic.search(1, Q=50, N=300)
+    assert {len(row) for row in rows} == {len(header)}
+    assert {row[-1] for row in rows} == {"100.000%"}
+    _, *rows = synthetic.growth(1, sizes=(5, 50), Q=20)
+    assert [row[2] for row in rows] == ["100.0"] * 8

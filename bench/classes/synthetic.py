@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import timeit
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -76,7 +77,10 @@ def growth(visits: int, sizes: tuple[int, ...] = (1000, 10_000, 100_000), Q: int
 
         preparing = best_seconds({N: functools.partial(prepare, N) for N in sizes}, 1)
         calls: dict[int, Callable[[], Any]] = {N: functools.partial(prepared[N].topk, data[N][1]) for N in sizes}
-        seconds = best_seconds(calls, visits)
+        # A short call alone would catch a busy machine's quiet moments, which a long one cannot.
+        repeats = {N: min(10, max(sizes) // N) for N in sizes}
+        runs = {N: functools.partial(timeit.timeit, calls[N], number=repeats[N]) for N in sizes}
+        seconds = {N: total / repeats[N] for N, total in best_seconds({**runs}, visits).items()}
         for before, N in zip((None, *sizes), sizes, strict=False):
             found: list[Tensor] = []
             memory = peak_bytes(lambda found=found, call=calls[N]: found.extend(call()), "cpu")  # type: ignore[misc]

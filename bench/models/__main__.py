@@ -1,7 +1,6 @@
 """Times whole models beside plain eager PyTorch and torch.compile, and prints one table."""
 
 import argparse
-import json
 import sys
 from pathlib import Path
 
@@ -11,7 +10,7 @@ from bench.models import corpus
 from bench.models.jobs import JOBS, contenders
 from bench.models.plain import PLAIN
 from bench.models.timing import markdown, measure
-from bench.options import add_common_options, add_outputs, check_options, devices
+from bench.options import add_common_options, add_outputs, check_options, devices, write_outputs
 
 
 def main() -> int:
@@ -50,12 +49,7 @@ def main() -> int:
                 entrants = contenders(job, data, device, not args.no_compile, args.baseline_share)
                 rows.append({**measure(job, entrants, device, args.visits), "data": data.name})
     print(markdown(rows))
-    if args.json:
-        args.json.write_text(json.dumps(rows, indent=1))
-    if args.plot:
-        from bench.plot import plot_models
-
-        plot_models(rows, args.plot)
+    write_outputs(args, rows, "plot_models")
     return 0
 
 
