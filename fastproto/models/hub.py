@@ -19,14 +19,15 @@ def locate(name: str) -> Path:
     if os.path.isdir(name):
         return Path(name)
     try:
-        from huggingface_hub import snapshot_download, utils
+        from huggingface_hub import snapshot_download, try_to_load_from_cache, utils
     except ImportError:
         raise ValueError(_MISSING) from None
-    utils.disable_progress_bars("huggingface_hub.snapshot_download")  # it would show when all is cached too
     reason = ""
     for local in (False, True):  # the hub comes first, since another library may have left a copy without the pooling
         for repository in [name] if "/" in name else [f"sentence-transformers/{name}", name]:
             try:
+                if try_to_load_from_cache(repository, "config.json"):
+                    utils.disable_progress_bars()  # they would show with nothing to download
                 options = {"allow_patterns": _WANTED, "ignore_patterns": _UNWANTED, "local_files_only": local}
                 return Path(snapshot_download(repository, **options))
             except Exception as error:  # each version of the client, and of its HTTP library, has errors of its own
