@@ -10,14 +10,13 @@ import torch
 from torch import Tensor
 
 from fastproto.backends import backend_for
-from fastproto.data import Sentences
 from fastproto.data.text import PathLike
 from fastproto.data.vocabulary import unknown_share
 from fastproto.episodes.checkpoint import Checkpoint
 from fastproto.episodes.held_out import choose_head
 from fastproto.episodes.inputs import Examples, Inputs, RowEncoder, inputs_of
 from fastproto.episodes.loading import settle
-from fastproto.episodes.options import at_least, progress_bar
+from fastproto.episodes.options import at_least, progress_bar, refuse_nan
 from fastproto.episodes.processes import Team
 from fastproto.episodes.report import Report, Tally
 from fastproto.episodes.sampler import EpisodeSampler
@@ -77,8 +76,18 @@ def evaluate(
         warnings.warn(f"the model was trained on {len(seen)} of these {len(sampler.classes)} classes", stacklevel=2)
     rows = pool if support is None else [*support, *examples]
     inputs, unknown = inputs_of(rows, checkpoint.model.encoder, checkpoint.vocabulary)
-    options = {"truth": truth, "top_k": top_k, "shortlist": shortlist, "team": Team.of(distributed), "unknown": unknown}
-    return score(checkpoint.model, inputs, sampler, episodes, progress, **options)  # type: ignore[arg-type]
+    return score(
+        checkpoint.model,
+        inputs,
+        sampler,
+        episodes,
+        progress,
+        truth=truth,
+        top_k=top_k,
+        shortlist=shortlist,
+        team=Team.of(distributed),
+        unknown=unknown,
+    )
 
 
 def _answerable(examples: Examples, support: Examples, sampler: EpisodeSampler) -> Examples:
@@ -122,7 +131,7 @@ def score(
     if not tally.episodes:
         raise ValueError("no episode had a class with a row to score; raise --way or --episodes")
     if unknown is None:
-        unknown = unknown_share(sentences) if isinstance(sentences, Sentences) and model.encoder.kind == "cnn" else 0
+        unknown = unknown_share(sentences) if model.encoder.kind == "cnn" else 0
     return Report(
         **tally.figures(sampler.classes),
         episodes=len(tally.episodes),
@@ -174,8 +183,7 @@ class _Run:
         for rows in query.split(max(1, _NUMBERS_OF_QUERIES // self.encode.numbers), -1):
             asked = self.model.as_query(self.encode(rows[0] if alone else rows))
             logits, ranked = classes.topk(asked, k)
-            if logits.isnan().any():
-                raise ValueError("the model's logits hold NaN, so its weights are damaged")
+            refuse_nan(logits)
             listed = classes.candidates(asked).cpu()[None] if isinstance(classes, Shortlist) else None
             yield ranked.view(*rows.shape, k).cpu(), listed
 

@@ -1,4 +1,4 @@
-"""Checks of the options that training and evaluation share, and their progress bar."""
+"""Checks that training, evaluation and prediction share, and their progress bar."""
 
 import sys
 from numbers import Integral
@@ -21,6 +21,11 @@ def usable_device(device: torch.device | str) -> torch.device:
     except (RuntimeError, AssertionError, ImportError) as error:  # PyTorch raises each of these for some device
         raise ValueError(f"device {str(device)!r} cannot be used: {str(error).splitlines()[0][:200]}") from None
     return probe.device
+
+
+def refuse_nan(logits: torch.Tensor) -> None:
+    if logits.isnan().any():
+        raise ValueError("the model's logits hold NaN, so its weights are damaged")
 
 
 def progress_bar(total: int | None, unit: str, shown: bool) -> Any:

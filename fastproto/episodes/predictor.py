@@ -16,7 +16,7 @@ from fastproto.episodes.grouped import Grouped
 from fastproto.episodes.held_out import Scale, choose_head, measure_scale
 from fastproto.episodes.inputs import Examples, encode_all, inputs_of
 from fastproto.episodes.loading import settle
-from fastproto.episodes.options import at_least, progress_bar
+from fastproto.episodes.options import at_least, progress_bar, refuse_nan
 from fastproto.models import MLMAN
 from fastproto.models.model import Encoded
 from fastproto.models.untrained import Untrained
@@ -53,8 +53,7 @@ class Predictor:
     @torch.no_grad()
     def topk(self, query: Encoded, k: int) -> tuple[Tensor, Tensor]:
         logits, classes = self.support.topk(query, k)
-        if logits.isnan().any():
-            raise ValueError("the model's logits hold NaN, so its weights are damaged")
+        refuse_nan(logits)
         return logits, classes
 
     @torch.no_grad()

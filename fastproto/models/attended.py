@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fastproto.models import pruning
 from fastproto.models.feature_attention import FeatureAttention
-from fastproto.models.head import Head, PreparedClasses, check_features, joined, numbers_of_a_class, rows_of
+from fastproto.models.head import Head, PreparedClasses, check_features, joined, map_query, numbers_of_a_class, rows_of
 from fastproto.models.hull import HullBound
 from fastproto.models.model import Encoded, Model
 from fastproto.models.prototypes import MeanPrototypes, kept_shots, shot_weights
@@ -85,7 +85,7 @@ class AttendedPrototypes(PreparedClasses):
 
     def select(self, classes: Tensor) -> "AttendedPrototypes":
         mask, scores = (None if x is None else rows_of(x, classes) for x in (self.mask, self.feature_scores))
-        chosen = AttendedPrototypes(self.head, Keyed(*(rows_of(x, classes) for x in self.support)), mask, scores)
+        chosen = AttendedPrototypes(self.head, map_query(lambda x: rows_of(x, classes), self.support), mask, scores)
         chosen.compare = self.head.compare_pairs
         return chosen
 
@@ -102,7 +102,7 @@ class AttendedPrototypes(PreparedClasses):
         ):
             return super().search(query, k)
         size = max(1, min(_QUERIES_AT_ONCE, _BOUNDS_AT_ONCE // self.count))
-        parts = list(self.split(Keyed(*(x.flatten(0, -2) for x in query)), size))
+        parts = list(self.split(map_query(lambda x: x.flatten(0, -2), query), size))
         return self.with_gradient(query, *(x.view(*shape, k) for x in joined(lambda x: self._pruned(x, k), parts)))
 
     def _pruned(self, query: Keyed, k: int) -> tuple[Tensor, Tensor]:
@@ -111,7 +111,7 @@ class AttendedPrototypes(PreparedClasses):
             self._bound(query.vectors),
             k,
             functools.partial(self.pairs, query),
-            lambda rows: PreparedClasses.search(self, Keyed(*(x[rows] for x in query)), k),
+            lambda rows: PreparedClasses.search(self, map_query(lambda x: x[rows], query), k),
             self.head.pair_cost,
         )
 

@@ -66,7 +66,6 @@ class PretrainedEncoder(Encoder):
         with torch.no_grad():
             probe = self._run(torch.zeros(1, 2, dtype=torch.long), torch.tensor([2]))
         self.dim, self.token_dim = probe["sentence_embedding"].shape[-1], probe["token_embeddings"].shape[-1]
-        self.encoded = 0
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -74,7 +73,6 @@ class PretrainedEncoder(Encoder):
 
     def _run(self, ids: Tensor, lengths: Tensor) -> dict[str, Tensor]:
         mask = torch.arange(ids.shape[1], device=ids.device) < lengths.to(ids.device).unsqueeze(1)
-        self.encoded += len(ids)
         padded = ids.masked_fill(~mask, self.tokenizer.pad_token_id or 0)
         return self._held[0].to(ids.device)({"input_ids": padded, "attention_mask": mask.long()})
 
@@ -85,6 +83,7 @@ class PretrainedEncoder(Encoder):
             longest = max(1, int(lengths[order[0]]))
             alike = int((lengths[order[: max(1, _TOKENS_AT_ONCE // longest)]] >= longest * 3 // 4).sum())
             rows, order = order[: max(1, alike)], order[max(1, alike) :]
+            self.encoded += len(rows)
             yield rows, self._run(ids[rows, :longest], lengths[rows].clamp(min=1))[what]
 
     def _through_cache(

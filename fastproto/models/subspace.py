@@ -81,14 +81,13 @@ class _Subspaces(PreparedClasses):
             return super().search(query, k)
 
         def best(part: Tensor) -> tuple[Tensor, Tensor]:
-            found: list[Tensor] = []
-            for block in torch.arange(self.count, device=part.device).split(size):
-                logits, places = best_of(self.select(block)(part), min(k, len(block)))
-                both = [torch.cat(x, -1) for x in zip(found, (logits, block[places]), strict=False)]
-                logits, classes = both or (logits, block[places])
-                logits, places = best_of(logits, k)
-                found = [logits, classes.gather(-1, places)]
-            return found[0], found[1]
+            first, *others = torch.arange(self.count, device=part.device).split(size)
+            logits, classes = best_of(self.select(first)(part), k)
+            for block in others:
+                more, places = best_of(self.select(block)(part), min(k, len(block)))
+                logits, order = best_of(torch.cat([logits, more], -1), k)
+                classes = torch.cat([classes, block[places]], -1).gather(-1, order)
+            return logits, classes
 
         return self.with_gradient(query, *joined(best, self.split(query, _QUERIES_AT_ONCE)))
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fastproto.models.head import Head, PreparedClasses, check_features
-from fastproto.models.prototypes import MeanPrototypes
+from fastproto.models.prototypes import MeanPrototypes, kept_shots
 from fastproto.ops.execute import without_autocast
 from fastproto.ops.masked_pool import masked_avg_pool
 
@@ -47,7 +47,7 @@ class WhitenedHead(Head):
         identity = torch.eye(D, dtype=torch.float64, device=groups[0][0].device)
         scatter, total, count = 0 * identity, 0 * identity[:1], identity.new_zeros(1, 1)
         for support, mask in groups:
-            keep = (support.new_ones(support.shape[-3:-1], dtype=torch.bool) if mask is None else mask).unsqueeze(-1)
+            keep = kept_shots(support, mask).squeeze(-3).unsqueeze(-1)
             means = masked_avg_pool(support.to(dtype), mask)
             spread = torch.where(keep, support - means.unsqueeze(-2), 0).flatten(-3, -2)
             with without_autocast(support):
