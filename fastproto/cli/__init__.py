@@ -64,12 +64,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except OSError as error:
-        _tell("error", f"{error.filename}: {error.strerror}" if error.filename else error)
+        _tell("error", f"{error.filename}: {error.strerror}" if error.filename else error.strerror or error)
         return 1
     except (ValueError, BackendError) as error:
         _tell("error", error)
         return 1
-    except KeyboardInterrupt:
-        _tell("error", "interrupted")
+    except KeyboardInterrupt as error:
+        _tell("error", "; ".join(["interrupted", *error.args]))
         return 130
     return 0

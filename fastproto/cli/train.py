@@ -32,10 +32,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--max-length", type=int, metavar="N", help="tokens a sentence (40, or a pretrained encoder's own)"
     )
-    parser.add_argument("--val", metavar="FILE", help="data to report accuracy on; it does not affect the model")
+    parser.add_argument("--val", metavar="FILE", help="data to report accuracy on")
     parser.add_argument("--val-split", metavar="NAME", help="as --split, for that file")
     add_option(parser, train, "val_every", "steps between reports")
     add_option(parser, train, "val_episodes", "episodes a report")
+    add_option(parser, train, "val_noise", "as --noise, for the reports")
+    text = "the weights of the last step, or those that did best on --val (last)"
+    parser.add_argument("--keep", choices=["last", "best"], default="last", help=text)
+    add_option(parser, train, "save_every", "steps between saves; 0 saves at the end alone")
+    add_option(parser, train, "resume", "continue the run that --out holds, with the same arguments")
     add_option(parser, train, "overwrite", "replace the checkpoint that --out holds")
 
 

@@ -27,7 +27,9 @@ from fastproto.models.untrained import Untrained
 
 FORMAT, VERSION = "fastproto-checkpoint", 2  # a model on the CNN needs nothing of version 2, and is written as 1
 MANIFEST = "checkpoint.json"
-_PART = re.compile(r"weights-[0-9a-f]{16}\.safetensors|vocabulary-[0-9a-f]{16}\.json")
+_PART = re.compile(r"(weights|state)-[0-9a-f]{16}\.safetensors|vocabulary-[0-9a-f]{16}\.json")
+_DRAFT = re.compile(rf"\.({_PART.pattern}|checkpoint\.json)\.[0-9a-f]{{8}}\.partial")  # left by a killed process
+Tensors = dict[str, torch.Tensor]
 
 
 class CheckpointError(ValueError):
@@ -40,27 +42,33 @@ class Checkpoint:
     vocabulary: Vocabulary
     training: dict[str, Any] = field(default_factory=dict)  # how it was trained, and on which classes
 
-    def save(self, folder: PathLike, overwrite: bool = False) -> None:
-        """Writes atomically. Files in the folder that are no part of a checkpoint stay as they are."""
+    def save(
+        self, folder: PathLike, overwrite: bool = False, *, state: Tensors | None = None, weights: Tensors | None = None
+    ) -> None:
+        """Writes atomically. Files in the folder that are no part of a checkpoint stay as they are.
+
+        An unfinished run adds the `state` that it would resume from, and may store other `weights` than the model's.
+        """
         folder = Path(folder)
         check_destination(folder, overwrite)
         if folder.is_dir():
-            return self._write(folder)
+            return self._write(folder, state, weights)
         folder.parent.mkdir(parents=True, exist_ok=True)
         draft = draft_of(folder)
         draft.mkdir()
         try:
-            self._write(draft)
+            self._write(draft, state, weights)
             draft.rename(folder)
         finally:
             shutil.rmtree(draft, ignore_errors=True)
 
-    def _write(self, folder: Path) -> None:
-        description, weights = self.describe()
+    def _write(self, folder: Path, state: Tensors | None, weights: Tensors | None) -> None:
+        description, own = self.describe()
         files = {}
         for part, suffix, content in [
-            ("weights", "safetensors", safetensors.torch.save(weights)),
+            ("weights", "safetensors", safetensors.torch.save(weights or own)),
             ("vocabulary", "json", json.dumps(self.vocabulary.words).encode()),
+            *([] if state is None else [("state", "safetensors", safetensors.torch.save(state))]),
         ]:
             files[part] = f"{part}-{_checksum(content)}.{suffix}"
             with replacing(folder / files[part], "wb") as file:
@@ -74,10 +82,10 @@ class Checkpoint:
         with replacing(folder / MANIFEST, "wb") as file:
             file.write(json.dumps(manifest, indent=2).encode() + b"\n")
         for path in folder.iterdir():
-            if _PART.fullmatch(path.name) and path.name not in files.values():
+            if _DRAFT.fullmatch(path.name) or (_PART.fullmatch(path.name) and path.name not in files.values()):
                 path.unlink()
 
-    def describe(self) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
+    def describe(self) -> tuple[dict[str, Any], Tensors]:
         """What `rebuild` needs: plain data, and the weights."""
         description: dict[str, Any] = {}
         model: Model | None = self.model
@@ -87,28 +95,25 @@ class Checkpoint:
             description["encoder"] = {"kind": self.model.encoder.kind, **self.model.encoder.settings}
         description |= {"model": model and model.name, "settings": model and model.settings, "training": self.training}
         weights = {} if model is None else model.state_dict()
-        # A copy, since safetensors refuses weights that share memory.
-        return description, {
-            name: x.detach().cpu().clone(memory_format=torch.contiguous_format) for name, x in weights.items()
-        }
+        return description, storable(weights)
 
     @classmethod
     def rebuild(
         cls,
         where: PathLike,
         description: dict[str, Any],
-        weights: dict[str, torch.Tensor],
+        weights: Tensors,
         words: Any,
         encoder: str | None,
     ) -> "Checkpoint":
-        with _reading(where):
+        with reading(where):
             stored = dict(description.get("encoder", {"kind": "cnn"}))
             kind = stored.pop("kind")
             build: Any = {"cnn": None, "vectors": VectorEncoder, "pretrained": PretrainedEncoder}[kind]
         if encoder is not None and kind != "pretrained":
             raise ValueError(f"{where} was not made with a pretrained encoder, so --encoder does not apply")
         given: list[Any] = [] if build is None else [build(**stored | ({"name": encoder} if encoder else {}))]
-        with _reading(where):
+        with reading(where):
             vocabulary = Vocabulary(words)
             if description["model"] is None:
                 (model,) = given
@@ -126,14 +131,27 @@ class Checkpoint:
         """The model comes on the CPU, in evaluation mode. `encoder` says where its pretrained encoder has moved to."""
         folder = Path(folder)
         manifest = _read_manifest(folder)
-        with _reading(folder):
+        with reading(folder):
             words = json.loads(_read_part(folder, manifest["files"]["vocabulary"]))
             weights = safetensors.torch.load(_read_part(folder, manifest["files"]["weights"]))
         return cls.rebuild(folder, manifest, weights, words, encoder)
 
 
+def storable(tensors: Tensors) -> Tensors:
+    """Dense copies on the CPU: safetensors refuses tensors that share memory."""
+    return {name: x.detach().cpu().clone(memory_format=torch.contiguous_format) for name, x in tensors.items()}
+
+
+def read_state(folder: Path) -> Tensors | None:
+    """What an unfinished run would resume from."""
+    manifest = _read_manifest(folder)
+    with reading(folder):
+        name = manifest["files"].get("state")
+        return None if name is None else safetensors.torch.load(_read_part(folder, name))
+
+
 @contextmanager
-def _reading(where: PathLike) -> Iterator[None]:
+def reading(where: PathLike) -> Iterator[None]:
     try:
         yield
     except (KeyError, TypeError, ValueError, RuntimeError, safetensors.SafetensorError) as error:
@@ -145,7 +163,9 @@ def check_destination(folder: PathLike, overwrite: bool) -> None:
     """Raises now what saving would raise after a night's training."""
     folder = Path(folder)
     if (folder / MANIFEST).exists() and not overwrite:
-        raise FileExistsError(f"{folder} already holds a checkpoint; --overwrite (overwrite=True) replaces it")
+        raise FileExistsError(
+            f"{folder} already holds a checkpoint; --overwrite (overwrite=True) replaces it, and --resume continues it"
+        )
     existing = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
     if not existing.is_dir():
         raise NotADirectoryError(f"cannot write a checkpoint to {folder}: {existing} is not a folder")

@@ -57,6 +57,9 @@ def settle(
         checkpoint = dataclasses.replace(checkpoint, model=Untrained(checkpoint.model, model).eval())
     if checkpoint.model.name not in UNTRAINED_HEADS and not checkpoint.training:
         warnings.warn(f"this {checkpoint.model.name} has no record of training, so it may be random", stacklevel=3)
+    done, steps = checkpoint.training.get("steps_done"), checkpoint.training.get("steps")
+    if done not in (None, steps):
+        warnings.warn(f"training stopped after {done} of {steps} steps; `train --resume` finishes it", stacklevel=3)
     if device is not None:
         checkpoint.model.to(usable_device(device))
     return checkpoint

@@ -28,6 +28,7 @@ def refuse_nan(logits: torch.Tensor) -> None:
         raise ValueError("the model's logits hold NaN, so its weights are damaged")
 
 
-def progress_bar(total: int | None, unit: str, shown: bool) -> Any:
+def progress_bar(total: int | None, unit: str, shown: bool, done: int = 0) -> Any:
     # A log file keeps every refresh, so it gets fewer.
-    return tqdm(total=total, unit=unit, disable=not shown, mininterval=0.2 if sys.stderr.isatty() else 10)
+    interval = 0.2 if sys.stderr.isatty() else 10
+    return tqdm(total=total, initial=done, unit=unit, disable=not shown, mininterval=interval)

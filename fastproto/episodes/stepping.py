@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fastproto.episodes.checkpoint import storable
 from fastproto.episodes.inputs import Inputs
 from fastproto.episodes.optimizer import LazySGD
 from fastproto.episodes.processes import Team
@@ -80,6 +81,36 @@ class Stepper:
             group["lr"] = rate * self.encoder_ratio
         self.optimizer.step(rate, rows)
         return value
+
+    def state(self) -> dict[str, Tensor]:
+        """All that later steps depend on, to the last bit. Every process of the team must call it."""
+        device = self.model.encoder.device
+        random = {"cpu": torch.get_rng_state()}
+        if device.type != "cpu":
+            random["device"] = torch.get_device_module(device).get_rng_state(device)
+        state = {f"random.{rank}.{x}": its[x] for rank, its in enumerate(self.team.gather(random)) for x in its}
+        state |= {f"model.{name}": x for name, x in self.model.state_dict().items()}
+        for number, moments in self.adam.state_dict()["state"].items() if self.adam else []:
+            state |= {f"adam.{number}.{name}": x for name, x in moments.items()}
+        decay = torch.tensor(self.optimizer.decay, dtype=torch.float64)
+        return storable(state | {"done": torch.tensor(self.done), "decay": decay, "applied": self.optimizer.applied})
+
+    def load_state(self, state: dict[str, Tensor]) -> None:
+        def under(prefix: str) -> dict[str, Tensor]:
+            return {name.removeprefix(prefix): x.clone() for name, x in state.items() if name.startswith(prefix)}
+
+        self.model.load_state_dict(under("model."))
+        self.done, self.optimizer.decay = int(state["done"]), float(state["decay"])
+        self.optimizer.applied.copy_(state["applied"])
+        if self.adam:
+            moments: dict[int, dict[str, Tensor]] = {}
+            for name, x in under("adam.").items():
+                moments.setdefault(int(name.partition(".")[0]), {})[name.partition(".")[2]] = x
+            self.adam.load_state_dict(self.adam.state_dict() | {"state": moments})
+        random, device = under(f"random.{self.team.rank}."), self.model.encoder.device
+        torch.set_rng_state(random["cpu"])
+        if device.type != "cpu" and "device" in random:
+            torch.get_device_module(device).set_rng_state(random["device"], device)
 
     def finish(self) -> None:
         self.optimizer.catch_up()

@@ -1,9 +1,12 @@
 """Episodic training, with the published recipes."""
 
+import hashlib
+import logging
 import math
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -12,9 +15,10 @@ from fastproto.backends import backend_for
 from fastproto.data import WordVectors
 from fastproto.data.text import PathLike
 from fastproto.episodes.building import build
-from fastproto.episodes.checkpoint import Checkpoint, check_destination
+from fastproto.episodes.checkpoint import MANIFEST, Checkpoint, check_destination
 from fastproto.episodes.evaluation import score
-from fastproto.episodes.inputs import Examples, inputs_of
+from fastproto.episodes.fitting import Fit, stored_run
+from fastproto.episodes.inputs import Examples, Inputs, inputs_of
 from fastproto.episodes.options import at_least, progress_bar, usable_device
 from fastproto.episodes.processes import Team
 from fastproto.episodes.sampler import EpisodeSampler
@@ -71,8 +75,12 @@ def train(
     finetune: bool = False,
     encoder_learning_rate: float = 2e-5,
     distributed: bool = False,
+    save_every: int = 1000,
+    resume: bool = False,
+    keep: Literal["last", "best"] = "last",
+    val_noise: float = 0.0,
 ) -> Checkpoint:
-    """Trains a model from `MODELS` and returns it as of its last step.
+    """Trains a model from `MODELS` and returns it.
 
     Args:
         vectors: word vectors or their file. Without them, embeddings are learnt from scratch.
@@ -80,8 +88,10 @@ def train(
         steps: by default the model's published recipe, as is `batch`, the episodes a step.
         max_grad_norm: gradients are clipped to this norm; 0 for the papers' unclipped SGD, under which one wild
             step can zero all feature scores for good.
-        val: sentences to report 5-way accuracy on, every `val_every` steps. They have no effect on the model.
-        out: a folder to save the checkpoint to.
+        val: sentences to report 5-way accuracy on, every `val_every` steps, at the noise rate `val_noise`.
+        keep: the weights of the last step, or those that did best on `val`.
+        out: a folder for the checkpoint and the metrics, saved every `save_every` steps (0: at the end alone).
+        resume: continue the run that `out` holds, if it holds one. It ends on the weights of an unbroken run.
         progress: show a progress bar and the reports on standard error.
         encoder: a Hugging Face model or its folder, in place of the CNN. It stays frozen unless `finetune`.
         encoder_learning_rate: the first rate of AdamW, for that.
@@ -92,10 +102,15 @@ def train(
     if model not in MODELS:
         raise ValueError(f"model must be one of {', '.join(MODELS)}; got {model!r}")
     recipe, team = RECIPES[model], Team.of(distributed)
-    progress, out = progress and team.rank == 0, out if team.rank == 0 else None
+    progress, folder = progress and team.rank == 0, None if out is None else Path(out)
     steps, batch = recipe.steps if steps is None else steps, max(recipe.batch, team.size) if batch is None else batch
     at_least(1, steps=steps, batch=batch, val_every=val_every, val_episodes=val_episodes)
     at_least(2, way=2 if way == "all" else way)
+    at_least(0, save_every=save_every)
+    if keep not in ("last", "best") or (keep == "best" and val is None):
+        raise ValueError(f"keep must be 'last', or 'best' together with --val; got {keep!r}")
+    if resume and (out is None or overwrite):
+        raise ValueError("--resume needs --out, and does not go with --overwrite")
     if batch < team.size:
         raise ValueError(f"batch must be at least the number of processes, {team.size}; got {batch}")
     if not 0 < encoder_learning_rate < 1:
@@ -106,10 +121,10 @@ def train(
         raise ValueError(f"max_grad_norm must be 0 or a positive number, got {max_grad_norm}")
     device = usable_device(device)
     backend = backend_for(device)
-    if out is not None:
-        check_destination(out, overwrite)
+    if out is not None and team.rank == 0:
+        check_destination(out, overwrite or resume)
     sampler = EpisodeSampler([e.label for e in examples], way, shot, queries, noise, seed, drop_small_classes)
-    val_sampler = None if val is None else _val_sampler(val, sampler, drop_small_classes)
+    val_sampler = None if val is None else _val_sampler(val, sampler, val_noise, drop_small_classes)
 
     def say(text: str) -> None:
         if progress:
@@ -127,38 +142,53 @@ def train(
         if not any(parameter.requires_grad for parameter in network.parameters()):
             warnings.warn(f"{model} has nothing to train over a frozen encoder, and is saved as it is", stacklevel=2)
             steps = 0
-        history = []
+        record = {name: getattr(sampler, name) for name in ("way", "shot", "queries", "noise", "seed")}
+        record |= {"steps": steps, "batch": batch, "learning_rate": learning_rate, "max_grad_norm": max_grad_norm}
+        record |= {"processes": team.size, "keep": keep, "data": _digest(examples, sentences)}
+        record |= {"finetune": finetune, "encoder_learning_rate": encoder_learning_rate if finetune else None}
+        record |= {"val_data": None if val is None else _digest(val, val_sentences), "val_noise": val_noise}
+        record |= {"val_every": val_every, "val_episodes": val_episodes, "classes": sampler.classes}
+        checkpoint = Checkpoint(network, vocabulary, record)
+        resumes = folder is not None and resume and team.rank == 0 and (folder / MANIFEST).exists()
+        stored, state = team.gather(stored_run(folder, checkpoint) if folder and resumes else (None, None))[0]
+        if stored is not None and state is None:
+            logging.getLogger("fastproto").info("%s has already finished its %d steps", out, steps)
+            stored.model.to(device)
+            return stored
 
-        def report(step: int, loss: float) -> None:
-            entry: dict[str, float] = {"step": step, "loss": loss}
-            text = f"step {step}: loss {loss:.3f}"
+        def validate(step: int, loss: float) -> dict[str, float]:
+            figures, text = {}, f"step {step}: loss {loss:.3f}"
             if val_sentences is not None and val_sampler is not None:
                 result = score(network, val_sentences, val_sampler, val_episodes, team=team)
-                entry["val_accuracy"] = result.accuracy
+                figures["val_accuracy"] = result.accuracy
                 text += f", validation {result.accuracy:.2%} ± {result.ci95:.2%} ({result.way}-way {shot}-shot)"
-            history.append(entry)
             say(text)
+            return figures
 
-        rates = (learning_rate * recipe.rate_factor(step, steps) for step in range(steps))
-        with progress_bar(steps, "step", progress) as bar:
+        ratio, alone = encoder_learning_rate / learning_rate, Team(team.rank)
+        stepper = Stepper(network.to(device), sentences, sampler, batch, max_grad_norm, team if steps else alone, ratio)
+        fit = Fit(checkpoint, stepper, validate, keep == "best", folder, overwrite or resume)
+        if stored is not None:
+            fit.resume(stored, state)
+        with progress_bar(steps, "step", progress, stepper.done) as bar:
             say(
                 f"training {model} on {len(sampler.classes)} classes, {len(examples)} sentences, "
-                f"{unknown:.1%} unknown words; {backend} back end"
+                f"{unknown:.1%} unknown words; {backend} back end" + f"; from step {stepper.done}" * bool(stored)
             )
-            if steps:
-                ratio = encoder_learning_rate / learning_rate
-                stepper = Stepper(network.to(device), sentences, sampler, batch, max_grad_norm, team, ratio)
-                _fit(stepper, rates, val_every, report, bar.update)
-
-    setting = {name: getattr(sampler, name) for name in ("way", "shot", "queries", "noise", "seed")}
-    setting |= {"steps": steps, "batch": batch, "learning_rate": learning_rate, "max_grad_norm": max_grad_norm}
-    checkpoint = Checkpoint(network.eval(), vocabulary, {**setting, "history": history, "classes": sampler.classes})
-    if out is not None:
-        checkpoint.save(out, overwrite)
+            fit.run(lambda step: learning_rate * recipe.rate_factor(step, steps), val_every, save_every, bar.update)
+    network.eval()
     return checkpoint
 
 
-def _val_sampler(val: Examples, training: EpisodeSampler, drop_small_classes: bool) -> EpisodeSampler:
+def _digest(examples: Examples, inputs: Inputs) -> str:
+    """Tells one data set from another, as the model reads them."""
+    digest = hashlib.sha256(repr([example.label for example in examples]).encode())
+    for part in inputs:
+        digest.update(b"" if part is None else part.contiguous().numpy())
+    return digest.hexdigest()[:16]
+
+
+def _val_sampler(val: Examples, training: EpisodeSampler, noise: float, drop_small_classes: bool) -> EpisodeSampler:
     labels = [example.label for example in val]
     shared = sorted(set(labels) & set(training.classes))
     if shared:
@@ -167,33 +197,8 @@ def _val_sampler(val: Examples, training: EpisodeSampler, drop_small_classes: bo
             f"{shared[0]!r}), so validation overstates few-shot accuracy; --exclude-classes leaves them out",
             stacklevel=3,
         )
-    way = max(2, min(VAL_WAY, len(set(labels))))
+    way = max(2, min(VAL_WAY, len(set(labels)) - (noise > 0)))
     try:
-        return EpisodeSampler(labels, way, training.shot, training.queries, 0, training.seed, drop_small_classes)
+        return EpisodeSampler(labels, way, training.shot, training.queries, noise, training.seed, drop_small_classes)
     except ValueError as error:
         raise ValueError(f"in the validation data, {error}") from None
-
-
-def _fit(
-    stepper: Stepper,
-    rates: Iterable[float],
-    report_every: int,
-    report: Callable[[int, float], None],
-    advance: Callable[[], Any],
-) -> None:
-    """Takes one step at each rate. `report` gets the step and the mean loss since its last call."""
-    losses: list[float] = []
-
-    def flush(step: int) -> None:
-        with stepper.optimizer.caught_up():
-            report(step, sum(losses) / len(losses))
-        losses.clear()
-
-    for step, rate in enumerate(rates, 1):
-        losses.append(stepper.step(rate))
-        advance()
-        if step % report_every == 0:
-            flush(step)
-    if losses:
-        flush(step)
-    stepper.finish()

@@ -1,0 +1,1 @@
+"""The accuracy of all five models on FewRel."""
