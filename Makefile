@@ -1,11 +1,11 @@
-# Every target makes its own environment in .venv and builds the C++ kernels first.
+# Every target but `gpu` makes its own environment in .venv and builds the C++ kernels first.
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 VENV ?= .venv
 BIN := $(VENV)/bin
 DEMO := runs/demo
 
-.PHONY: setup demo test lint bench
+.PHONY: setup demo test lint bench gpu
 setup: $(VENV)/installed
 	@$(MAKE) --silent $(VENV)/built
 
@@ -40,3 +40,7 @@ bench: setup
 	$(BIN)/python -m bench
 	$(BIN)/python -m bench.models
 	$(BIN)/python -m bench.classes
+
+# With the PyTorch that $(PYTHON) already has. ARGS="--parts build check" runs some of the parts.
+gpu:
+	$(PYTHON) -m bench.gpu $(ARGS)

@@ -1,11 +1,13 @@
-"""Builds fastproto._cpu, the C++ kernels. The build does not need PyTorch.
+"""Builds fastproto._cpu, the C++ kernels, and with FASTPROTO_BUILD_CUDA=1 fastproto._cuda. Neither needs PyTorch.
 
-A failed build leaves a working package that runs on the reference back end.
+A failed C++ build leaves a working package that runs on the reference back end.
 FASTPROTO_REQUIRE_NATIVE=1 makes the failure fatal instead.
 """
 
 import os
 import platform
+import runpy
+import shutil
 import sys
 import sysconfig
 from concurrent.futures import ThreadPoolExecutor
@@ -13,8 +15,10 @@ from pathlib import Path
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError
 
 SOURCE = Path("fastproto/csrc/cpu")
+WITH_CUDA = os.environ.get("FASTPROTO_BUILD_CUDA") == "1"
 LIBRARY = SOURCE / "library.cpp"
 # Contraction is off so that only the FMAs written in the source are fused, whatever the compiler.
 FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fvisibility=hidden", "-Wno-psabi"]
@@ -32,9 +36,18 @@ if platform.machine().lower() in ("x86_64", "amd64") and "universal" not in sysc
 
 
 class BuildKernels(build_ext):
-    """Compiles the kernels once for each instruction set, and links them all into one module."""
-
     def build_extension(self, ext: Extension) -> None:
+        if ext is not CUDA:
+            return self.build_cpu(ext)
+        build = runpy.run_path("fastproto/csrc/cuda/build.py")["build"]
+        try:
+            build(Path(self.get_ext_fullpath(ext.name)), Path(self.build_temp, "cuda"))
+        except (RuntimeError, ValueError) as error:
+            raise CompileError(str(error)) from None
+
+    def build_cpu(self, ext: Extension) -> None:
+        """Compiles the kernels once for each instruction set, and links them all into one module."""
+
         def compile_for(name: str) -> list[str]:
             return self.compiler.compile(
                 [str(LIBRARY)],
@@ -47,22 +60,25 @@ class BuildKernels(build_ext):
         super().build_extension(ext)
 
 
+CPU = Extension(
+    "fastproto._cpu",
+    sources=sorted(str(path) for path in SOURCE.glob("*.cpp") if path != LIBRARY),
+    depends=sorted(map(str, [LIBRARY, *SOURCE.glob("*.h")])),
+    define_macros=MACROS,
+    extra_compile_args=FLAGS,
+    language="c++",
+    py_limited_api=True,
+    optional=os.environ.get("FASTPROTO_REQUIRE_NATIVE") != "1",
+)
+CUDA = Extension("fastproto._cuda", sources=[], py_limited_api=True)  # a plain C library, which ctypes loads
+
+if WITH_CUDA and sys.platform != "linux":
+    sys.exit("FASTPROTO_BUILD_CUDA=1: the CUDA extension builds on Linux only")
+
 setup(
-    ext_modules=[
-        Extension(
-            "fastproto._cpu",
-            sources=sorted(str(path) for path in SOURCE.glob("*.cpp") if path != LIBRARY),
-            depends=sorted(map(str, [LIBRARY, *SOURCE.glob("*.h")])),
-            define_macros=MACROS,
-            extra_compile_args=FLAGS,
-            language="c++",
-            py_limited_api=True,
-            optional=os.environ.get("FASTPROTO_REQUIRE_NATIVE") != "1",
-        )
-    ]
-    # The kernels use the vector types of GCC and Clang, which MSVC lacks.
-    if sys.platform != "win32"
-    else [],
+    # The C++ kernels use the vector types of GCC and Clang, which MSVC lacks.
+    ext_modules=[CUDA] * WITH_CUDA + [CPU] * (sys.platform != "win32"),
+    setup_requires=["ninja"] if WITH_CUDA and not shutil.which("ninja") else [],
     cmdclass={"build_ext": BuildKernels},
     options={"bdist_wheel": {"py_limited_api": "cp310"}},
 )

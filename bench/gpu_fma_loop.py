@@ -19,5 +19,5 @@ def _chains(out: tl.tensor, rounds: tl.tensor, WIDTH: tl.constexpr) -> None:
 
 def fma_loop(device: str, programs: int = 8192, rounds: int = 512) -> int:
     """Runs the loop, and returns its number of floating-point operations."""
-    _chains[(programs,)](torch.empty(programs, WIDTH, device=device), rounds, WIDTH)
+    _chains[(programs,)](torch.empty(programs, WIDTH, device=device), rounds, WIDTH, enable_fp_fusion=True)
     return 2 * programs * WIDTH * rounds * 32

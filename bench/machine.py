@@ -51,9 +51,15 @@ def _peak_flops(device: str) -> float | None:
     return 1 / _seconds(lambda: cpp.launch("fma_loop", [done], 4e6), device) * done[:, 0].sum().item()
 
 
+def _copy_seconds(block: torch.Tensor) -> float:
+    """The mean of several copies, since one is not much longer than the wait for it."""
+    other = torch.empty_like(block)
+    return _seconds(lambda: [other.copy_(block) for _ in range(10)], "cuda") / 10
+
+
 @functools.cache
 def describe(device: str) -> dict[str, Any]:
-    """`flops` is from a loop of FMAs, and `bandwidth` from summing 512 MiB."""
+    """`flops` is from a loop of FMAs, and `bandwidth` from summing 512 MiB, or on a GPU from copying them."""
     block = torch.ones(1 << 27, device=device)
     if device == "cpu":
         cpuinfo = Path("/proc/cpuinfo")
@@ -67,7 +73,7 @@ def describe(device: str) -> dict[str, Any]:
         "torch": torch.__version__,
         "backend": fastproto.backend_for(device),
         "flops": _peak_flops(device),
-        "bandwidth": block.nbytes / _seconds(block.sum, device),
+        "bandwidth": block.nbytes / (_seconds(block.sum, device) if device == "cpu" else _copy_seconds(block) / 2),
     }
 
 

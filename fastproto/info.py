@@ -8,7 +8,19 @@ import torch
 
 import fastproto
 from fastproto import backends
-from fastproto.backends import cpp
+from fastproto.backends import cpp, cuda
+from fastproto.check.cases import SPECS
+
+
+def kernel_of(op: str) -> str:
+    """The forward kernel of a public op."""
+    return f"{'masked_pool' if op.startswith('masked') else op}.forward"
+
+
+def _extension() -> str:
+    lacks = [spec.name for spec in SPECS if not cuda.covers(kernel_of(spec.name))]
+    built, other = ", ".join(cuda.library().architectures), backends.stand_in("cuda")
+    return f"ready: built for {built}; it leaves {', '.join(lacks)} and float64 to {other}"
 
 
 def _choice(device_type: str) -> str:
@@ -20,13 +32,14 @@ def _choice(device_type: str) -> str:
         return f"an error: {error}"
     if backends.forced.get():
         return f"{name} (forced)"
-    return "reference (a fall-back, for the reason above)" if name == "reference" else name
+    return name if name in ("cpp", "triton") else f"{name} (a fall-back, for the reason above)"
 
 
 def describe() -> str:
     """The text that `fastproto info` prints."""
     pool = f"{torch.get_num_threads()} threads" if cpp.threaded else "1 thread: PyTorch's thread pool was not found"
-    gpus = [torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count())]
+    found = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+    gpus = [f"{gpu.name} ({gpu.major}.{gpu.minor})" for gpu in found]
     rows = {
         "fastproto": fastproto.__version__,
         "torch": torch.__version__,
@@ -38,6 +51,8 @@ def describe() -> str:
             rows[name] = f"unavailable: {reason}"
         elif name == "cpp":
             rows[name] = f"ready: {cpp.available[cpp.level]} (this CPU runs {', '.join(cpp.available)}), {pool}"
+        elif name == "cuda":
+            rows[name] = _extension()
         else:
             rows[name] = f"ready: Triton {importlib.import_module('triton').__version__}"
     rows["CPU tensors"] = _choice("cpu")

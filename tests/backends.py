@@ -12,12 +12,15 @@ import pytest
 import torch
 
 import fastproto
-from fastproto.backends import cpp, triton
+from fastproto.backends import cpp, cuda, pick, triton
 from fastproto.ops.execute import Executor
+from tests import emulation
 
 CPP = [f"cpp-{name}" for name in cpp.INSTRUCTION_SETS]
-FAST = [*CPP, "triton-cuda"]
-ALL = [*FAST, "triton-interpreter", "reference"]
+GPU = [pytest.param(target, marks=pytest.mark.gpu) for target in ("triton-gpu", "cuda-gpu")]
+FAST = [*CPP, *GPU]
+SLOW = ["triton-interpreter", "cuda-emulated"]
+ALL = [*FAST, *SLOW, "reference"]
 
 
 def skip_unless_available(target):
@@ -28,8 +31,13 @@ def skip_unless_available(target):
             pytest.skip(f"this CPU has no {variant}")
     if name == "triton" and importlib.util.find_spec("triton") is None:
         pytest.skip("Triton is not installed")
-    if variant == "cuda" and not torch.cuda.is_available():
+    if variant == "gpu" and not torch.cuda.is_available():
         pytest.skip("there is no GPU")
+    if target == "cuda-gpu" and cuda.obstacle("cuda"):
+        assert os.environ.get("FASTPROTO_BUILD_CUDA") != "1", cuda.obstacle("cuda")
+        pytest.skip(cuda.obstacle("cuda"))
+    if variant == "emulated":
+        emulation.skip_unless_buildable()
     if variant == "interpreter" and os.environ.get("TRITON_INTERPRET") != "1":
         pytest.skip("Triton runs on the GPU here")
 
@@ -38,7 +46,13 @@ def skip_unless_available(target):
 def running_on(target):
     skip_unless_available(target)
     name, _, variant = target.partition("-")
-    ran = set()
+    ran, skipped, really_covers = set(), [], cuda.covers
+
+    def covers(kernel, dtype, rank):
+        if dtype == torch.float64 or kernel.startswith(("conv_max_pool", "nearest_prototypes")):
+            skipped.append(kernel)
+            pytest.skip("the CUDA extension has no float64, convolution or search")
+        return really_covers(kernel, dtype, rank)
 
     def spy(patch, owner, attribute, label):
         original = getattr(owner, attribute)
@@ -54,6 +68,11 @@ def running_on(target):
             patch.setattr(cpp, "level", cpp.INSTRUCTION_SETS.index(variant))
         if variant == "interpreter":
             _speed_up_interpreter(patch)
+        if variant == "emulated":
+            emulation.install(patch)
+        if name == "cuda":
+            patch.setattr(cuda, "covers", covers)
+        spy(patch, cuda, "launch", lambda *_: "cuda")
         spy(patch, cpp, "launch", lambda *_: "cpp")
         spy(patch, triton, "launch", lambda *_: "triton")
         spy(patch, Executor, "_formula_forward", by_formula)
@@ -61,8 +80,11 @@ def running_on(target):
         # Fresh tensors start as NaN, so an element that no kernel wrote is seen.
         empty = torch.Tensor.new_empty
         patch.setattr(torch.Tensor, "new_empty", lambda *args, **kwargs: _poisoned(empty(*args, **kwargs)))
-        yield "cuda" if variant == "cuda" else "cpu"
-    assert ran == {name}
+        try:
+            yield "cuda" if variant == "gpu" else "cpu"
+        finally:
+            pick.cache_clear()
+    assert ran == {name} or (skipped and ran <= {name})
 
 
 def _speed_up_interpreter(patch):

@@ -1,4 +1,5 @@
 import os
+import sys
 import uuid
 from pathlib import Path
 
@@ -6,6 +7,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
 
+os.environ["PATH"] += os.pathsep + str(Path(sys.executable).parent)  # for ninja
 # Triton reads this when it is imported.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"

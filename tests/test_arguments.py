@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import fastproto
-from tests.cases import SPECS, label
+from fastproto.check.cases import SPECS
+from tests.accuracy import label
 
 every_argument = pytest.mark.parametrize(("spec", "name"), [(s, name) for s in SPECS for name in s.args], ids=label)
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fastproto import attended_sqdist
-from tests.accuracy import evaluate
+from fastproto.check.accuracy import evaluate
 
 
 def test_a_masked_logit_takes_no_weight(device):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fastproto import attention_pool
-from tests.accuracy import evaluate
+from fastproto.check.accuracy import evaluate
 
 
 def test_a_masked_logit_takes_no_weight(device):

@@ -77,16 +77,3 @@ def test_the_instruction_set_can_be_capped():
 def test_importing_and_calling_load_nothing_slow():
     slow = "{'triton', 'torch._dynamo', 'sympy', 'fastproto.models', 'safetensors'}"
     assert python("-c", f"{CALL}; import sys; print({slow} & set(sys.modules))").stdout == "12.0\nset()\n"
-
-
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-def test_a_gpu_that_is_not_current():
-    x = torch.randn(5, 7, device="cuda:1")
-    with running_on("triton-cuda"), torch.cuda.device(0):
-        torch.testing.assert_close(fastproto.weighted_sqdist(x, x), fastproto.reference.weighted_sqdist(x, x))
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
-def test_a_cpu_mask_with_gpu_data():
-    with pytest.raises(ValueError, match="mask must be on cuda"):
-        fastproto.masked_max_pool(torch.ones(2, 3, device="cuda"), torch.ones(2, dtype=torch.bool))

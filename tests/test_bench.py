@@ -9,9 +9,9 @@ from bench.classes import synthetic
 from bench.models import corpus
 from bench.models.plain import PLAIN
 from bench.suite import WORKLOADS
+from fastproto.check.accuracy import evaluate
 from fastproto.models import MODELS
 from fastproto.models.model import cross_entropy
-from tests.accuracy import evaluate
 from tests.backends import python
 
 

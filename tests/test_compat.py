@@ -5,7 +5,7 @@ from safetensors import safe_open
 from fastproto import compat
 from fastproto.compat.mlman import PublishedMLMAN
 from fastproto.compat.proto import PublishedHATT, PublishedProto
-from tests.backends import running_on
+from tests.backends import GPU, running_on
 
 KINDS = [PublishedProto, PublishedHATT, PublishedMLMAN]
 
@@ -24,7 +24,7 @@ def batch(count):
 
 
 @pytest.mark.parametrize("name", ["proto_5way_5shot", "hatt_5way_5shot", "hatt_3way_10shot", "mlman_3way_2shot"])
-@pytest.mark.parametrize("target", ["cpp-portable", "cpp-avx2", "cpp-avx512", "triton-cuda", "reference"])
+@pytest.mark.parametrize("target", ["cpp-portable", "cpp-avx2", "cpp-avx512", *GPU[:1], "reference"])
 def test_it_reproduces_the_published_code(shared, name, target):
     with running_on(target) as device, safe_open(shared / "expected" / f"{name}.safetensors", "pt", device) as file:
         stored, sizes = {key: file.get_tensor(key) for key in list(file.keys())}, file.metadata()

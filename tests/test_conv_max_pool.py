@@ -3,7 +3,7 @@ import torch
 from torch.nn import functional
 
 from fastproto import conv_max_pool, reference
-from tests.accuracy import evaluate
+from fastproto.check.accuracy import evaluate
 
 
 def test_known_values(device):

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from fastproto import cross_attention
-from tests.accuracy import check, evaluate
-from tests.cases import SPECS
+from fastproto.check.accuracy import evaluate
+from fastproto.check.cases import SPECS
+from tests.accuracy import check
 
 (SPEC,) = (spec for spec in SPECS if spec.name == "cross_attention")
 

@@ -6,12 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fastproto import layer_reference, use_backend
+from fastproto.check.accuracy import evaluate, is_float
+from fastproto.check.cases import grid
 from fastproto.models import MODELS
 from fastproto.models.feature_attention import FeatureAttention
 from fastproto.ops import bilstm_pool, feature_scores, match_tokens, word_attention
-from tests.accuracy import assert_accurate, evaluate, is_float
+from tests.accuracy import assert_accurate
 from tests.backends import CPP, running_on
-from tests.cases import grid
 from tests.test_models import MASK, build, sentences
 from tests.test_ops import restrided
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from fastproto import multi_cross_scores
+from fastproto.check.cases import SPECS
 from tests.accuracy import check
-from tests.backends import python, running_on
-from tests.cases import SPECS
+from tests.backends import GPU, SLOW, python, running_on
 
 (SPEC,) = (spec for spec in SPECS if spec.name == "multi_cross_scores")
 
@@ -23,10 +23,10 @@ def test_equal_features_pass_no_gradient_through_their_gap(device):
     check(SPEC, [query.relu(), support.relu(), weight, bias])
 
 
-@pytest.mark.parametrize("target", ["triton-interpreter", "triton-cuda"])
-def test_the_triton_backward_in_chunks(target, monkeypatch):
+@pytest.mark.parametrize("target", [*SLOW, *GPU])
+def test_the_gpu_backward_in_chunks(target, monkeypatch):
     with running_on(target) as device:
-        monkeypatch.setattr("fastproto.kernels.multi_cross_scores.SLOPES_AT_ONCE", 8)
+        monkeypatch.setattr("fastproto.kernels.chunks.SLOPES_AT_ONCE", 8)
         sizes = {"Q": 2, "N": 1, "K": 3, "D": 4, "H": 2}
         check(SPEC, SPEC.make(sizes, [(3,), (), (), ()], device=device))
         check(SPEC, SPEC.make(sizes, [(1,), (2,), (), ()], torch.float16, device=device))

@@ -5,9 +5,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from fastproto.check.accuracy import evaluate, is_float
+from fastproto.check.cases import SPECS
 from fastproto.ops.signature import MASKS
-from tests.accuracy import check, evaluate, is_float
-from tests.cases import SPECS, label
+from tests.accuracy import check, label
 
 every_op = pytest.mark.parametrize("spec", SPECS, ids=label)
 every_masked_op = pytest.mark.parametrize("spec", [s for s in SPECS if "!" in "".join(s.args.values())], ids=label)

@@ -5,15 +5,16 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import fastproto
+from fastproto.check.accuracy import evaluate, is_float
+from fastproto.check.cases import SPECS
 from fastproto.ops.execute import as_tuple
-from tests.accuracy import check, evaluate, is_float
-from tests.backends import running_on
-from tests.cases import SPECS, label
+from tests.accuracy import check, label
+from tests.backends import GPU, SLOW, running_on
 
 pytestmark = pytest.mark.parametrize("spec", SPECS, ids=label)
 
 
-@pytest.fixture(params=["cpu", "cuda"])
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def where(request):
     """Each device, with its default back end."""
     if request.param == "cuda" and not torch.cuda.is_available():
@@ -35,7 +36,7 @@ def floats_of(args):
     return tuple(i for i, x in enumerate(args) if is_float(x))
 
 
-@pytest.mark.parametrize("target", ["cpp-portable", "triton-interpreter", "triton-cuda", "reference"])
+@pytest.mark.parametrize("target", ["cpp-portable", *SLOW, *GPU, "reference"])
 def test_opcheck(spec, target):
     with running_on(target) as device:
         args = [x.requires_grad_() if is_float(x) else x for x in spec.make(spec.tiny(), (2,), device=device)]

@@ -9,9 +9,10 @@ import torch
 import fastproto
 from bench.machine import peak_bytes
 from fastproto.backends import cpp
-from tests.accuracy import assert_accurate, evaluate
+from fastproto.check.accuracy import evaluate
+from fastproto.check.cases import SPECS
+from tests.accuracy import assert_accurate, label
 from tests.backends import python
-from tests.cases import SPECS, label
 
 MEGABYTE = 1 << 20
 # Q × N × D floats would take 210 MB, and A × B 115 MB.

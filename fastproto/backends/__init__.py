@@ -1,6 +1,7 @@
 """The one place that picks a back end.
 
-`cpp` runs CPU tensors, `triton` CUDA tensors, and `reference` everything else.
+`cpp` runs CPU tensors, `triton` CUDA tensors, and `reference` everything else. `cuda`, the optional extension,
+runs on request or where Triton is missing.
 """
 
 import functools
@@ -12,9 +13,10 @@ from contextvars import ContextVar
 
 import torch
 
-from fastproto.backends import cpp, triton
+from fastproto.backends import cpp, cuda, triton
 
-NAMES = ("cpp", "triton", "cuda", "reference")
+MODULES = {"cpp": cpp, "triton": triton, "cuda": cuda}
+NAMES = (*MODULES, "reference")
 
 forced: ContextVar[str | None] = ContextVar("backend", default=os.environ.get("FASTPROTO_BACKEND") or None)
 
@@ -42,11 +44,13 @@ def backend_for(device: torch.device | str = "cpu") -> str:
 
 def obstacle(name: str, device_type: str) -> str | None:
     """Why a back end cannot run tensors of this kind of device, and how to mend it; None if it can."""
-    if name == "cpp":
-        return cpp.obstacle(device_type)
-    if name == "triton":
-        return triton.obstacle(device_type)
-    return "this version of fastproto has no CUDA extension; use triton" if name == "cuda" else None
+    return MODULES[name].obstacle(device_type) if name in MODULES else None
+
+
+@functools.cache
+def stand_in(device_type: str) -> str:
+    """What runs a call that the CUDA extension has no kernel for."""
+    return "reference" if obstacle("triton", device_type) else "triton"
 
 
 @functools.cache
@@ -60,5 +64,7 @@ def pick(device_type: str, wanted: str | None) -> str:
         return name
     if wanted:
         raise BackendError(f"the {name} back end was forced but cannot run: {reason}")
-    warnings.warn(f"fastproto falls back from {name} to its slower reference back end: {reason}", stacklevel=2)
-    return "reference"
+    other = "cuda" if name == "triton" and not obstacle("cuda", device_type) else "reference"
+    where = "CUDA extension" if other == "cuda" else "slower reference back end"
+    warnings.warn(f"fastproto falls back from {name} to its {where}: {reason}", stacklevel=2)
+    return other

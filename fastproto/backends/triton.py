@@ -3,6 +3,7 @@
 import functools
 import importlib
 import os
+import shutil
 from collections.abc import Callable, Sequence
 
 import torch
@@ -18,7 +19,10 @@ def obstacle(device_type: str) -> str | None:
         return f"Triton cannot be imported ({error}); run `pip install triton`"
     if tuple(map(int, version.split(".")[:2])) < OLDEST:
         return f"Triton {version} is too old; install {OLDEST[0]}.{OLDEST[1]} or newer"
-    if device_type == "cuda" or (device_type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"):
+    if device_type == "cuda":
+        found = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang") or os.name == "nt"
+        return None if found else "Triton builds its launchers with a C compiler, and there is none; install GCC"
+    if device_type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1":
         return None
     return f"it takes CUDA tensors, or CPU tensors with TRITON_INTERPRET=1, and these are on {device_type}"
 

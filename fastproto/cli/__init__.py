@@ -4,6 +4,7 @@ import argparse
 import io
 import logging
 import os
+import re
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
@@ -11,10 +12,11 @@ from contextlib import contextmanager
 
 import fastproto
 from fastproto.backends import BackendError
-from fastproto.cli import evaluate, info, predict, sample, train
+from fastproto.cli import check, evaluate, info, predict, sample, train
 from fastproto.cli.options import with_lists_joined
 from fastproto.data.text import printable
 from fastproto.episodes.processes import is_first
+from fastproto.models.vector_cache import DamagedCacheWarning
 
 
 def _tell(kind: str, message: object) -> None:
@@ -38,6 +40,7 @@ def _telling() -> Iterator[None]:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _tell("warning", message)
+            warnings.simplefilter("error", DamagedCacheWarning)
             yield
     finally:
         logger.removeHandler(notes)
@@ -49,7 +52,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("fastproto", description="Fast attention-based prototypical networks.")
     parser.add_argument("--version", action="version", version=f"fastproto {fastproto.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    for module in (train, evaluate, predict, info, sample):
+    for module in (train, evaluate, predict, info, check, sample):
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         module.add_arguments(command)
@@ -66,8 +69,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     except OSError as error:
         _tell("error", f"{error.filename}: {error.strerror}" if error.filename else error.strerror or error)
         return 1
-    except (ValueError, BackendError) as error:
+    except (ValueError, BackendError, DamagedCacheWarning) as error:
         _tell("error", error)
+        return 1
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and not re.search("out of memory|can't allocate memory", str(error)):
+            raise
+        _tell("error", "there is not enough memory; lower --way, --shot, --queries or --batch, or use less data")
         return 1
     except KeyboardInterrupt as error:
         _tell("error", "; ".join(["interrupted", *error.args]))

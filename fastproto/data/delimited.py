@@ -7,6 +7,7 @@ import re
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 
+from fastproto.data import limits
 from fastproto.data.text import DataError, PathLike
 
 Record = tuple[int, list[str]]  # the line that it starts on, and its cells
@@ -20,6 +21,7 @@ _HINT = re.compile(r'"?sep=(.)"?[,;\t]*\s*', re.IGNORECASE)
 def records(path: PathLike, lines: Iterable[str], separator: str, first: int = 1) -> Iterator[Record]:
     """All but the blank ones. Tab-separated files are often written with no quoting at all, so there a line whose
     quotes do not parse, or would swallow other whole rows, is taken as it stands."""
+    csv.field_size_limit(max(csv.field_size_limit(), limits.LINE))
     source, again, taken, number = iter(lines), deque[str](), list[str](), first
 
     def feed() -> Iterator[str]:

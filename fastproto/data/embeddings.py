@@ -2,6 +2,7 @@
 
 import json
 import os
+import tokenize
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -10,9 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import safetensors
 
+from fastproto.data.limits import check_memory
 from fastproto.data.text import DataError, PathLike
 
 _NAMES = ("embeddings", "labels", "texts")
+# NumPy parses an array's header as Python, and trusts the shape that it gives.
+_DAMAGE = (ValueError, EOFError, MemoryError, RuntimeError, SyntaxError, TypeError, OverflowError, tokenize.TokenError)
+_DAMAGE += (OSError, zipfile.BadZipFile, zlib.error, safetensors.SafetensorError)  # type: ignore[assignment]
 
 
 class Embedded(NamedTuple):
@@ -37,6 +42,8 @@ def kind_of(path: PathLike) -> str | None:
 def _arrays(path: PathLike) -> tuple[list[str], dict[str, Any]]:
     if kind_of(path) == "npz":
         with np.load(path, allow_pickle=False) as file:
+            unpacked = sum(x.file_size for x in file.zip.infolist() if x.filename.removesuffix(".npy") in _NAMES)
+            check_memory(unpacked, "unpacking it", "split it")
             return file.files, {name: file[name] for name in _NAMES if name in file}
     with safetensors.safe_open(path, "pt") as file:
         names, metadata = list(file.keys()), file.metadata() or {}
@@ -48,7 +55,9 @@ def _arrays(path: PathLike) -> tuple[list[str], dict[str, Any]]:
 def read_embedded(path: PathLike, labelled: bool) -> Iterator[Embedded]:
     try:
         names, arrays = _arrays(path)
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error, safetensors.SafetensorError) as error:
+    except _DAMAGE as error:
+        if "GB of memory" in str(error):
+            raise DataError(f"{path}: {error}") from None
         if "pickle" in str(error):
             raise DataError(
                 f"{path} holds Python objects, which are never unpickled; save labels as np.array(labels, dtype=str)"

@@ -8,7 +8,9 @@ import os
 import re
 import warnings
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import IO, Any
+
+from fastproto.data import limits
 
 PathLike = str | os.PathLike[str]
 
@@ -50,13 +52,27 @@ def _encoding(path: PathLike, start: bytes) -> str:
     return next((name for mark, name in _MARKS if start.startswith(mark)), "utf-8")
 
 
+def _bounded(path: PathLike, file: IO[str]) -> Iterator[str]:
+    """A line that is too long is refused before more of it is read."""
+    for number in itertools.count(1):
+        line, limit = file.readline(limits.LINE + 1), limits.LINE
+        if len(line) > limit and line[-1] != "\n" and "\0" not in line:
+            if line[:1000].lstrip("\ufeff \t").startswith(("{", "[")):
+                line, limit = line + file.readline(limits.JSON_LINE - limit), limits.JSON_LINE
+            if len(line) > limit and line[-1] != "\n":
+                raise DataError(f"{path}, line {number} is longer than the limit of {limit:,} characters")
+        if not line:
+            return
+        yield line
+
+
 def read_lines(path: PathLike) -> Iterator[str]:
     """The lines of a file in UTF-8, UTF-16 or UTF-32 with a mark, or Windows-1252, with any line ends, streamed."""
     warned = False
     with open(path, "rb") as file:
         encoding = _encoding(path, file.peek(8))
         try:
-            for number, line in enumerate(io.TextIOWrapper(file, encoding, "surrogateescape"), 1):
+            for number, line in enumerate(_bounded(path, io.TextIOWrapper(file, encoding, "surrogateescape")), 1):
                 if "\0" in line:
                     raise DataError(
                         f"{path}, line {number}: this is binary data, or UTF-16 without a byte-order mark; "
@@ -105,3 +121,7 @@ def parse_json(path: PathLike, lines: Iterable[str], first_line: int = 1, number
         ) from None
     except RecursionError:
         raise DataError(f"{path}: the JSON is nested too deeply") from None
+    except DataError:
+        raise
+    except ValueError:  # Python's own limit
+        raise DataError(f"{path}: the JSON holds a whole number of thousands of digits") from None

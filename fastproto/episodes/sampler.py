@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fastproto.data.limits import check_classes
 from fastproto.episodes.options import at_least
 
 
@@ -53,6 +54,7 @@ class EpisodeSampler:
         rows: dict[Any, list[int]] = {}
         for row, label in enumerate(labels.tolist() if isinstance(labels, Tensor | np.ndarray) else labels):
             rows.setdefault(label, []).append(row)
+        check_classes(len(rows))
         self.classes = self._usable({label: len(members) for label, members in rows.items()}, drop_small_classes)
         self.way = self._checked_way(len(self.classes) or 1 if way == "all" else way)
         self._rows = np.concatenate([rows[label] for label in self.classes])

@@ -13,6 +13,7 @@ import torch
 
 from fastproto.backends import backend_for
 from fastproto.data import WordVectors
+from fastproto.data.limits import check_memory
 from fastproto.data.text import PathLike
 from fastproto.episodes.building import build
 from fastproto.episodes.checkpoint import MANIFEST, Checkpoint, check_destination
@@ -126,6 +127,9 @@ def train(
     sampler = EpisodeSampler([e.label for e in examples], way, shot, queries, noise, seed, drop_small_classes)
     val_sampler = None if val is None else _val_sampler(val, sampler, val_noise, drop_small_classes)
 
+    has_positions = encoder is None and getattr(examples[0], "head", None) is not None
+    _check_step(sampler, -(-batch // team.size), (settings or {}).get("max_length", 0) * has_positions, device)
+
     def say(text: str) -> None:
         if progress:
             bar.write(text, file=sys.stderr)
@@ -178,6 +182,15 @@ def train(
             fit.run(lambda step: learning_rate * recipe.rate_factor(step, steps), val_every, save_every, bar.update)
     network.eval()
     return checkpoint
+
+
+def _check_step(sampler: EpisodeSampler, batch: int, max_length: int, device: torch.device) -> None:
+    """Any model keeps a row number and a vector for each sentence, and three numbers for each query and class."""
+    queries, sentences = sampler.way * sampler.queries, sampler.way * (sampler.shot + sampler.queries)
+    there_is = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
+    step = f"a step of {batch:,} {sampler.way:,}-way episodes"
+    check_memory(batch * (64 * sentences + 12 * queries * sampler.way), step, "lower --batch or --way", there_is)
+    check_memory(80 * max_length, "the position embeddings", "lower --max-length", there_is)
 
 
 def _digest(examples: Examples, inputs: Inputs) -> str:

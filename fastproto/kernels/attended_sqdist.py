@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fastproto.kernels.functions import softmax_step
-from fastproto.kernels.launch import cdiv, launch
+from fastproto.kernels.launch import cdiv, launch, roomy
 from fastproto.kernels.tiles import kept, load, load_kept, size, span, store, view, work
 
 BK, BQ, BD = 8, 8, 64
@@ -105,7 +105,7 @@ def _gradient(
     total = tl.zeros((BK if OF == "support" or OF == "logits" else 1, BQ, BD), ACC)
     for b in range(first, last):
         query, support, logits = view(Query, grid, b), view(Support, grid, b), view(Logits, grid, b)
-        for step in range(first_step, last_step):
+        for step in tl.range(first_step, last_step, disable_licm=True):
             shots, queries, n, features = _place(tile, step, N, K, D, OF, BK, BD)
             n = tl.cast(n, tl.int64)
             q, d = span(queries, BQ)[None, :, None], span(features, BD)[None, None, :]
@@ -150,7 +150,7 @@ def forward(
     query: Tensor, support: Tensor, logits: Tensor, scores: Tensor | None, mask: Tensor | None, out: Tensor
 ) -> None:
     inputs = [(query, 2), (support, 3), (logits, 3), (scores, 2), (mask, 2)]
-    launch(_distances, inputs, [(out, 2)], cdiv(out.shape[-2], BQ) * out.shape[-1], **TILE)
+    launch(_distances, inputs, [(out, 2)], cdiv(out.shape[-2], BQ) * out.shape[-1], **TILE, **roomy(8))
 
 
 def backward(
@@ -160,7 +160,7 @@ def backward(
     inputs = [(query, 2), (support, 3), (logits, 3), (scores, 2), (mask, 2), (grad, 2)]
     Q, N, K = logits.shape[-3:]
     queries, shots, features = cdiv(Q, BQ), cdiv(K, BK), cdiv(query.shape[-1], BD)
-    launch(_gradient, inputs, [(grad_query, 2)], queries * features, N, OF="query", **TILE)
-    launch(_gradient, inputs, [(grad_support, 3)], N * shots * features, queries, OF="support", **TILE)
-    launch(_gradient, inputs, [(grad_logits, 3)], queries * N * shots, features, OF="logits", **TILE)
-    launch(_gradient, inputs, [(grad_scores, 2)], N * features, queries, OF="scores", **TILE)
+    launch(_gradient, inputs, [(grad_query, 2)], queries * features, N, OF="query", **TILE, **roomy(8))
+    launch(_gradient, inputs, [(grad_support, 3)], N * shots * features, queries, OF="support", **TILE, **roomy(8))
+    launch(_gradient, inputs, [(grad_logits, 3)], queries * N * shots, features, OF="logits", **TILE, **roomy(8))
+    launch(_gradient, inputs, [(grad_scores, 2)], N * features, queries, OF="scores", **TILE, **roomy(8))

@@ -4,11 +4,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastproto.kernels.functions import dot, first_maximum, maximum_step
-from fastproto.kernels.launch import cdiv, dot_precision, launch, masks_for_dot
+from fastproto.kernels.functions import first_maximum, maximum_step
+from fastproto.kernels.launch import cdiv, launch, roomy
+from fastproto.kernels.products import dot, dot_options, masks_for_dot
 from fastproto.kernels.tiles import kept, load, load_kept, size, span, store, view, work
 
 BT, BD, BE = 16, 64, 32
+TILE = {"BT": BT, "BD": BD, "BE": BE}
 
 
 @triton.jit
@@ -24,7 +26,7 @@ def _tokens(
 @triton.jit
 def _forward(
     grid: tl.tuple, X: tl.tuple, Weight: tl.tuple, Bias: tl.tuple, Mask: tl.tuple, Out: tl.tuple, Winner: tl.tuple,
-    ACC: tl.constexpr, PRECISION: tl.constexpr, BT: tl.constexpr, BD: tl.constexpr, BE: tl.constexpr,
+    ACC: tl.constexpr, IN: tl.constexpr, PRECISION: tl.constexpr, BT: tl.constexpr, BD: tl.constexpr, BE: tl.constexpr,
 ) -> None:  # fmt: skip
     tile, b, _, _, _ = work(grid)
     T, W, d, weight = size(X, 0), size(Weight, 2), span(tile, BD)[None, :], view(Weight, grid, b)
@@ -36,8 +38,8 @@ def _forward(
             states = tl.zeros((BT, BD), ACC)
             for part in range(tl.cdiv(size(X, 1), BE) * W):
                 e, w = span(part // W, BE), part % W
-                tokens = _tokens(grid, X, Mask, b, t + w - W // 2, e[None, :], keep, ACC)
-                states = dot(tokens, load(weight, (d, e[:, None], w), ACC), states, PRECISION)
+                tokens = _tokens(grid, X, Mask, b, t + w - W // 2, e[None, :], keep, IN)
+                states = dot(tokens, load(weight, (d, e[:, None], w), IN), states, PRECISION)
             top, winner = maximum_step(top, winner, states, t, keep, T)
     highest, first = first_maximum(top, winner, T)
     if Bias is not None:
@@ -50,7 +52,7 @@ def _forward(
 @triton.jit
 def _grad_x(
     grid: tl.tuple, Weight: tl.tuple, Mask: tl.tuple, Grad: tl.tuple, Winner: tl.tuple, GradX: tl.tuple,
-    ACC: tl.constexpr, PRECISION: tl.constexpr, BT: tl.constexpr, BD: tl.constexpr, BE: tl.constexpr,
+    ACC: tl.constexpr, IN: tl.constexpr, PRECISION: tl.constexpr, BT: tl.constexpr, BD: tl.constexpr, BE: tl.constexpr,
 ) -> None:  # fmt: skip
     """A product with the one-hot winners, since adding each filter to its own window would take atomics."""
     tile, first, last, _, _ = work(grid)
@@ -61,11 +63,11 @@ def _grad_x(
         keep = kept(Mask, grid, b, (t,), size(GradX, 0))
         if tl.max(keep.to(tl.int32)) > 0:
             own = tl.zeros((BT, BE), ACC)
-            for part in range(tl.cdiv(size(Weight, 0), BD) * W):
-                d, w = span(part // W, BD), part % W
+            for part in range(tl.cdiv(size(Weight, 0), BE) * W):
+                d, w = span(part // W, BE), part % W
                 winner = load(view(Winner, grid, b), (d[None, :],), tl.int64)
                 grad = load_kept(view(Grad, grid, b), (d[None, :],), winner >= 0, ACC)
-                weight = load(view(Weight, grid, b), (d[:, None], e, w), ACC)
+                weight = load(view(Weight, grid, b), (d[:, None], e, w), IN)
                 own = dot(tl.where(winner + w - W // 2 == t, grad, 0), weight, own, PRECISION)
             total += tl.where(keep, own, 0)
     store(view(GradX, grid, first), (t, e), total)
@@ -101,7 +103,7 @@ def _grad_bias(
 def forward(x: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None, out: Tensor, winners: Tensor) -> None:
     (mask,) = masks_for_dot(x, mask)
     inputs, outputs = [(x, 2), (weight, 3), (bias, 1), (mask, 1)], [(out, 1), (winners, 1)]
-    launch(_forward, inputs, outputs, cdiv(out.shape[-1], BD), PRECISION=dot_precision(x), BT=BT, BD=BD, BE=BE)
+    launch(_forward, inputs, outputs, cdiv(out.shape[-1], BD), **dot_options(x, weight, out), **TILE, **roomy(4))
 
 
 def backward(
@@ -111,6 +113,6 @@ def backward(
     (mask,) = masks_for_dot(x, mask)
     T, (D, E, W), found = x.shape[-2], weight.shape[-3:], [(mask, 1), (grad, 1), (winners, 1)]
     tiles = cdiv(T, BT) * cdiv(E, BE)
-    launch(_grad_x, [(weight, 3), *found], [(grad_x, 2)], tiles, PRECISION=dot_precision(x), BT=BT, BD=BD, BE=BE)
+    launch(_grad_x, [(weight, 3), *found], [(grad_x, 2)], tiles, **dot_options(x, weight, grad), **TILE, **roomy(4))
     launch(_grad_weight, [(x, 2), *found], [(grad_weight, 3)], cdiv(D, BD) * cdiv(E, BE) * W, BD=BD, BE=BE)
     launch(_grad_bias, found[1:], [(grad_bias, 1)], cdiv(D, BD), BD=BD)

@@ -40,12 +40,6 @@ def softmax_step(top: tl.tensor, logits: tl.tensor, keep: tl.tensor, AXIS: tl.co
 
 
 @triton.jit
-def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    """total + a b. Left to itself, tl.dot would use TF32."""
-    return tl.dot(a, b, total, input_precision=PRECISION, out_dtype=total.dtype)
-
-
-@triton.jit
 def maximum_step(
     top: tl.tensor, winner: tl.tensor, values: tl.tensor, t: tl.tensor, keep: tl.tensor, T: tl.tensor
 ) -> tl.tuple:

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fastproto.kernels.functions import tanh, tanh_slope
-from fastproto.kernels.launch import cdiv, launch
+from fastproto.kernels.launch import cdiv, launch, roomy, shots_of
 from fastproto.kernels.tiles import load, size, span, store, view, work
 
 BQ, BM, BD = 8, 8, 32
@@ -18,16 +18,14 @@ def _scores(
     ACC: tl.constexpr, BQ: tl.constexpr, BM: tl.constexpr, BD: tl.constexpr,
 ) -> None:  # fmt: skip
     tile, b, _, _, _ = work(grid)
-    K = size(Support, 1)
-    across = tl.cdiv(size(Support, 0) * K, BM)
+    across = tl.cdiv(size(Support, 0), BM)
     q, m = span(tile // across, BQ)[:, None, None], span(tile % across, BM)[None, :, None]
-    n, k = m // K, m % K
     query, support = view(Query, grid, b), view(Support, grid, b)
     total = tl.zeros((BQ, BM, BD), ACC)
     for step in range(tl.cdiv(size(Query, 1), BD)):
         d = span(step, BD)[None, None, :]
-        total += tanh(load(query, (q, d), ACC) * load(support, (n, k, d), ACC))
-    store(view(Out, grid, b), (q, n, k), tl.sum(total, 2, keep_dims=True))
+        total += tanh(load(query, (q, d), ACC) * load(support, (m, d), ACC))
+    store(view(Out, grid, b), (q, m), tl.sum(total, 2, keep_dims=True))
 
 
 @triton.jit
@@ -37,7 +35,7 @@ def _gradient(
 ) -> None:  # fmt: skip
     """The query's gradient steps through the shots; the support's steps through the queries."""
     tile, first, last, first_step, last_step = work(grid)
-    K, across = size(Support, 1), tl.cdiv(size(Query, 1), BD)
+    across = tl.cdiv(size(Query, 1), BD)
     row, d = tile // across, span(tile % across, BD)[None, None, :]
     total = tl.zeros((BQ, BM, BD), ACC)
     for b in range(first, last):
@@ -45,26 +43,25 @@ def _gradient(
         for step in range(first_step, last_step):
             q = span(row if OF == "query" else step, BQ)[:, None, None]
             m = span(step if OF == "query" else row, BM)[None, :, None]
-            x, s = load(query, (q, d), ACC), load(support, (m // K, m % K, d), ACC)
-            term = load(grad, (q, m // K, m % K), ACC) * tanh_slope(x * s) * (s if OF == "query" else x)
-            total += tl.where((q < size(Grad, 0)) & (m < size(Grad, 1) * K), term, 0)
+            x, s = load(query, (q, d), ACC), load(support, (m, d), ACC)
+            term = load(grad, (q, m), ACC) * tanh_slope(x * s) * (s if OF == "query" else x)
+            total += tl.where((q < size(Grad, 0)) & (m < size(Grad, 1)), term, 0)
     out = view(Out, grid, first)
     if OF == "query":
         store(out, (span(row, BQ)[:, None, None], d), tl.sum(total, 1, keep_dims=True))
     else:
-        own = span(row, BM)[None, :, None]
-        store(out, (own // K, own % K, d), tl.sum(total, 0, keep_dims=True))
+        store(out, (span(row, BM)[None, :, None], d), tl.sum(total, 0, keep_dims=True))
 
 
 def forward(query: Tensor, support: Tensor, out: Tensor) -> None:
     Q, N, K = out.shape[-3:]
-    launch(_scores, [(query, 2), (support, 3)], [(out, 3)], cdiv(Q, BQ) * cdiv(N * K, BM), **TILE)
+    launch(_scores, [(query, 2), shots_of(support)], [(out.flatten(-2), 2)], cdiv(Q, BQ) * cdiv(N * K, BM), **TILE)
 
 
 def backward(
     query: Tensor, support: Tensor, grad: Tensor, grad_query: Tensor | None, grad_support: Tensor | None
 ) -> None:
-    (Q, N, K), inputs = grad.shape[-3:], [(query, 2), (support, 3), (grad, 3)]
+    (Q, N, K), inputs = grad.shape[-3:], [(query, 2), shots_of(support), (grad.flatten(-2), 2)]
     queries, shots, features = cdiv(Q, BQ), cdiv(N * K, BM), cdiv(query.shape[-1], BD)
-    launch(_gradient, inputs, [(grad_query, 2)], queries * features, shots, OF="query", **TILE)
-    launch(_gradient, inputs, [(grad_support, 3)], shots * features, queries, OF="support", **TILE)
+    launch(_gradient, inputs, [(grad_query, 2)], queries * features, shots, OF="query", **TILE, **roomy(4))
+    launch(_gradient, inputs, [shots_of(grad_support)], shots * features, queries, OF="support", **TILE, **roomy(4))

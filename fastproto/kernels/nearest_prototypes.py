@@ -11,12 +11,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastproto.kernels.launch import ENOUGH_PROGRAMS, LEAST_STEPS, cdiv, launch
+from fastproto.kernels.launch import ENOUGH_PROGRAMS, LEAST_STEPS, cdiv, launch, roomy
 from fastproto.kernels.tiles import load, size, span, store, view, work
-from fastproto.kernels.weighted_sqdist import BD, BN, BQ, distances
+from fastproto.kernels.weighted_sqdist import BD, BN, distances
 from fastproto.reference import smallest
 
-BK = 16
+BQ, BK = 8, 16
 
 
 @triton.jit
@@ -65,7 +65,7 @@ def forward(
     last, last_class = out.new_full((*batch, Q), -torch.inf), out_classes.new_full((*batch, Q), -1)
     for first in range(0, k, BK):
         inputs = [(query, 2), (prototypes, 2), (scores, 2), (last, 1), (last_class, 1)]
-        launch(_search, inputs, [(best, 3), (classes, 3)], tiles * pieces, BQ=BQ, BN=BN, BD=BD, BK=BK)
+        launch(_search, inputs, [(best, 3), (classes, 3)], tiles * pieces, BQ=BQ, BN=BN, BD=BD, BK=BK, **roomy(8))
         in_order, order = classes.flatten(-2).sort()
         found, places = smallest(best.flatten(-2).gather(-1, order), min(BK, k - first))
         out[..., first : first + BK], out_classes[..., first : first + BK] = found, in_order.gather(-1, places)

@@ -17,7 +17,7 @@ def work(grid: tl.tuple) -> tl.tuple:
     """This program's tile, its range of batch elements, and its range of steps."""
     pieces, tiles, owned = _revealed(grid[0][0]), _revealed(grid[1][0]), _revealed(grid[1][1])
     repeats, steps, step_pieces = _revealed(grid[1][2]), _revealed(grid[1][3]), _revealed(grid[1][4])
-    program = tl.program_id(0).to(tl.int64)
+    program = _revealed(grid[1][5]) + tl.program_id(0)
     owner = program // tiles
     piece = owner // owned
     r, s, repeat_pieces = piece // step_pieces, piece % step_pieces, pieces // step_pieces

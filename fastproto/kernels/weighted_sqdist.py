@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastproto.kernels.launch import cdiv, launch
+from fastproto.kernels.launch import cdiv, launch, roomy
 from fastproto.kernels.tiles import load, size, span, store, view, work
 
 BQ, BN, BD = 16, 8, 32
@@ -79,6 +79,6 @@ def backward(
 ) -> None:  # fmt: skip
     inputs = [(query, 2), (prototypes, 2), (scores, 2), (grad, 2)]
     queries, classes, features = cdiv(grad.shape[-2], BQ), cdiv(grad.shape[-1], BN), cdiv(query.shape[-1], BD)
-    launch(_gradient, inputs, [(grad_query, 2)], queries * features, classes, OF="query", **TILE)
-    launch(_gradient, inputs, [(grad_prototypes, 2)], classes * features, queries, OF="prototypes", **TILE)
-    launch(_gradient, inputs, [(grad_scores, 2)], classes * features, queries, OF="scores", **TILE)
+    launch(_gradient, inputs, [(grad_query, 2)], queries * features, classes, OF="query", **TILE, **roomy(8))
+    launch(_gradient, inputs, [(grad_prototypes, 2)], classes * features, queries, OF="prototypes", **TILE, **roomy(8))
+    launch(_gradient, inputs, [(grad_scores, 2)], classes * features, queries, OF="scores", **TILE, **roomy(8))

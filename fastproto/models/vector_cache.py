@@ -12,6 +12,10 @@ from pathlib import Path
 import numpy as np
 
 
+class DamagedCacheWarning(UserWarning):
+    """The commands stop at it. A program that calls the library goes on without the cache."""
+
+
 def cache_folder() -> Path | None:
     chosen = os.environ.get("FASTPROTO_CACHE")
     if chosen == "off":
@@ -41,6 +45,7 @@ class VectorCache:
         warnings.warn(
             f"the vector cache {self.path} cannot be used ({error}); delete it, or set FASTPROTO_CACHE to another "
             "folder or to off",
+            DamagedCacheWarning if type(error) in (sqlite3.DatabaseError, TypeError) else UserWarning,
             stacklevel=2,
         )
         self.path = None

@@ -7,10 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastproto.backends import cpp, forced, pick, triton
-from fastproto.ops.signature import Signature
-
-_BACKENDS = {"cpp": cpp, "triton": triton}
+from fastproto.backends import MODULES, cuda, forced, pick, stand_in
+from fastproto.ops.signature import Plan, Signature
 
 
 def as_tuple(result: Any) -> tuple[Tensor, ...]:
@@ -54,10 +52,17 @@ class Executor:
         self.forward_kernel, self.backward_kernel = f"{kernel}.forward", f"{kernel}.backward"
         self.count, self.floats = len(signature.inputs), len(signature.outputs) - signature.positions
 
+    def _backend(self, plan: Plan) -> str | None:
+        """None for the formula."""
+        backend = pick(plan.device_type, forced.get())
+        if backend == "cuda" and not cuda.covers(self.forward_kernel, plan.dtypes[0], len(plan.shapes[0])):
+            backend = stand_in(plan.device_type)
+        return backend if backend in self.backends and not plan.empty else None
+
     def forward(self, args: Sequence[Any]) -> Any:
-        shapes, dtypes, device_type, empty = self.signature.plan(args)
-        backend = pick(device_type, forced.get())
-        if empty or backend not in self.backends:
+        plan = self.signature.plan(args)
+        shapes, dtypes, backend = plan.shapes, plan.dtypes, self._backend(plan)
+        if backend is None:
             outputs = self._formula_forward(args, dtypes)
         else:
             outputs = [args[0].new_empty(*shape, dtype=dtype) for shape, dtype in zip(shapes, dtypes, strict=True)]
@@ -66,9 +71,8 @@ class Executor:
 
     def backward(self, args: Sequence[Any], grads: Sequence[Tensor], needs: Sequence[bool]) -> list[Tensor]:
         """The gradients of the arguments marked in `needs`."""
-        _, _, device_type, empty = self.signature.plan(args)
-        backend = pick(device_type, forced.get())
-        if empty or backend not in self.backends:
+        backend = self._backend(self.signature.plan(args))
+        if backend is None:
             return self._formula_backward(args, grads, needs)
         if self.gradients:
             return self.gradients(args, grads, needs)
@@ -79,9 +83,9 @@ class Executor:
 
     def _launch(self, backend: str, kernel: str, args: Sequence[Any], more: Sequence[Tensor | None]) -> None:
         if len(args) == self.count:
-            _BACKENDS[backend].launch(kernel, (*args, *more))
+            MODULES[backend].launch(kernel, (*args, *more))
         else:
-            _BACKENDS[backend].launch(kernel, (*args[:-1], *more), args[-1])
+            MODULES[backend].launch(kernel, (*args[:-1], *more), args[-1])
 
     def _formula(self, *args: Any) -> tuple[Tensor, ...]:
         with without_autocast(args[0]):

@@ -58,7 +58,7 @@ class Op:
         formula: Callable[..., Any],
         kernel: str | None = None,
         split: Callable[..., Sequence[Tensor | None]] | None = None,
-        backends: Sequence[str] = ("cpp", "triton"),
+        backends: Sequence[str] = ("cpp", "triton", "cuda"),
         gradients: Callable[..., list[Tensor]] | None = None,
     ) -> None:
         self.signature, self.formula = signature, formula

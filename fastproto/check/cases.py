@@ -1,10 +1,16 @@
 """The table of cases that drives every op on every back end."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
+from torch import Tensor
 
 import fastproto
+
+Sizes = dict[str, int]
+Function = Callable[..., Any]
 
 
 @dataclass(frozen=True)
@@ -16,27 +22,35 @@ class Spec:
 
     name: str
     args: dict[str, str]
-    sizes: list[dict[str, int]]  # small enough for the interpreter; the first is the usual case
-    large: list[dict[str, int]]  # several tiles along every axis
+    sizes: list[Sizes]  # small enough for the interpreter; the first is the usual case
+    large: list[Sizes]  # several tiles along every axis
     layer: tuple[str, ...] = ()
 
     @property
-    def op(self):
+    def op(self) -> Function:
         return getattr(fastproto, self.name)
 
     @property
-    def formula(self):
+    def formula(self) -> Function:
         return getattr(fastproto.reference, self.name)
 
     @property
-    def axes(self):
+    def axes(self) -> list[str]:
         return list(self.sizes[0])
 
-    def make(self, sizes=None, batch=(), dtype=torch.float32, device="cpu", optional=True, mean=0.0):
+    def make(
+        self,
+        sizes: Sizes | None = None,
+        batch: Any = (),
+        dtype: torch.dtype = torch.float32,
+        device: str = "cpu",
+        optional: bool = True,
+        mean: float = 0.0,
+    ) -> list[Any]:
         """Random arguments. `batch` is the leading shape of all of them, or a list with one for each."""
         sizes = sizes or self.sizes[0]
         batches = batch if isinstance(batch, list) else [batch] * len(self.args)
-        sizes, values = {**sizes, "W": 4 * sizes["D"], "V": 2 * sizes.get("R", 0) + 1}, []
+        sizes, values = {**sizes, "W": 4 * sizes["D"], "V": 2 * sizes.get("R", 0) + 1}, list[Any]()
         for (name, dims), leading in zip(self.args.items(), batches, strict=True):
             shape = (*(() if name in self.layer else leading), *(sizes[dim] for dim in dims.lstrip("?!")))
             if dims[0] in "?!" and not optional:
@@ -49,7 +63,7 @@ class Spec:
                 values.append((torch.randn(shape, dtype=torch.float64) + mean).to(device, dtype))
         return values
 
-    def tiny(self):
+    def tiny(self) -> Sizes:
         """Sizes for finite differences."""
         return {axis: 2 + i % 2 for i, axis in enumerate(self.axes)}
 
@@ -58,8 +72,8 @@ class Search(Spec):
     """Stands for the distances of the best three."""
 
     @staticmethod
-    def distances(search):
-        def run(query, prototypes, feature_scores=None):
+    def distances(search: Function) -> Function:
+        def run(query: Tensor, prototypes: Tensor, feature_scores: Tensor | None = None) -> Tensor:
             k = min(3, prototypes.shape[-2]) if getattr(prototypes, "ndim", 0) > 1 else 1
             return search(query, prototypes, k, feature_scores)[0]
 
@@ -69,11 +83,11 @@ class Search(Spec):
     formula = property(lambda self: self.distances(fastproto.reference.nearest_prototypes))
 
 
-def grid(axes, *rows):
+def grid(axes: str, *rows: tuple[int, ...]) -> list[Sizes]:
     return [dict(zip(axes, row, strict=True)) for row in rows]
 
 
-def pool(name):
+def pool(name: str) -> Spec:
     sizes = grid("TD", (7, 19), (1, 1), (40, 230), (3, 768), (2, 1024), (150, 5))
     return Spec(name, {"x": "TD", "mask": "!T"}, sizes, grid("TD", (300, 2100), (70_000, 9)))
 
@@ -148,9 +162,3 @@ SPECS = [
         layer=("weight", "bias"),
     ),
 ]
-
-
-def label(value):
-    if isinstance(value, Spec):
-        return value.name
-    return "-".join(f"{axis}{size}" for axis, size in value.items()) if isinstance(value, dict) else None

@@ -1,0 +1,27 @@
+"""Check every op on every back end present against the float64 reference, and print a table for a bug report."""
+
+import argparse
+from collections import Counter
+
+from fastproto.check.cases import SPECS
+from fastproto.check.survey import HEADER, survey
+from fastproto.info import describe
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    ops, dtypes = [spec.name for spec in SPECS], ["float32", "bfloat16", "float16", "float64"]
+    parser.add_argument("--ops", nargs="+", choices=ops, default=ops, metavar="OP", help=f"of {', '.join(ops)} (all)")
+    parser.add_argument("--dtypes", nargs="+", choices=dtypes, default=dtypes[:2], help="(float32 bfloat16)")
+
+
+def run(args: argparse.Namespace) -> None:
+    print(describe(), "", HEADER, sep="\n", flush=True)
+    counts: Counter[str] = Counter()
+    for verdict in survey(args.ops, args.dtypes):
+        print(verdict, flush=True)
+        counts[verdict.result] += 1
+    print(f"\n{counts['pass']} passed, {counts['FAIL']} failed")
+    if counts["FAIL"]:
+        raise ValueError("some kernels are wrong on this machine; please report the output above")
+    if not counts["pass"]:
+        raise ValueError("no back end with kernels can run here, so nothing was checked; the reasons are above")

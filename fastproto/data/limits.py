@@ -1,0 +1,39 @@
+"""Every limit on what users bring. docs/data.md lists them."""
+
+import contextlib
+import os
+from pathlib import Path
+
+LINE = 1 << 24  # characters, and so also of a cell
+JSON_LINE = 1 << 30  # a whole document is often one line
+CLASSES = 10_000_000
+
+
+def memory() -> int | None:
+    """The bytes that this machine has, swap included, or the smaller allowance of its container."""
+    found = []
+    with contextlib.suppress(OSError, ValueError):
+        sizes = dict(line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines())
+        found.append(1024 * (int(sizes["MemTotal:"]) + int(sizes["SwapTotal:"])))
+    with contextlib.suppress(OSError, ValueError):
+        found.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    with contextlib.suppress(AttributeError, OSError, ValueError):
+        found = found or [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    return min(found, default=None)
+
+
+def check_memory(needed: int, what: str, remedy: str, there_is: int | None = None) -> None:
+    """`needed` must be a lower bound, so that nothing is refused that could have run."""
+    there_is = there_is or memory()
+    if there_is is not None and needed > there_is:
+        raise ValueError(
+            f"{what} would need at least {needed // 10**8 / 10:,.1f} GB of memory, and there is {there_is / 1e9:.1f}; "
+            f"{remedy}"
+        )
+
+
+def check_classes(count: int) -> None:
+    if count > CLASSES:
+        raise ValueError(
+            f"there are {count:,} classes, and the limit is {CLASSES:,}; is the label column the right one?"
+        )
