@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 DEMO := runs/demo
 
-.PHONY: setup demo test lint bench gpu
+.PHONY: setup demo test test-slow lint bench gpu
 setup: $(VENV)/installed
 	@$(MAKE) --silent $(VENV)/built
 
@@ -30,6 +30,10 @@ demo: setup
 # Waiting threads must sleep, not spin: the test processes share the cores.
 test: setup
 	OMP_WAIT_POLICY=passive $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4 --benchmark-disable
+
+# The C++ kernels under sanitizers, with clang, and for aarch64.
+test-slow: setup
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --quiet -m slow tests/test_native.py
 
 lint: setup
 	$(BIN)/ruff check .

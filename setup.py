@@ -24,6 +24,10 @@ LIBRARY = SOURCE / "library.cpp"
 FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fvisibility=hidden", "-Wno-psabi"]
 # Python's own flags make signed overflow wrap, which costs the inner loops registers.
 FLAGS += ["-fno-wrapv", "-fstrict-overflow"]
+SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"] * (
+    os.environ.get("FASTPROTO_SANITIZE") == "1"
+)
+FLAGS += [*SANITIZERS, "-O1"] if SANITIZERS else []
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 INSTRUCTION_SETS = {"portable": ["-DVECTOR_BYTES=16"]}
 MACROS: list[tuple[str, str | None]] = [("Py_LIMITED_API", "0x030A0000")]
@@ -66,6 +70,7 @@ CPU = Extension(
     depends=sorted(map(str, [LIBRARY, *SOURCE.glob("*.h")])),
     define_macros=MACROS,
     extra_compile_args=FLAGS,
+    extra_link_args=SANITIZERS,
     language="c++",
     py_limited_api=True,
     optional=os.environ.get("FASTPROTO_REQUIRE_NATIVE") != "1",

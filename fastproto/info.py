@@ -9,7 +9,6 @@ import torch
 import fastproto
 from fastproto import backends
 from fastproto.backends import cpp, cuda
-from fastproto.check.cases import SPECS
 
 
 def kernel_of(op: str) -> str:
@@ -18,7 +17,7 @@ def kernel_of(op: str) -> str:
 
 
 def _extension() -> str:
-    lacks = [spec.name for spec in SPECS if not cuda.covers(kernel_of(spec.name))]
+    lacks = [op for op in fastproto.__all__ if hasattr(fastproto.reference, op) and not cuda.covers(kernel_of(op))]
     built, other = ", ".join(cuda.library().architectures), backends.stand_in("cuda")
     return f"ready: built for {built}; it leaves {', '.join(lacks)} and float64 to {other}"
 

@@ -6,10 +6,14 @@ import pytest
 import torch
 
 from bench.classes import synthetic
+from bench.fewrel import worker
+from bench.fewrel.__main__ import parse
+from bench.fewrel.runs import Run
 from bench.models import corpus
 from bench.models.plain import PLAIN
 from bench.suite import WORKLOADS
 from fastproto.check.accuracy import evaluate
+from fastproto.data import synthetic_sample, write_fewrel
 from fastproto.models import MODELS
 from fastproto.models.model import cross_entropy
 from tests.backends import python
@@ -70,3 +74,30 @@ def test_the_many_class_tables():
     assert {row[-1] for row in rows} == {"100.000%"}
     _, *rows = synthetic.growth(1, sizes=(5, 50), Q=20)
     assert [row[2] for row in rows] == ["100.0"] * 8
+
+
+def test_the_fewrel_command_and_its_second_run(tmp_path, monkeypatch):
+    seen, unseen = synthetic_sample(per_class=15)
+    write_fewrel(tmp_path / "train.json", seen + unseen)
+    write_fewrel(tmp_path / "test.json", unseen)
+    (tmp_path / "vectors.txt").write_text("the 1 0\nof 0 1\n")
+    files = [f"--{x}={tmp_path / name}" for x, name in [("train", "train.json"), ("test", "test.json"), ("out", "out")]]
+    options = [
+        *files,
+        f"--vectors={tmp_path / 'vectors.txt'}",
+        "--models=catt",
+        "--steps=2",
+        "--episodes=4",
+        "--jobs=1",
+    ]
+    printed = python("-m", "bench.fewrel", *options).stdout
+    assert printed.count("| ProtoCATT |") == 2
+    assert (tmp_path / "out/noise.png").read_bytes().startswith(b"\x89PNG")
+    trained_on = json.loads((tmp_path / "out/catt-5shot/checkpoint.json").read_text())["training"]["classes"]
+    assert len(trained_on) == 22
+    assert set(trained_on) < {example.label for example in seen}
+
+    monkeypatch.setattr("sys.argv", ["", *options])
+    monkeypatch.setattr("fastproto.episodes.stepping.Stepper.step", None)
+    monkeypatch.setattr(worker, "evaluate", None)
+    assert f"{100 * worker.complete(Run('catt'), parse())['reports'][10]['accuracy']:.1f} ±" in printed

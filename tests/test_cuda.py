@@ -125,7 +125,7 @@ def test_what_it_lacks_falls_to_triton_or_the_reference(emulated, other):
         assert fastproto.masked_max_pool(x.expand(*[2] * 8, 2, 3)).unique().item() == 1
         assert launches.value == before + 1
     assert ran == ["conv_max_pool.forward", *["masked_pool.forward"] * 2] * (other == "triton")
-    assert f"leaves nearest_prototypes, conv_max_pool and float64 to {other}" in describe()
+    assert f"leaves conv_max_pool, nearest_prototypes and float64 to {other}" in describe()
 
 
 def test_it_runs_where_triton_is_missing(emulated):

@@ -1,9 +1,11 @@
 """The manual's Python examples run."""
 
 import re
+import runpy
 from pathlib import Path
 
 import pytest
+import torch
 
 ROOT = Path(__file__).parents[1]
 BLOCKS = [
@@ -17,3 +19,18 @@ BLOCKS = [
 def test_example(code, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(code, {})
+
+
+@pytest.mark.parametrize(("name", "least"), [("own_model", 90), ("image_features", 80)])
+def test_a_program_that_trains(name, least, capsys):
+    with torch.random.fork_rng():
+        runpy.run_path(str(ROOT / "examples" / f"{name}.py"))
+    assert float(re.match(r"accuracy ([\d.]+)%", capsys.readouterr().out)[1]) > least
+
+
+def test_the_program_that_classifies_a_csv(monkeypatch, capsys):
+    pytest.importorskip("sentence_transformers")
+    texts = ["My parcel is two weeks late", "I cannot log in"]
+    monkeypatch.setattr("sys.argv", ["", str(ROOT / "examples/tickets.csv"), *texts])
+    runpy.run_path(str(ROOT / "examples/classify_csv.py"))
+    assert re.findall(r": '(\w+)'", capsys.readouterr().out) == ["delivery", "account"]

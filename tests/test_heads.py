@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fastproto import group_by_class
-from fastproto.models import ContextAttentionHead, HAPNHead, HATTHead, ProtoHead, feature_attention, head
+from fastproto.models import ContextAttentionHead, HAPNHead, HATTHead, ProtoHead, feature_attention, prepared
 from tests import loops
 
 D = 6
@@ -53,7 +53,7 @@ def test_leading_dimensions_broadcast(module):
 
 
 def test_prepared_classes(module, monkeypatch):
-    monkeypatch.setattr(head, "_NUMBERS_AT_ONCE", 8)
+    monkeypatch.setattr(prepared, "_NUMBERS_AT_ONCE", 8)
     support, query = episode(2)
     classes, logits = module.prepare(support, MASK), module(support, query, MASK)
     torch.testing.assert_close(classes(query), logits)

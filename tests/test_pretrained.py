@@ -8,10 +8,12 @@ import pytest
 import torch
 
 from fastproto import FewShotClassifier
+from fastproto.cli import main
 from fastproto.data import Example, Vocabulary, example_of, synthetic_sample
 from fastproto.episodes import Checkpoint, evaluate, train
 from fastproto.episodes.inputs import inputs_of
 from fastproto.models import MODELS, PretrainedEncoder, hub
+from tests.test_resume import QUICK, assert_same, crash, stopped
 
 library = pytest.importorskip("sentence_transformers")
 SEEN, UNSEEN = synthetic_sample(per_class=6)
@@ -65,6 +67,23 @@ def test_a_second_run_encodes_nothing(folder, tmp_path):
     first.cache.path.write_bytes(b"not a database" * 100)
     with pytest.warns(UserWarning, match="cannot be used"):
         torch.testing.assert_close(encode(first, TEXTS), expected)
+
+
+def test_a_damaged_cache_stops_a_command(folder, tmp_path, capsys):
+    (tmp_path / "a.csv").write_text("text,label\nthe,a\nbaker,b\n")
+    command = ["predict", f"{tmp_path}/a.csv", f"--support={tmp_path}/a.csv", f"--encoder={folder}", "--quiet"]
+    assert main(command) == 0
+    PretrainedEncoder(folder).cache.path.write_bytes(b"not a database" * 100)
+    assert main(command) == 1
+    assert "error: the vector cache" in capsys.readouterr().err
+
+
+def test_fine_tuning_resumes_to_the_bit(folder, tmp_path, monkeypatch):
+    options = {"encoder": folder, "finetune": True, "settings": None, "examples": SEEN}
+    with pytest.raises(SystemError):
+        stopped(monkeypatch, 6, crash, **options, out=tmp_path)
+    train(**QUICK | options, out=tmp_path, resume=True)
+    assert_same(tmp_path, train(**QUICK | options))
 
 
 def test_entities_are_marked_and_survive_the_cut(folder):

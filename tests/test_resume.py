@@ -35,7 +35,7 @@ def stopped(patch, at, stop, model="hatt", **options):
 
     with patch.context() as inner:
         inner.setattr(Stepper, "step", maybe_stop)
-        train(TRAIN, model, **QUICK | options)
+        train(**{"examples": TRAIN, "model": model} | QUICK | options)
 
 
 def crash():

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from bench.machine import peak_bytes
 from fastproto import attended_sqdist, models, use_backend
 from fastproto.backends import cpp
-from fastproto.models import attended, head, pruning
+from fastproto.models import attended, prepared, pruning
 from fastproto.models.hull import HullBound
 from tests.backends import running_on
 from tests.test_models import build, sentences
@@ -110,7 +110,7 @@ def test_it_scores_few_classes_or_gives_up_early(slack, pairs, whole):
 @pytest.mark.parametrize("name", HEADS)
 @pytest.mark.parametrize("masked", [False, True])
 def test_topk_select_and_gradients_on_every_head(name, masked, monkeypatch):
-    monkeypatch.setattr(head, "_NUMBERS_AT_ONCE", 20_000)
+    monkeypatch.setattr(prepared, "_NUMBERS_AT_ONCE", 20_000)
     module, support = HEADS[name](6, 3).double().eval(), torch.randn(400, 3, 6).double().requires_grad_()
     query, mask = torch.randn(100, 6).double().requires_grad_(), torch.rand(400, 3) < 0.7 if masked else None
     classes = module.prepare(support, mask)

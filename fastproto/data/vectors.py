@@ -60,7 +60,7 @@ def _parse_text(path: PathLike, lines: Iterable[str]) -> tuple[list[str], np.nda
     filled: Iterator[tuple[int, str]] = ((n, text) for n, line in enumerate(lines, 1) if (text := line.strip(_BLANKS)))
     number, line = next(filled)
     fields = _GAP.split(line)
-    if len(fields) == 2 and all(field.isdecimal() for field in fields):  # word2vec's header
+    if len(fields) == 2 and all(field.isdecimal() and len(field) < 19 for field in fields):  # word2vec's header
         announced, size = map(int, fields)
     else:
         announced, size = None, len(fields) - 1

@@ -29,6 +29,7 @@ FORMAT, VERSION = "fastproto-checkpoint", 2  # a model on the CNN needs nothing 
 MANIFEST = "checkpoint.json"
 _PART = re.compile(r"(weights|state)-[0-9a-f]{16}\.safetensors|vocabulary-[0-9a-f]{16}\.json")
 _DRAFT = re.compile(rf"\.({_PART.pattern}|checkpoint\.json)\.[0-9a-f]{{8}}\.partial")  # left by a killed process
+_DAMAGE = (KeyError, TypeError, ValueError, OverflowError, RuntimeError, safetensors.SafetensorError)
 Tensors = dict[str, torch.Tensor]
 
 
@@ -112,11 +113,13 @@ class Checkpoint:
             build: Any = {"cnn": None, "vectors": VectorEncoder, "pretrained": PretrainedEncoder}[kind]
         if encoder is not None and kind != "pretrained":
             raise ValueError(f"{where} was not made with a pretrained encoder, so --encoder does not apply")
-        given: list[Any] = [] if build is None else [build(**stored | ({"name": encoder} if encoder else {}))]
+        # A pretrained encoder that is missing or has changed says so itself, and is no damage.
+        with reading(where, (TypeError,) if kind == "pretrained" else _DAMAGE):
+            given: list[Any] = [] if build is None else [build(**stored | ({"name": encoder} if encoder else {}))]
         with reading(where):
             vocabulary = Vocabulary(words)
             if description["model"] is None:
-                (model,) = given
+                (model,), _ = given, description["head"]
             else:
                 with torch.device("meta"):  # nothing is allocated on the settings' word alone
                     model = MODELS[description["model"]](*given, **description["settings"])
@@ -151,10 +154,10 @@ def read_state(folder: Path) -> Tensors | None:
 
 
 @contextmanager
-def reading(where: PathLike) -> Iterator[None]:
+def reading(where: PathLike, errors: tuple[type[Exception], ...] = _DAMAGE) -> Iterator[None]:
     try:
         yield
-    except (KeyError, TypeError, ValueError, RuntimeError, safetensors.SafetensorError) as error:
+    except errors as error:
         detail = f"unknown or missing {error}" if isinstance(error, KeyError) else " ".join(str(error).split())
         raise CheckpointError(f"the checkpoint {where} is damaged: {detail[:300]}") from None
 

@@ -12,7 +12,7 @@ from fastproto.data import Embedded, Example
 from fastproto.data.text import PathLike
 from fastproto.data.words import example_of
 from fastproto.data.writing import check_new, replacing
-from fastproto.episodes.checkpoint import Checkpoint, CheckpointError
+from fastproto.episodes.checkpoint import Checkpoint, CheckpointError, reading
 from fastproto.episodes.inputs import concatenated
 from fastproto.episodes.loading import settle
 from fastproto.episodes.predictor import Predictor, encode
@@ -168,19 +168,22 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
                 state = json.loads((file.metadata() or {})["fastproto"])
                 tensors = {name: file.get_tensor(name).clone() for name in list(file.keys())}
             version, description = (state["format"], state["format_version"]), state["source"]
-        except (KeyError, TypeError, ValueError, safetensors.SafetensorError) as error:
+            words = state.get("vocabulary")
+        except (KeyError, TypeError, ValueError, RecursionError, safetensors.SafetensorError) as error:
             raise CheckpointError(f"{path} is not a saved FewShotClassifier, or is damaged: {error}") from None
         if version != (FORMAT, VERSION):
             raise CheckpointError(
                 f"{path} has the format {version}, and this fastproto reads version {VERSION}; upgrade"
             )
         weights = {name.removeprefix("weights."): x for name, x in tensors.items() if name.startswith("weights.")}
-        source = Checkpoint.rebuild(path, description, weights, state["vocabulary"], encoder)
+        source = Checkpoint.rebuild(path, description, weights, words, encoder)
         trained = source if description["model"] is not None else None
         name = None if trained else getattr(source.model.encoder, "name", None)
-        self = cls(encoder=name, checkpoint=trained, device=device, **state["parameters"])
         source = settle([], source, None, None, None, device)
-        encoded = tuple(
-            tensors[f"encoded.{i}"].to(source.model.encoder.device) for i in range(len(tensors) - len(weights))
-        )
-        return self._hold(source, encoded, np.array(state["labels"], dtype=state["label_dtype"]))
+        with reading(path):
+            self = cls(encoder=name, checkpoint=trained, device=device, **state["parameters"])
+            encoded = [tensors[f"encoded.{i}"] for i in range(len(tensors) - len(weights))]
+            labels = np.array(state["labels"], dtype=state["label_dtype"])
+            if {x.shape[:1] for x in encoded} != {labels.shape}:
+                raise ValueError("its labels do not fit its examples")
+        return self._hold(source, tuple(x.to(source.model.encoder.device) for x in encoded), labels)

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from fastproto.models import Model, PreparedClasses
-from fastproto.models.head import best_of, map_query, rows_of
 from fastproto.models.model import Encoded
+from fastproto.models.prepared import best_of, map_query, rows_of
 
 _NUMBERS_AT_ONCE = 1 << 22
 

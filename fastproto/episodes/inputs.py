@@ -13,8 +13,8 @@ from fastproto.data import Embedded, Example, Sentences, Vocabulary
 from fastproto.data.vocabulary import unknown_share
 from fastproto.models import CNNEncoder, Model, PretrainedEncoder
 from fastproto.models.base_encoder import Encoder, Vectors
-from fastproto.models.head import rows_of
 from fastproto.models.model import Encoded
+from fastproto.models.prepared import rows_of
 
 Inputs = Any  # `Sentences` or `Vectors`
 Examples = Sequence[Any]  # of `Example` or of `Embedded`

@@ -3,6 +3,9 @@
 As in the C++ kernel, query minus prototype is summed as Σ_k a_k (q − s_k).
 """
 
+from typing import Any
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -12,7 +15,6 @@ from fastproto.kernels.launch import cdiv, launch, roomy
 from fastproto.kernels.tiles import kept, load, load_kept, size, span, store, view, work
 
 BK, BQ, BD = 8, 8, 64
-TILE = {"BK": BK, "BQ": BQ, "BD": BD}
 
 
 @triton.jit
@@ -146,11 +148,15 @@ def _store_gradient(
         store(out, (n, d), tl.sum(total, 1, keep_dims=True))
 
 
+def _options(query: Tensor) -> dict[str, Any]:
+    return {"BK": BK, "BQ": BQ, "BD": BD // 2 if query.dtype == torch.float64 else BD, **roomy(8)}
+
+
 def forward(
     query: Tensor, support: Tensor, logits: Tensor, scores: Tensor | None, mask: Tensor | None, out: Tensor
 ) -> None:
     inputs = [(query, 2), (support, 3), (logits, 3), (scores, 2), (mask, 2)]
-    launch(_distances, inputs, [(out, 2)], cdiv(out.shape[-2], BQ) * out.shape[-1], **TILE, **roomy(8))
+    launch(_distances, inputs, [(out, 2)], cdiv(out.shape[-2], BQ) * out.shape[-1], **_options(query))
 
 
 def backward(
@@ -158,9 +164,9 @@ def backward(
     grad_query: Tensor | None, grad_support: Tensor | None, grad_logits: Tensor | None, grad_scores: Tensor | None,
 ) -> None:  # fmt: skip
     inputs = [(query, 2), (support, 3), (logits, 3), (scores, 2), (mask, 2), (grad, 2)]
-    Q, N, K = logits.shape[-3:]
-    queries, shots, features = cdiv(Q, BQ), cdiv(K, BK), cdiv(query.shape[-1], BD)
-    launch(_gradient, inputs, [(grad_query, 2)], queries * features, N, OF="query", **TILE, **roomy(8))
-    launch(_gradient, inputs, [(grad_support, 3)], N * shots * features, queries, OF="support", **TILE, **roomy(8))
-    launch(_gradient, inputs, [(grad_logits, 3)], queries * N * shots, features, OF="logits", **TILE, **roomy(8))
-    launch(_gradient, inputs, [(grad_scores, 2)], N * features, queries, OF="scores", **TILE, **roomy(8))
+    (Q, N, K), options = logits.shape[-3:], _options(query)
+    queries, shots, features = cdiv(Q, BQ), cdiv(K, BK), cdiv(query.shape[-1], options["BD"])
+    launch(_gradient, inputs, [(grad_query, 2)], queries * features, N, OF="query", **options)
+    launch(_gradient, inputs, [(grad_support, 3)], N * shots * features, queries, OF="support", **options)
+    launch(_gradient, inputs, [(grad_logits, 3)], queries * N * shots, features, OF="logits", **options)
+    launch(_gradient, inputs, [(grad_scores, 2)], N * features, queries, OF="scores", **options)

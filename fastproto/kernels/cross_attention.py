@@ -155,7 +155,7 @@ def _gradient(
 
 def _options(query: Tensor, support: Tensor, scale: float, rows: int = BA, columns: int = BB) -> dict[str, Any]:
     options = dot_options(query, support)
-    width = BD if rows * options["IN"].primitive_bitwidth <= 1024 else BD // 2  # what the registers hold
+    width = min(BD, BD * 1024 // (rows * options["IN"].primitive_bitwidth))  # what the registers hold
     return {"factor": scale, **options, "BA": rows, "BB": columns, "BK": BK, "BD": width, **roomy(8)}
 
 

@@ -6,6 +6,7 @@ The pair features are made in registers and go straight into the products.
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -117,7 +118,9 @@ def _ranked(operands: Sequence[Tensor]) -> list[Operand]:
 
 def _options(query: Tensor, support: Tensor) -> dict[str, Any]:
     """The scores of half-precision inputs are float32, and as accurate."""
-    return {"PRECISION": precision(query, support, split="bf16x6"), "BM": BM, "BH": BH, "BD": BD, "BK": BK, **roomy(8)}
+    width = BD if torch.float32 in (query.dtype, support.dtype) else BD // 2  # the others take more registers
+    tile = {"BM": BM, "BH": BH, "BD": width, "BK": BK, **roomy(8)}
+    return {"PRECISION": precision(query, support, split="bf16x6"), **tile}
 
 
 def forward(*operands: Tensor) -> None:
@@ -130,7 +133,12 @@ def _backward_of_chunk(*operands: Any) -> None:
     inputs, results, options = _ranked(operands), _ranked(operands[len(AXES) :]), _options(*operands[:2])
     grad, (grad_query_terms, grad_shot_terms) = operands[len(AXES) - 1], operands[-2:]
     (Q, N, K), (H, D) = grad.shape[-3:], operands[2].shape[-2:]
-    shots, units, features, slopes = cdiv(N * K, BM), cdiv(H, BH), cdiv(D, BD), grad.new_empty(*grad.shape, H)
+    shots, units, features, slopes = (
+        cdiv(N * K, BM),
+        cdiv(H, BH),
+        cdiv(D, options["BD"]),
+        grad.new_empty(*grad.shape, H),
+    )
     kept = slopes.flatten(-3, -2), 3
     launch(_hidden, inputs, [kept], Q * shots * units, **options)
     launch(_vector_gradient, [*inputs[:4], kept], [results[0]], Q * features, shots, 2, OF="query", **options)

@@ -5,9 +5,10 @@ from fastproto.models.catt import ContextAttentionHead, ProtoCATT
 from fastproto.models.encoder import CNNEncoder
 from fastproto.models.hapn import HAPN, HAPNHead
 from fastproto.models.hatt import HATTHead, ProtoHATT
-from fastproto.models.head import Head, PreparedClasses
+from fastproto.models.head import Head
 from fastproto.models.mlman import MLMAN
 from fastproto.models.model import Model
+from fastproto.models.prepared import PreparedClasses
 from fastproto.models.pretrained import PretrainedEncoder
 from fastproto.models.proto import ProtoHead, ProtoNet
 from fastproto.models.subspace import SubspaceHead

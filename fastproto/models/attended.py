@@ -8,10 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from fastproto.models import pruning
+from fastproto.models.checks import check_features
 from fastproto.models.feature_attention import FeatureAttention
-from fastproto.models.head import Head, PreparedClasses, check_features, joined, map_query, numbers_of_a_class, rows_of
+from fastproto.models.head import Head
 from fastproto.models.hull import HullBound
 from fastproto.models.model import Encoded, Model
+from fastproto.models.prepared import PreparedClasses, joined, map_query, numbers_of_a_class, rows_of
 from fastproto.models.prototypes import MeanPrototypes, kept_shots, shot_weights
 from fastproto.ops.attended_sqdist import attended_sqdist
 

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fastproto.models.head import check_positive
+from fastproto.models.checks import check_positive
 
 
 class Encoder(nn.Module):

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from fastproto.models.base_encoder import Encoder
 from fastproto.models.encoder import CNNEncoder, encoder_of
-from fastproto.models.head import Head, PreparedClasses
+from fastproto.models.head import Head
 from fastproto.models.model import Model
+from fastproto.models.prepared import PreparedClasses
 from fastproto.models.proto import ProtoHead
 from fastproto.models.prototypes import MeanPrototypes, shot_weights
 from fastproto.ops.cross_attention import cross_attention

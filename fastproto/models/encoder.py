@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fastproto.models.base_encoder import Encoder
-from fastproto.models.head import check_positive, rows_of
+from fastproto.models.checks import check_positive
+from fastproto.models.prepared import rows_of
 from fastproto.ops.conv_max_pool import conv_max_pool
 
 if TYPE_CHECKING:

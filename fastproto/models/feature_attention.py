@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from fastproto.models.head import check_positive
+from fastproto.models.checks import check_positive
 from fastproto.ops.feature_scores import feature_scores
 from fastproto.ops.masked_pool import masked_avg_pool
 from fastproto.ops.op import runs_cpp

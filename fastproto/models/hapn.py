@@ -6,10 +6,11 @@ from torch import Tensor, nn
 
 from fastproto.models.attended import AttentionHead, AttentionModel
 from fastproto.models.base_encoder import Encoder
+from fastproto.models.checks import check_features, check_positive
 from fastproto.models.encoder import CNNEncoder, encoder_of
 from fastproto.models.feature_attention import FeatureAttention
-from fastproto.models.head import PreparedClasses, check_features, check_positive
 from fastproto.models.model import Encoded
+from fastproto.models.prepared import PreparedClasses
 from fastproto.ops.attention_pool import attention_pool
 from fastproto.ops.masked_pool import masked_max_pool
 from fastproto.ops.multi_cross_scores import multi_cross_scores, paired_cross_scores

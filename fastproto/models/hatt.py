@@ -4,9 +4,10 @@ from torch import Tensor, nn
 
 from fastproto.models.attended import AttentionHead, AttentionModel
 from fastproto.models.base_encoder import Encoder
+from fastproto.models.checks import check_positive
 from fastproto.models.encoder import encoder_of
 from fastproto.models.feature_attention import FeatureAttention
-from fastproto.models.head import PreparedClasses, check_positive
+from fastproto.models.prepared import PreparedClasses
 from fastproto.ops.instance_scores import instance_scores
 
 

@@ -9,9 +9,10 @@ from torch import Tensor, nn
 
 from fastproto.models.base_encoder import Encoder
 from fastproto.models.encoder import CNNEncoder, encoder_of
-from fastproto.models.head import SUPPORT, PreparedClasses, rows_of
+from fastproto.models.head import SUPPORT
 from fastproto.models.matching import Match, Matcher, Tokens
 from fastproto.models.model import Encoded, Group, Model, cross_entropy
+from fastproto.models.prepared import PreparedClasses, rows_of
 from fastproto.models.prototypes import MeanPrototypes
 from fastproto.models.shortlist import Shortlist
 from fastproto.ops.masked_pool import masked_avg_pool

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fastproto.models.base_encoder import Encoder
-from fastproto.models.head import Head, PreparedClasses
+from fastproto.models.head import Head
+from fastproto.models.prepared import PreparedClasses
 
 if TYPE_CHECKING:
     from fastproto.data import Sentences

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from fastproto.models import hub
 from fastproto.models.base_encoder import Encoder
-from fastproto.models.head import check_positive
+from fastproto.models.checks import check_positive
 from fastproto.models.vector_cache import VectorCache, key_of
 
 if TYPE_CHECKING:

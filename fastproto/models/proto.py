@@ -4,8 +4,9 @@ from torch import Tensor
 
 from fastproto.models.base_encoder import Encoder
 from fastproto.models.encoder import encoder_of
-from fastproto.models.head import Head, PreparedClasses
+from fastproto.models.head import Head
 from fastproto.models.model import Model
+from fastproto.models.prepared import PreparedClasses
 from fastproto.models.prototypes import MeanPrototypes
 
 

@@ -6,7 +6,8 @@ import math
 import torch
 from torch import Tensor
 
-from fastproto.models.head import PreparedClasses, check_features, numbers_of_a_class, rows_of
+from fastproto.models.checks import check_features
+from fastproto.models.prepared import PreparedClasses, numbers_of_a_class, rows_of
 from fastproto.ops.masked_pool import masked_avg_pool
 from fastproto.ops.nearest_prototypes import nearest_prototypes
 from fastproto.ops.weighted_sqdist import weighted_sqdist

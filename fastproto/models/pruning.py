@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from fastproto.models.head import best_of
+from fastproto.models.prepared import best_of
 
 
 def search(

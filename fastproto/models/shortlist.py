@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastproto.models.head import PreparedClasses, best_of, map_query
+from fastproto.models.prepared import PreparedClasses, best_of, map_query
 
 _PAIRS_AT_ONCE = 256
 

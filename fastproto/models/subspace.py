@@ -6,7 +6,8 @@ import math
 import torch
 from torch import Tensor
 
-from fastproto.models.head import Head, PreparedClasses, best_of, joined, rows_of
+from fastproto.models.head import Head
+from fastproto.models.prepared import PreparedClasses, best_of, joined, rows_of
 from fastproto.models.prototypes import MeanPrototypes
 from fastproto.ops.execute import without_autocast
 

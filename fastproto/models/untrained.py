@@ -5,8 +5,9 @@ from typing import Any
 
 from fastproto.models.base_encoder import Encoder
 from fastproto.models.catt import ContextAttentionHead
-from fastproto.models.head import Head, PreparedClasses
+from fastproto.models.head import Head
 from fastproto.models.model import Encoded, Group, Model
+from fastproto.models.prepared import PreparedClasses
 from fastproto.models.proto import ProtoHead
 from fastproto.models.subspace import SubspaceHead
 from fastproto.models.whitened import WhitenedHead

@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fastproto.models.head import Head, PreparedClasses, check_features
+from fastproto.models.checks import check_features
+from fastproto.models.head import Head
+from fastproto.models.prepared import PreparedClasses
 from fastproto.models.prototypes import MeanPrototypes, kept_shots
 from fastproto.ops.execute import without_autocast
 from fastproto.ops.masked_pool import masked_avg_pool
