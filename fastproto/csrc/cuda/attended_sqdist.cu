@@ -110,8 +110,8 @@ struct Gradient : Defaults {
                     const bool counts = attention.has_shots() && q + T::row(i) < grad.rows;
                     terms.at[i][j] = counts ? grad.get(q + T::row(i), 0) * term : 0;
                 });
-                if constexpr (OF == SUPPORT) add_for_shots(total, attention, corner.row, d, terms);
-                else if constexpr (OF == LOGITS) add_for_logits(total, attention, corner.column, d, terms, x, difference);
+                if constexpr (OF == SUPPORT) by_shots(total, attention, corner.row, d, terms);
+                else if constexpr (OF == LOGITS) by_logits(total, attention, corner.column, d, terms, x, difference);
                 else T::each([&](int i, int j) { total.at[i][j] += terms.at[i][j]; });
             }
         }
@@ -120,7 +120,7 @@ struct Gradient : Defaults {
     }
 
     // −Σ_q a_qk · terms_qd. A row of threads takes a shot.
-    static DEVICE void add_for_shots(Tile<1, 4>& total, const Attention& attention, Index first, Index d, const T& terms) {
+    static DEVICE void by_shots(Tile<1, 4>& total, const Attention& attention, Index first, Index d, const T& terms) {
         Staged& shared = attention.shared;
         if (attention.support.rows > SIDE) attention.stage(first, d);
         T::each([&](int i, int j) { shared.terms.at[T::row(i)][T::column(j)] = terms.at[i][j]; });
@@ -132,8 +132,9 @@ struct Gradient : Defaults {
     }
 
     // a_qk Σ_d terms_qd · (prototype − s_k)_d. A column of threads takes a shot.
-    static DEVICE void add_for_logits(
-        Tile<R, 1>& total, const Attention& attention, Index first, Index d, const T& terms, const T& x, const T& difference
+    static DEVICE void by_logits(
+        Tile<R, 1>& total, const Attention& attention, Index first, Index d, const T& terms, const T& x,
+        const T& difference
     ) {
         const Staged& shared = attention.shared;
         if (attention.support.rows > SIDE) attention.stage(first, d);
@@ -167,7 +168,8 @@ void attended_sqdist_forward(Call& call) {
 void attended_sqdist_backward(Call& call) {
     const auto& [query, support, logits, scores, mask, grad, grad_query, grad_support, grad_logits, grad_scores] =
         call.take<10>();
-    const Tensors inputs = {query.unsqueezed(2), support, by_class(logits), scores.row(), mask.row(), pairs_by_class(grad)};
+    const Tensor pairs = pairs_by_class(grad);
+    const Tensors inputs = {query.unsqueezed(2), support, by_class(logits), scores.row(), mask.row(), pairs};
     const Index queries = cdiv(query.rows(), T::ROWS), features = cdiv(query.columns(), T::COLUMNS);
     const Index shots = cdiv(support.rows(), SIDE);
     call.launch<Gradient<QUERY>>(inputs, {grad_query.unsqueezed(2)}, queries * features);

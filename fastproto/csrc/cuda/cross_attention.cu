@@ -33,7 +33,8 @@ struct Pairs {
     bool keep_row[R], any_row;
 
     DEVICE Pairs(const Work& work, Index element, Index row, Staged& shared)
-        : a(work.view(A, element)), b(work.view(B, element)), mask_b(work.view(MASK_B, element)), row(row), shared(shared) {
+        : a(work.view(A, element)), b(work.view(B, element)), mask_b(work.view(MASK_B, element)), row(row),
+          shared(shared) {
         const View mask = work.view(MASK_A, element);
         bool any = false;
         UNROLLED for (int i = 0; i < R; ++i) any |= keep_row[i] = mask.keeps(row + T::row(i), a.rows);
@@ -77,7 +78,8 @@ struct Pairs {
             __syncthreads();
             T part;
             part.add(int(smaller(T::COLUMNS, values.rows - column)), [&](float sum, int k, int i, int j) {
-                return shared.keep[k] ? fmaf(shared.weights.at[k][T::row(i)], shared.values.at[k][T::column(j)], sum) : sum;
+                const float weight = shared.weights.at[k][T::row(i)];
+                return shared.keep[k] ? fmaf(weight, shared.values.at[k][T::column(j)], sum) : sum;
             });
             T::each([&](int i, int j) { totals[g].at[i][j] += keep_row[i] ? part.at[i][j] : 0; });
         }
@@ -127,7 +129,9 @@ struct Attend : Defaults {
         }
         UNROLLED for (int g = 0; g < GROUPS; ++g) {
             T& total = totals[g];
-            T::each([&](int i, int j) { total.at[i][j] = seen && pairs.keep_row[i] ? total.at[i][j] / softmax.total[i] : 0; });
+            T::each([&](int i, int j) {
+                total.at[i][j] = seen && pairs.keep_row[i] ? total.at[i][j] / softmax.total[i] : 0;
+            });
             total.store(out, corner.row, corner.column + g * T::COLUMNS);
         }
     }
@@ -152,8 +156,8 @@ struct Statistics : Defaults {
         }
         UNROLLED for (int i = 0; i < R; ++i) {
             const int which = T::column(0);
-            const float value = which == TOP ? softmax.top[i] : which == TOTAL ? softmax.total[i] : drift[i] / softmax.total[i];
-            out.set(pairs.row + T::row(i), which, value);
+            const float top = softmax.top[i], total = softmax.total[i];
+            out.set(pairs.row + T::row(i), which, which == TOP ? top : which == TOTAL ? total : drift[i] / total);
         }
     }
 };
@@ -189,7 +193,7 @@ struct Gradient : Defaults {
                 if (!pairs.reach(step * T::COLUMNS)) continue;
                 const T scores = pairs.dots(pairs.a, pairs.b, scale, -INFINITY);
                 T slopes, weights;
-                ROLLED for (int side = 0; side < 2; ++side) weights = add_slopes(slopes, work, b, pairs, scores, side == 0);
+                ROLLED for (int side = 0; side < 2; ++side) weights = add_slopes(slopes, work, b, pairs, scores, !side);
                 ROLLED for (int part = 0; part < 2; ++part) {  // as a value for B's tokens, and then through the scores
                     pairs.mix(totals, weights, work.view(part ? int(B) : GRAD_B, b), corner.column);
                     T::each([&](int i, int j) { weights.at[i][j] = scale * slopes.at[i][j]; });

@@ -35,9 +35,13 @@ struct Softmax {
     static DEVICE Softmax of(const View& logits, Index row, const View& mask) {
         const Index count = logits.columns, lane = threadIdx.x % LANES;
         float top = -INFINITY, total = 0;
-        ROLLED for (Index k = lane; k < count; k += LANES) top = mask.keeps(k, count) ? fmaxf(top, logits.get(row, k)) : top;
+        ROLLED for (Index k = lane; k < count; k += LANES) {
+            if (mask.keeps(k, count)) top = fmaxf(top, logits.get(row, k));
+        }
         top = lanes_max<LANES>(top);
-        ROLLED for (Index k = lane; k < count; k += LANES) total += mask.keeps(k, count) ? expf(logits.get(row, k) - top) : 0;
+        ROLLED for (Index k = lane; k < count; k += LANES) {
+            if (mask.keeps(k, count)) total += expf(logits.get(row, k) - top);
+        }
         return {top, lanes_sum<LANES>(total)};
     }
 

@@ -31,7 +31,9 @@ struct Sum : Defaults {
 void add_dimension(Job& job, Index extent, const Index (&strides)[MOST_OPERANDS]) {
     if (extent == 1) return;
     bool joins = job.rank > 0;
-    for (int i = 0; joins && i < MOST_OPERANDS; ++i) joins = job.operands[i].leading[job.rank - 1] == extent * strides[i];
+    for (int i = 0; joins && i < MOST_OPERANDS; ++i) {
+        joins = job.operands[i].leading[job.rank - 1] == extent * strides[i];
+    }
     if (joins) job.extents[job.rank - 1] *= extent;
     else job.extents[job.rank++] = extent;
     for (int i = 0; i < MOST_OPERANDS; ++i) job.operands[i].leading[job.rank - 1] = strides[i];

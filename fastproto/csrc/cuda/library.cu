@@ -45,8 +45,10 @@ EXPORTED const char* fastproto_architectures() { return FASTPROTO_ARCHITECTURES;
 
 EXPORTED const char* fastproto_error() { return last_error.c_str(); }
 
-// Returns 0 once the kernel is queued on the stream, −1 after an error, or the bytes of workspace to call it again with.
-EXPORTED Index fastproto_run(int kernel, const Index* words, int count, float scalar, int device, void* stream, char* workspace) {
+// Returns 0 once the kernel is queued, −1 after an error, or the bytes of workspace to call it again with.
+EXPORTED Index fastproto_run(
+    int kernel, const Index* words, int count, float scalar, int device, void* stream, char* workspace
+) {
     try {
         Tensor tensors[MOST_TENSORS];
         unpack(words, count, tensors);

@@ -88,7 +88,8 @@ struct Winners : Tokens<Element, V> {
         UNROLLED for (int w = 0; w < WARPS; ++w) {
             const float value = shared.tops[w][threadIdx.x];
             const Index t = shared.winners[w][threadIdx.x];
-            if (t >= 0 && (winner < 0 || beats(value, top) || (!beats(top, value) && t < winner))) top = value, winner = t;
+            const bool wins = winner < 0 || beats(value, top) || (!beats(top, value) && t < winner);
+            if (t >= 0 && wins) top = value, winner = t;
         }
         out.integer(d) = winner;
     }

@@ -97,11 +97,13 @@ struct VectorGradient : Defaults {
                     gaps.add_product(depth_from(h, slopes.columns), shared.slopes, shared.gap_weights);
                     products.add_product(depth_from(h, slopes.columns), shared.slopes, shared.product_weights);
                 }
-                const T xs = T::of_row(work.view(QUERY, b), corner.column), shots = T::of(work.view(SUPPORT, b), m, corner.column);
+                const T xs = T::of_row(work.view(QUERY, b), corner.column);
+                const T shots = T::of(work.view(SUPPORT, b), m, corner.column);
                 T::each([&](int i, int j) {
                     const float x = xs.at[i][j], s = shots.at[i][j];
                     const float gap = s == x ? 0 : (s < x) == (OF == QUERY) ? gaps.at[i][j] : -gaps.at[i][j];
-                    if (m + T::row(i) < slopes.rows) total.at[i][j] += fmaf(products.at[i][j], OF == QUERY ? s : x, gap);
+                    const float term = fmaf(products.at[i][j], OF == QUERY ? s : x, gap);
+                    if (m + T::row(i) < slopes.rows) total.at[i][j] += term;
                 });
             }
         }

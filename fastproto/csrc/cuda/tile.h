@@ -7,7 +7,7 @@
 namespace fastproto {
 
 constexpr int SIDE = 16;   // a block is SIDE × SIDE threads, so a row of it is half a warp
-constexpr int DEPTH = 32;  // terms of a sum that are staged at a time, and added up apart, which keeps long sums accurate
+constexpr int DEPTH = 32;  // terms that are staged at a time, and added up apart, which keeps long sums accurate
 
 // In shared memory. The padding spreads a column over the banks and keeps rows aligned for 16-byte reads.
 template <int ROWS, int COLUMNS>
@@ -22,7 +22,8 @@ struct Panel {
         const int row = by_rows ? threadIdx.x / COLUMNS : threadIdx.x % ROWS, down = by_rows ? THREADS / COLUMNS : 0;
         const int column = by_rows ? threadIdx.x % COLUMNS : threadIdx.x / ROWS, along = by_rows ? 0 : THREADS / ROWS;
         if (ROWS * COLUMNS < THREADS && threadIdx.x >= ROWS * COLUMNS) return;
-        const int rows = int(smaller(ROWS, x.rows - first_row)), columns = int(smaller(COLUMNS, x.columns - first_column));
+        const int rows = int(smaller(ROWS, x.rows - first_row));
+        const int columns = int(smaller(COLUMNS, x.columns - first_column));
         const Index start = x.offset(first_row + row, first_column + column), hop = x.offset(down, along);
         float values[EACH];
         x.typed([&](auto* data) {
@@ -119,7 +120,9 @@ struct Tile {
     // Adds leftᵀ right, over the panels' first `count` rows.
     template <int K>
     DEVICE void add_product(int count, const Panel<K, ROWS>& left, const Panel<K, COLUMNS>& right) {
-        add(count, [&](float sum, int k, int i, int j) { return fmaf(left.at[k][row(i)], right.at[k][column(j)], sum); });
+        add(count, [&](float sum, int k, int i, int j) {
+            return fmaf(left.at[k][row(i)], right.at[k][column(j)], sum);
+        });
     }
 };
 
