@@ -29,11 +29,11 @@ demo: setup
 
 # Waiting threads must sleep, not spin: the test processes share the cores.
 test: setup
-	OMP_WAIT_POLICY=passive $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4 --benchmark-disable
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4 --dist worksteal --benchmark-disable
 
-# The C++ kernels under sanitizers, with clang, and for aarch64.
+# The C++ kernels built anew, and the slowest tests of the interpreter.
 test-slow: setup
-	OMP_WAIT_POLICY=passive $(BIN)/pytest --quiet -m slow tests/test_native.py
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --quiet -m slow
 
 lint: setup
 	$(BIN)/ruff check .

@@ -6,10 +6,12 @@ import subprocess
 import sys
 import warnings
 from contextlib import contextmanager
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
 import torch
+from packaging.version import Version
 
 import fastproto
 from fastproto.backends import cpp, cuda, pick, triton
@@ -38,6 +40,8 @@ def skip_unless_available(target):
         pytest.skip(cuda.obstacle("cuda"))
     if variant == "emulated":
         emulation.skip_unless_buildable()
+    if variant == "interpreter" and version("triton").startswith("3.6") and Version(version("numpy")) >= Version("2.4"):
+        pytest.skip("the interpreter of Triton 3.6 needs numpy below 2.4")
     if variant == "interpreter" and os.environ.get("TRITON_INTERPRET") != "1":
         pytest.skip("Triton runs on the GPU here")
 

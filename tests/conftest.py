@@ -28,6 +28,15 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """The longest go first, so that no process is left with one at the end."""
+    items.sort(key=lambda item: item.path.stem not in ("test_triton", "test_cuda", "test_native"))
+    for item in items:  # test_dtypes also checks the interpreter's gradients in float64
+        if "interpreter" in item.name and item.originalname in ("test_opcheck", "test_gradcheck_and_gradgradcheck"):
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

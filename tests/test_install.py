@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -17,7 +18,7 @@ print(fastproto.backend_for(), fastproto.weighted_sqdist(torch.ones(1, 3), torch
 
 
 def run(*args, cwd, **env):
-    env = {**os.environ, "FASTPROTO_REQUIRE_NATIVE": "", **env}
+    env = {**os.environ, "FASTPROTO_REQUIRE_NATIVE": "", "FASTPROTO_BUILD_CUDA": "", **env}
     return subprocess.run([sys.executable, *map(str, args)], cwd=cwd, env=env, capture_output=True, text=True)
 
 
@@ -37,7 +38,17 @@ def install(archive, target, **env):
     return run("-m", "pip", "install", *options, archive, cwd=target, **env)
 
 
-@pytest.mark.parametrize(("env", "backend"), [({}, "cpp"), ({"CC": "absent", "CXX": "absent"}, "reference")])
+def test_the_archive_holds_every_source(archive):
+    with tarfile.open(archive) as file:
+        held = {name.partition("/")[2] for name in file.getnames()}
+    sources = [path for path in ROOT.glob("fastproto/**/*") if path.suffix in (".py", ".h", ".cpp", ".cu")]
+    assert {path.relative_to(ROOT).as_posix() for path in sources} <= held
+
+
+@pytest.mark.parametrize(
+    ("env", "backend"),
+    [pytest.param({}, "cpp", marks=pytest.mark.slow), ({"CC": "absent", "CXX": "absent"}, "reference")],
+)
 def test_a_missing_compiler_costs_speed_only(archive, tmp_path, env, backend):
     done = install(archive, tmp_path, **env)
     assert done.returncode == 0, done.stderr

@@ -70,7 +70,7 @@ def _vector_gradient(
             view(GapWeights, grid, b),
             view(ProductWeights, grid, b),
         )
-        for step in range(first_step, last_step):
+        for step in tl.range(first_step, last_step, disable_licm=True):  # hoisted addresses would spill
             q, m = row if OF == "query" else step, span(step if OF == "query" else row, BM)[:, None]
             gaps, products = tl.zeros((BM, BD), ACC), tl.zeros((BM, BD), ACC)
             for block in range(tl.cdiv(size(GapWeights, 0), BK)):

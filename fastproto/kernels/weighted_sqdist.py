@@ -78,7 +78,8 @@ def backward(
     grad_query: Tensor | None, grad_prototypes: Tensor | None, grad_scores: Tensor | None,
 ) -> None:  # fmt: skip
     inputs = [(query, 2), (prototypes, 2), (scores, 2), (grad, 2)]
+    options = TILE | roomy(8 if grad.element_size() == 8 else 4)
     queries, classes, features = cdiv(grad.shape[-2], BQ), cdiv(grad.shape[-1], BN), cdiv(query.shape[-1], BD)
-    launch(_gradient, inputs, [(grad_query, 2)], queries * features, classes, OF="query", **TILE, **roomy(8))
-    launch(_gradient, inputs, [(grad_prototypes, 2)], classes * features, queries, OF="prototypes", **TILE, **roomy(8))
-    launch(_gradient, inputs, [(grad_scores, 2)], classes * features, queries, OF="scores", **TILE, **roomy(8))
+    launch(_gradient, inputs, [(grad_query, 2)], queries * features, classes, OF="query", **options)
+    launch(_gradient, inputs, [(grad_prototypes, 2)], classes * features, queries, OF="prototypes", **options)
+    launch(_gradient, inputs, [(grad_scores, 2)], classes * features, queries, OF="scores", **options)
