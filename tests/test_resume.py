@@ -10,6 +10,7 @@ import threading
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -18,6 +19,7 @@ from fastproto.data import synthetic_sample, write_fewrel
 from fastproto.episodes import Checkpoint, evaluate, train
 from fastproto.episodes.stepping import Stepper
 from fastproto.models import MODELS
+from tests.backends import python
 
 TRAIN, TEST = synthetic_sample(per_class=8)
 QUICK = {"steps": 9, "batch": 2, "way": 3, "shot": 2, "queries": 2, "settings": {"dim": 16}, "save_every": 4}
@@ -164,3 +166,27 @@ def test_nan_stops_the_run_and_is_never_saved(tmp_path, monkeypatch, at, message
     with pytest.raises(ValueError, match=f"{message}.* checkpoint of step 4"):
         train(TRAIN, **QUICK, out=tmp_path)
     assert all(x.isfinite().all() for x in Checkpoint.load(tmp_path).model.parameters())
+
+
+def test_numpy_numbers_are_recorded(tmp_path):
+    train(TRAIN, **QUICK, val_every=np.int64(9), val_episodes=np.int64(2), out=tmp_path)
+    assert Checkpoint.load(tmp_path).training["val_every"] == 9
+
+
+@pytest.mark.slow
+def test_two_processes_resume_to_the_bit(tmp_path):
+    (tmp_path / "run.py").write_text(f"""
+import pytest, torch
+from pathlib import Path
+from tests.test_resume import *
+torch.distributed.init_process_group("gloo")
+options = {{"out": Path({str(tmp_path / "out")!r}), "distributed": True}}
+with pytest.raises(SystemError):
+    stopped(pytest.MonkeyPatch(), 6, crash, **options)
+train(TRAIN, **QUICK, **options, resume=True)
+assert_same(options["out"], train(TRAIN, **QUICK, distributed=True))
+torch.distributed.destroy_process_group()
+""")
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    python(*launcher, tmp_path / "run.py", PYTHONPATH=".")
+    assert Checkpoint.load(tmp_path / "out").training["processes"] == 2

@@ -149,9 +149,9 @@ def train(
         record = {name: getattr(sampler, name) for name in ("way", "shot", "queries", "noise", "seed")}
         record |= {"steps": steps, "batch": batch, "learning_rate": learning_rate, "max_grad_norm": max_grad_norm}
         record |= {"processes": team.size, "keep": keep, "data": _digest(examples, sentences)}
-        record |= {"finetune": finetune, "encoder_learning_rate": encoder_learning_rate if finetune else None}
-        record |= {"val_data": None if val is None else _digest(val, val_sentences), "val_noise": val_noise}
-        record |= {"val_every": val_every, "val_episodes": val_episodes, "classes": sampler.classes}
+        record |= {"finetune": bool(finetune), "encoder_learning_rate": float(encoder_learning_rate * finetune) or None}
+        record |= {"val_data": None if val is None else _digest(val, val_sentences), "val_noise": float(val_noise)}
+        record |= {"val_every": int(val_every), "val_episodes": int(val_episodes), "classes": sampler.classes}
         checkpoint = Checkpoint(network, vocabulary, record)
         resumes = folder is not None and resume and team.rank == 0 and (folder / MANIFEST).exists()
         stored, state = team.gather(stored_run(folder, checkpoint) if folder and resumes else (None, None))[0]
