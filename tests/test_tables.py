@@ -191,3 +191,9 @@ def test_written_text_stays_text_and_a_failed_write_leaves_the_old_file(tmp_path
 def test_the_real_sets_load_as_they_are(shared, name, split, rows, classes):
     examples = read_examples(shared / "data" / name, split=split)
     assert (len(examples), len({example.label for example in examples})) == (rows, classes)
+
+
+def test_an_accent_typed_in_two_ways_is_one_label(tmp_path):
+    (tmp_path / "a.csv").write_text("text,label\na,caf\xe9\nb,cafe\u0301\n", encoding="utf-8")
+    np.savez(tmp_path / "b.npz", embeddings=np.ones((1, 1)), labels=["cafe\u0301"])
+    assert [x.label for x in read_examples(tmp_path / "a.csv", tmp_path / "b.npz")] == ["caf\xe9"] * 3

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import unicodedata
 import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -35,7 +36,16 @@ def read_examples(
 
 
 def read_with(layout: Layout, *paths: PathLike) -> list[Any]:
-    return [example for path in paths for example in _stream(path, layout)]
+    spellings: dict[str, str] = {}
+
+    def respelt(example: Any) -> Any:
+        """An accent may be one character or two. Labels that differ in that alone take the first one's spelling."""
+        label = spellings.setdefault(unicodedata.normalize("NFC", example.label), example.label)
+        if label == example.label:
+            return example
+        return replace(example, label=label) if isinstance(example, Example) else example._replace(label=label)
+
+    return [respelt(example) for path in paths for example in _stream(path, layout)]
 
 
 def stream_queries(path: PathLike, layout: Layout) -> Iterator[Any]:
