@@ -78,8 +78,9 @@ def backward(
     grad_query: Tensor | None, grad_prototypes: Tensor | None, grad_scores: Tensor | None,
 ) -> None:  # fmt: skip
     inputs = [(query, 2), (prototypes, 2), (scores, 2), (grad, 2)]
-    options = TILE | roomy(8 if grad.element_size() == 8 else 4)
-    queries, classes, features = cdiv(grad.shape[-2], BQ), cdiv(grad.shape[-1], BN), cdiv(query.shape[-1], BD)
+    options = TILE | roomy(4) | {"BQ": BQ * 4 // grad.element_size()}  # float64 takes twice the registers
+    (Q, N), features = grad.shape[-2:], cdiv(query.shape[-1], BD)
+    queries, classes = cdiv(Q, options["BQ"]), cdiv(N, BN)
     launch(_gradient, inputs, [(grad_query, 2)], queries * features, classes, OF="query", **options)
     launch(_gradient, inputs, [(grad_prototypes, 2)], classes * features, queries, OF="prototypes", **options)
     launch(_gradient, inputs, [(grad_scores, 2)], classes * features, queries, OF="scores", **options)
