@@ -62,6 +62,7 @@ def backward(
     query: Tensor, support: Tensor, grad: Tensor, grad_query: Tensor | None, grad_support: Tensor | None
 ) -> None:
     (Q, N, K), inputs = grad.shape[-3:], [(query, 2), shots_of(support), (grad.flatten(-2), 2)]
-    queries, shots, features = cdiv(Q, BQ), cdiv(N * K, BM), cdiv(query.shape[-1], BD)
-    launch(_gradient, inputs, [(grad_query, 2)], queries * features, shots, OF="query", **TILE, **roomy(4))
-    launch(_gradient, inputs, [shots_of(grad_support)], shots * features, queries, OF="support", **TILE, **roomy(4))
+    options = TILE | roomy(4) | {"BQ": BQ * 4 // grad.element_size()}  # float64 takes twice the registers
+    queries, shots, features = cdiv(Q, options["BQ"]), cdiv(N * K, BM), cdiv(query.shape[-1], BD)
+    launch(_gradient, inputs, [(grad_query, 2)], queries * features, shots, OF="query", **options)
+    launch(_gradient, inputs, [shots_of(grad_support)], shots * features, queries, OF="support", **options)
