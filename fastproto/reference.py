@@ -30,7 +30,7 @@ def masked_softmax(logits: Tensor, keep: Tensor) -> Tensor:
     return torch.where(keep, torch.where(keep.any(-1, keepdim=True), logits, 0).softmax(-1), 0)
 
 
-def _first_maximum(x: Tensor, keep: Tensor) -> tuple[Tensor, Tensor]:
+def first_maximum(x: Tensor, keep: Tensor) -> tuple[Tensor, Tensor]:
     """The maximum over the tokens that `keep` (..., T, 1) keeps, or 0, and the first token that reaches it."""
     kept = torch.where(keep, x, -math.inf)
     if x.shape[-2] == 0:
@@ -42,7 +42,7 @@ def _first_maximum(x: Tensor, keep: Tensor) -> tuple[Tensor, Tensor]:
 
 def masked_max_pool(x: Tensor, mask: Tensor | None = None) -> Tensor:
     """(..., T, D), (..., T) → (..., D). The first of equal maxima gets the gradient."""
-    return _first_maximum(x, _kept(mask, x).unsqueeze(-1))[0]
+    return first_maximum(x, _kept(mask, x).unsqueeze(-1))[0]
 
 
 def masked_avg_pool(x: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -73,7 +73,7 @@ def token_states(x: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | 
 
 def conv_max_and_winners(x: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None) -> tuple[Tensor, Tensor]:
     """`conv_max_pool`, and the token that each maximum comes from; −1 where the maximum is 0."""
-    maximum, first = _first_maximum(token_states(x, weight, bias, mask), _kept(mask, x).unsqueeze(-1))
+    maximum, first = first_maximum(token_states(x, weight, bias, mask), _kept(mask, x).unsqueeze(-1))
     dtype = torch.promote_types(torch.result_type(x, weight), (x if bias is None else bias).dtype)
     return maximum.to(dtype), torch.where(maximum == 0, -1, first)
 

@@ -78,7 +78,8 @@ def running_on(target):
             patch.setattr(cuda, "covers", covers)
         spy(patch, cuda, "launch", lambda *_: "cuda")
         spy(patch, cpp, "launch", lambda *_: "cpp")
-        spy(patch, triton, "launch", lambda *_: "triton")
+        spy(patch, triton, "forward", lambda *_: "triton")
+        spy(patch, triton, "backward", lambda *_: "triton")
         spy(patch, Executor, "_formula_forward", by_formula)
         spy(patch, Executor, "_formula_backward", by_formula)
         # Fresh tensors start as NaN, so an element that no kernel wrote is seen.

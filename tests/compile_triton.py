@@ -1,76 +1,45 @@
 """Compiles the Triton kernels for a GPU that need not be there, through the real launchers, and reports on each.
 
-Run as a program, since the interpreter and the compiler cannot share a process:
+Run it as a program, since the interpreter and the compiler cannot share a process:
 
-    python -m tests.compile_triton --targets sm_90 --dtypes float32 bfloat16
+    python -m tests.compile_triton --ops weighted_sqdist --dtypes float32 bfloat16
 """
 
 import argparse
 import json
 import random
 import re
-import subprocess
-import tempfile
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
-from triton.runtime.jit import JITFunction
 
 import fastproto
-from fastproto.backends import triton as backend
-from fastproto.check.accuracy import evaluate
+from bench import absent_gpu
+from fastproto.check.accuracy import evaluate, is_float
 from fastproto.check.cases import SPECS
+from fastproto.ops.execute import as_tuple
+from tests import sass
 
-TARGETS = {
-    "sm_80": GPUTarget("cuda", 80, 32),
-    "sm_90": GPUTarget("cuda", 90, 32),
-    "gfx942": GPUTarget("hip", "gfx942", 64),
-}
-DTYPES = ["float32", "tf32", "bfloat16", "float16", "float64"]  # tf32 is float32 with PyTorch's switch on
-WITH_PRODUCTS = ("cross_attention", "multi_cross_scores", "conv_max_pool")
+DTYPES = ["float32", "tf32", "bfloat16", "float16", "float64"]  # tf32 is float32 with PyTorch's switches on
+WITH_TF32 = ("cross_attention", "multi_cross_scores", "conv_max_pool")
 
 
-class AbsentGpu:
-    """Triton keeps its binaries by device, so each target is a device."""
-
-    def __init__(self, name):
-        self.name = name
-
-    def get_current_target(self):
-        return TARGETS[self.name]
-
-    def get_current_device(self):
-        return self.name
-
-    def get_current_stream(self, device):
-        return 0
-
-
-def intercept(target, on_launch):
-    triton.runtime.driver.set_active(AbsentGpu(target))
-    torch.version.hip = "absent" if target.startswith("gfx") else None
-    JITFunction.__getitem__ = lambda kernel, grid: lambda *args, **kwargs: on_launch(kernel, grid, args, kwargs)
-    torch.Tensor.new_empty = torch.Tensor.new_zeros  # no kernel runs, and some results are used as indices
-    backend.obstacle = lambda device_type: None
-
-
-def resources(binary):
-    """Registers a thread, and bytes a thread of the local memory that spills go to."""
-    if "amdgcn" in binary.asm:
-        text, patterns = binary.asm["amdgcn"], (r"\.vgpr_count:\s*(\d+)", r"\.private_segment_fixed_size:\s*(\d+)")
-    else:
-        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-            file.write(binary.asm["cubin"])
-            file.flush()
-            text = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
-        patterns = r"REG:(\d+)", r"STACK:(\d+)"
-    return [int(re.search(pattern, text)[1]) for pattern in patterns]
+def episode(spec, D):
+    """A 5-way episode. The convolution reads FewRel's 60 numbers a token at D = 230, and D of them otherwise."""
+    sizes = {"Q": 25, "N": 5, "K": 5, "T": 40, "A": 40, "B": 200, "R": 1, "D": D, "H": D, "E": 60 if D == 230 else D}
+    return {axis: sizes[axis] for axis in spec.axes}
 
 
 def facts(binary):
-    code, (registers, spilled) = binary.asm.get("amdgcn") or binary.asm["ptx"], resources(binary)
-    return {
+    is_amd = "amdgcn" in binary.asm
+    if is_amd:
+        code = usage = binary.asm["amdgcn"]
+        patterns = r"\.vgpr_count:\s*(\d+)", r"\.private_segment_fixed_size:\s*(\d+)"
+    else:
+        code, usage = binary.asm["ptx"], sass.dump(binary.asm["cubin"], "-res-usage")
+        patterns = r"REG:(\d+)", r"STACK:(\d+)"
+    registers, spilled = (int(re.search(pattern, usage)[1]) for pattern in patterns)
+    found = {
         "registers": registers,
         "spilled": spilled,
         "shared": binary.metadata.shared,
@@ -78,29 +47,34 @@ def facts(binary):
         "tf32": bool(re.search(r"\.tf32|_xf32", code)),
         "half_cores": bool(re.search(r"mma\S*\.f32\.b?f16\.b?f16|v_mfma_f32_\w+f16", code)),
     }
+    if binary.metadata.target.arch == 90:
+        instructions = sass.instructions(binary.asm["cubin"])
+        found |= {
+            "warps": sass.resident_warps(registers, binary.metadata.num_warps, binary.metadata.shared),
+            "long_divisions": len(re.findall(r"\b(?:div|rem)\.[su]64", code)),  # each may call the division routine
+            "whole": sass.count(instructions),
+            "loops": [sass.count(loop) for loop in sass.innermost_loops(instructions)],
+        }
+    return found
 
 
-def survey(target, dtypes, specs):
-    """A launcher's tiles depend on the dtype alone. In float16 the optional arguments are left out."""
-    found = {}
-
-    def compile_only(kernel, grid, args, kwargs):
-        binary = kernel.warmup(*args, grid=grid, **kwargs)
-        variant = kwargs.get("OF") or "swapped" * kwargs.get("SWAP", False)
-        name = f"{kernel.fn.__module__.rpartition('.')[2]}.{kernel.fn.__name__} {variant}".strip()
-        found.setdefault(binary.hash, {"kernel": name, "target": target, "dtype": dtype, **facts(binary)})
-
-    intercept(target, compile_only)
-    for dtype in dtypes:
-        torch.backends.cuda.matmul.fp32_precision = "tf32" if dtype == "tf32" else "ieee"
-        for spec in specs:
-            kind = torch.float32 if dtype == "tf32" else getattr(torch, dtype)
-            if dtype != "tf32" or spec.name in WITH_PRODUCTS:
-                evaluate(spec.op, spec.make(batch=(2,), dtype=kind, optional=dtype != "float16"))
-    return list(found.values())
+def survey(spec, dtype, D, launches):
+    """A row for each launch of forward, as training runs it, and of backward. float16 has no optional arguments."""
+    precision = "tf32" if dtype == "tf32" else "ieee"
+    torch.backends.cuda.matmul.fp32_precision = torch.backends.cudnn.conv.fp32_precision = precision
+    kind = torch.float32 if dtype == "tf32" else getattr(torch, dtype)
+    args = spec.make(episode(spec, D), (2,), kind, optional=dtype != "float16")
+    leaves = [x.requires_grad_() for x in args if is_float(x)]
+    launches.clear()
+    outputs = as_tuple(spec.op(*args))
+    forward_launches = len(launches)
+    torch.autograd.grad(outputs, leaves, [torch.ones_like(x) for x in outputs])
+    for number, launch in enumerate(launches):
+        phase = "forward" if number < forward_launches else "backward"
+        yield {"op": spec.name, "phase": phase, "kernel": launch.kernel, "dtype": dtype, "D": D, **facts(launch.binary)}
 
 
-def compilations(episodes):
+def compilations(specs, episodes):
     """How many binaries each op has asked for after the first episode, and after all. None is built."""
     keys, counts = set(), {}
 
@@ -109,35 +83,75 @@ def compilations(episodes):
         return True
 
     triton.knobs.runtime.jit_cache_hook = note
-    intercept("sm_90", lambda kernel, grid, args, kwargs: kernel.warmup(*args, grid=grid, **kwargs))
     random.seed(0)
-    for spec in SPECS:
+    ranges = {"N": (5, 150), "Q": (1, 50), **dict.fromkeys("TAB", (5, 600))}
+    for spec in specs:
         keys.clear()
         for _ in range(episodes):
-            ranges = {"N": (5, 150), "K": (1, 10), "Q": (1, 50), **dict.fromkeys("TAB", (5, 128))}
             sizes = spec.sizes[0] | {axis: random.randint(*ranges[axis]) for axis in spec.axes if axis in ranges}
             evaluate(spec.op, spec.make(sizes, (random.randint(1, 4),)))
             counts[spec.name] = [counts.get(spec.name, [len(keys)])[0], len(keys)]
     return counts
 
 
+def main_loops(row):
+    """The loops that do a kernel's work, or all of its code where the compiler has unrolled them."""
+
+    def work(code):
+        return code["multiply_adds"] if row["products"] else code["float"] + code["bytes"]
+
+    most = max(map(work, row["loops"]), default=0)
+    if most < work(row["whole"]) / 16:
+        return [row["whole"]]
+    return [loop for loop in row["loops"] if work(loop) > (0 if row["products"] else most / 2)]
+
+
+def describe(loop):
+    size, floats = loop["instructions"], max(loop["float"], 1)
+    if loop["wgmma"]:
+        return f"{size}: {loop['multiply_adds'] // size} MAC{'' if loop['async_load'] else ', no cp.async'}"
+    exchanges = loop["shuffle"] + loop["barrier"]
+    counts = f"{floats / size:.0%} float, {loop['integer'] / floats:.2f} int, {16 * size // max(loop['bytes'], 1)}/16B"
+    return f"{size}: {counts}" + (f", {exchanges} exchanges" if exchanges else "")
+
+
+def print_row(row):
+    line = f"{row['kernel']:<38} {row['dtype']:<8} D={row['D']} {row['registers']:>3} regs {row['shared']:>6} shared"
+    if row["spilled"]:
+        line += f" SPILLS {row['spilled']}"
+    if "loops" in row:
+        line += f" {row['warps']:>2} warps {row['whole']['widest']:>3} bits | "
+        line += " | ".join(map(describe, main_loops(row)))
+    print(line, flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser("python -m tests.compile_triton")
-    parser.add_argument("--targets", nargs="+", choices=TARGETS, default=list(TARGETS))
-    parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=DTYPES)
+    parser.add_argument("--target", choices=absent_gpu.TARGETS, default="sm_90")
+    parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=["float32", "bfloat16"])
+    parser.add_argument("--features", nargs="+", type=int, default=[230, 768], help="the values of D")
     parser.add_argument("--ops", nargs="+", default=[spec.name for spec in SPECS])
     parser.add_argument("--episodes", type=int, help="count the compilations over this many random episodes instead")
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args()
+    absent_gpu.install(args.target)
+    torch.version.hip = "absent" if args.target.startswith("gfx") else None
+    launches = absent_gpu.record_launches()
+    specs = [spec for spec in SPECS if spec.name in args.ops]
     with fastproto.use_backend("triton"):
         if args.episodes:
-            return print(json.dumps(compilations(args.episodes)))
-        specs = [spec for spec in SPECS if spec.name in args.ops]
-        rows = [row for target in args.targets for row in survey(target, args.dtypes, specs)]
-    if args.json:
-        return print(json.dumps(rows))
-    for row in [list(rows[0]), *(list(row.values()) for row in rows)]:
-        print(f"{row[0]:<45}", *(f"{cell!s:>10}" for cell in row[1:]))
+            return print(json.dumps(compilations(specs, args.episodes)))
+        cases = [(spec, dtype, D) for spec in specs for dtype in args.dtypes for D in args.features]
+        rows = (
+            row
+            for spec, dtype, D in cases
+            if dtype != "tf32" or spec.name in WITH_TF32
+            for row in survey(spec, dtype, D, launches)
+        )
+        if args.json:
+            return print(json.dumps(list(rows)))
+        for row in rows:
+            print_row(row)
 
 
 if __name__ == "__main__":

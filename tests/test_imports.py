@@ -7,8 +7,8 @@ import pytest
 
 PACKAGE = Path(__file__).parents[1] / "fastproto"
 # Each may import those before it.
-ORDER = "reference layer_reference csrc kernels backends ops data models compat episodes info check cli".split()  # noqa: SIM905
-BARRED = {"data": set(ORDER) - {"data"}, "models": set(ORDER) - {"ops", "models"}}
+ORDER = "devices reference layer_reference csrc kernels backends ops data models compat episodes info check cli".split()  # noqa: SIM905
+BARRED = {"data": set(ORDER) - {"data"}, "models": set(ORDER) - {"devices", "ops", "models"}}
 
 
 def imported(path):

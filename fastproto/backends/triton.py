@@ -3,13 +3,17 @@
 import functools
 import importlib
 import os
-import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
+if TYPE_CHECKING:
+    from fastproto.kernels.common.batch import Launchers
+
 OLDEST = (3, 6)
+OLDEST_GPU = (8, 0)  # older tensor cores have no bfloat16, from which the kernels also make their float32 products
 
 
 def obstacle(device_type: str) -> str | None:
@@ -20,20 +24,53 @@ def obstacle(device_type: str) -> str | None:
     if tuple(map(int, version.split(".")[:2])) < OLDEST:
         return f"Triton {version} is too old; install {OLDEST[0]}.{OLDEST[1]} or newer"
     if device_type == "cuda":
-        found = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang") or os.name == "nt"
-        return None if found else "Triton builds its launchers with a C compiler, and there is none; install GCC"
+        return (_old_gpu() or _broken_driver()) if torch.cuda.is_available() else None
     if device_type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1":
         return None
     return f"it takes CUDA tensors, or CPU tensors with TRITON_INTERPRET=1, and these are on {device_type}"
 
 
+def _old_gpu() -> str | None:
+    for index in range(0 if torch.version.hip else torch.cuda.device_count()):
+        gpu = torch.cuda.get_device_properties(index)
+        if (gpu.major, gpu.minor) < OLDEST_GPU:
+            return (
+                f"the kernels need compute capability {OLDEST_GPU[0]}.{OLDEST_GPU[1]}, and {gpu.name} has "
+                f"{gpu.major}.{gpu.minor}; if there is a newer GPU too, choose it with CUDA_VISIBLE_DEVICES"
+            )
+    return None
+
+
+def _broken_driver() -> str | None:
+    """Triton compiles a small C module when it first meets a GPU."""
+    try:
+        importlib.import_module("triton").runtime.driver.active.get_current_target()
+    except Exception as error:  # a missing compiler, header or libcuda each raise an error of another type
+        reason = " ".join(str(error).split())[:200]
+        return f"Triton cannot build its launcher ({reason}); install GCC and Python's headers (python3-dev)"
+    return None
+
+
 @functools.cache
-def _launcher(kernel: str) -> Callable[..., None]:
-    module, function = kernel.split(".")
-    return getattr(importlib.import_module(f"fastproto.kernels.{module}"), function)
+def launchers(module: str, op: str) -> "Launchers":
+    return getattr(importlib.import_module(f"fastproto.kernels.{module}"), op)
 
 
-def launch(kernel: str, operands: Sequence[Tensor | None], *scalars: float) -> None:
-    # Triton launches on the current device, which need not be the tensors'.
-    with torch.cuda.device_of(operands[0]):
-        _launcher(kernel)(*operands, *scalars)
+def forward(op: "Launchers", inputs: Sequence[Any], outputs: Sequence[Tensor], scalars: Sequence[float], save: bool) -> Any:
+    if _is_on_current_device(inputs[0]):
+        return op.forward(inputs, outputs, scalars, save)
+    with torch.cuda.device_of(inputs[0]):
+        return op.forward(inputs, outputs, scalars, save)
+
+
+def backward(
+    op: "Launchers", inputs: Sequence[Any], grads: Sequence[Tensor], scalars: Sequence[float], needs: Sequence[bool],
+    saved: Any,
+) -> list[Tensor]:  # fmt: skip
+    with torch.cuda.device_of(inputs[0]):
+        return op.backward(inputs, grads, scalars, needs, saved)
+
+
+def _is_on_current_device(x: Tensor) -> bool:
+    """Triton launches on the current device, which need not be the tensors'. Asking costs less than switching."""
+    return not x.is_cuda or x.get_device() == torch.cuda.current_device()

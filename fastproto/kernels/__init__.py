@@ -1,1 +1,1 @@
-"""Triton kernels, one file per op. Each offers `forward` and `backward`, over the operands of the C++ kernel."""
+"""Triton kernels, one file for each op. A file ends in the op's `Launchers`, which the back end calls."""

@@ -1,172 +1,356 @@
-"""The weighted distance to the attended prototype. Tiles are (shot, query, feature), of one class at a time.
+"""Σ_d z_nd gap_d², where gap = Σ_k w_k (q − s_nk) and w is the softmax of the logits.
 
-As in the C++ kernel, query minus prototype is summed as Σ_k a_k (q − s_k).
+The loop over the shots is unrolled, so the sum over them stays within a thread, and their weights are found once,
+outside the loop over D. Registers hold the weights of HELD shots; a class with more loops over the rest.
 """
 
-from typing import Any
+from collections.abc import Sequence
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastproto.kernels.functions import softmax_step
-from fastproto.kernels.launch import cdiv, launch, roomy
-from fastproto.kernels.tiles import kept, load, load_kept, size, span, store, view, work
+from fastproto.kernels.common.arithmetic import inverse_or_zero, softmax_shift
+from fastproto.kernels.common.batch import LAYOUT, Batch, Launchers, new_gradient
+from fastproto.kernels.common.indexing import (
+    divide,
+    element_of,
+    flag,
+    kept,
+    load_columns,
+    place_of_gradient,
+    row_pointers,
+    rows_inside,
+    store_columns,
+    store_gradient,
+)
+from fastproto.kernels.common.pieces import cdiv, cut
+from fastproto.kernels.tiles import tiles
 
-BK, BQ, BD = 8, 8, 64
+MOST_HELD = 10  # shots
+SHORTEST_PIECE = 16  # rows of the other side, in backward
 
 
 @triton.jit
-def _softmax(
-    logits: tl.tuple, Mask: tl.tuple, grid: tl.tuple, b: tl.tensor, q: tl.tensor, n: tl.tensor, K: tl.tensor,
-    ACC: tl.constexpr, BK: tl.constexpr,
+def _softmax(Logits: tl.tensor, Mask: tl.tensor, K: tl.constexpr, ACC: tl.constexpr) -> tl.tuple:
+    """Each query's shift and inverse denominator, and whether the class has a shot at all."""
+    top = tl.full(Logits.shape, float("-inf"), ACC)
+    present = tl.full((), False, tl.int1)
+    for k in range(K):
+        keep = kept(Mask, k, k < K)
+        top = tl.maximum(top, tl.load(Logits + k, keep, other=float("-inf")).to(ACC))
+        present |= keep
+    shift = softmax_shift(top)
+    total = tl.zeros(Logits.shape, ACC)
+    for k in range(K):
+        total += tl.exp(tl.load(Logits + k, kept(Mask, k, k < K), other=float("-inf")).to(ACC) - shift)
+    return (shift, inverse_or_zero(total)), present
+
+
+@triton.jit
+def _weight(Source: tl.tensor, softmax: tl.tuple, Mask: tl.tensor, k: tl.tensor, K: tl.constexpr) -> tl.tensor:
+    """Shot k's weight for each query. Source holds the logits, or, without `softmax`, the finished weights."""
+    if softmax is None:
+        weight = tl.load(Source + k, flag(k < K), other=0.0)
+    else:
+        shift, inverse = softmax
+        logit = tl.load(Source + k, kept(Mask, k, k < K), other=float("-inf"))
+        weight = tl.exp(logit.to(shift.dtype) - shift) * inverse
+    return weight
+
+
+@triton.jit
+def _weights(
+    Source: tl.tensor, softmax: tl.tuple, Mask: tl.tensor, first: tl.tensor, K: tl.constexpr, HELD: tl.constexpr
+) -> tl.tuple:
+    weights = ()
+    for i in tl.static_range(HELD):
+        weights += (_weight(Source, softmax, Mask, first + i, K),)
+    return weights
+
+
+@triton.jit
+def _shots(
+    Shots: tl.tensor, Mask: tl.tensor, first: tl.tensor, d: tl.tensor, K: tl.constexpr, D: tl.constexpr,
+    HELD: tl.constexpr, ACC: tl.constexpr, BLOCK_D: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """Each query's largest logit and softmax denominator in class n, and whether the class has a shot."""
-    top, total, shots = tl.full(q.shape, float("-inf"), ACC), tl.zeros(q.shape, ACC), tl.zeros((1, 1, 1), tl.int32)
-    for step in range(tl.cdiv(K, BK)):
-        k = span(step, BK)[:, None, None]
-        keep = kept(Mask, grid, b, (n, k), K)
-        top, shrink, weights = softmax_step(top, load(logits, (q, n, k), ACC), keep, 0)
-        total = total * shrink + tl.sum(weights, 0, keep_dims=True)
-        shots += tl.sum(keep.to(tl.int32), 0, keep_dims=True)
-    return top, total, shots > 0
+    """Features of HELD shots from `first` on. A masked shot reads as zeros."""
+    shots = ()
+    for i in tl.static_range(HELD):
+        keep = kept(Mask, first + i, first + i < K)
+        shots += (load_columns(Shots + tl.cast(first + i, tl.int64) * D, d, D, BLOCK_D, keep).to(ACC),)
+    return shots
 
 
 @triton.jit
-def _attend(
-    support: tl.tuple, logits: tl.tuple, Mask: tl.tuple, grid: tl.tuple, b: tl.tensor, x: tl.tensor, q: tl.tensor,
-    n: tl.tensor, k: tl.tensor, d: tl.tensor, K: tl.tensor, softmax: tl.tuple, ACC: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
-    """The weights of shots k and the queries' differences from them, both 0 where masked, and the mask."""
-    keep = kept(Mask, grid, b, (n, k), K)
-    weights = tl.where(keep, tl.exp(load(logits, (q, n, k), ACC) - softmax[0]) / softmax[1], 0)
-    return weights, tl.where(keep, x - load_kept(support, (n, k, d), keep, ACC), 0), keep
-
-
-@triton.jit
-def _difference(
-    support: tl.tuple, logits: tl.tuple, Mask: tl.tuple, grid: tl.tuple, b: tl.tensor, x: tl.tensor, q: tl.tensor,
-    n: tl.tensor, d: tl.tensor, K: tl.tensor, softmax: tl.tuple, ACC: tl.constexpr, BK: tl.constexpr,
+def _gap(
+    query: tl.tensor, shots: tl.tuple, weights: tl.tuple, Shots: tl.tensor, Source: tl.tensor, softmax: tl.tuple,
+    Mask: tl.tensor, d: tl.tensor, K: tl.constexpr, D: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    total = tl.zeros(x.shape, ACC)
-    for step in range(tl.cdiv(K, BK)):
-        k = span(step, BK)[:, None, None]
-        weights, to_shots, _ = _attend(support, logits, Mask, grid, b, x, q, n, k, d, K, softmax, ACC)
-        total += tl.sum(weights * to_shots, 0, keep_dims=True)
-    return total
+    """`shots` and `weights` are those of the first shots. Any others are read here."""
+    gap = weights[0] * (query - shots[0])
+    for i in tl.static_range(1, len(shots)):
+        gap += weights[i] * (query - shots[i])
+    for k in range(len(shots), K):
+        shot = _shots(Shots, Mask, k, d, K, D, 1, query.dtype, query.shape[1])[0]
+        gap += _weight(Source, softmax, Mask, k, K) * (query - shot)
+    return gap
 
 
-@triton.jit
+@triton.jit(do_not_specialize=[*LAYOUT, "Logits", "Mask", "Q", "N"])
 def _distances(
-    grid: tl.tuple, Query: tl.tuple, Support: tl.tuple, Logits: tl.tuple, Scores: tl.tuple, Mask: tl.tuple,
-    Out: tl.tuple, ACC: tl.constexpr, BK: tl.constexpr, BQ: tl.constexpr, BD: tl.constexpr,
+    Query: tl.tensor, Shots: tl.tensor, Logits: tl.tensor, Scores: tl.tensor, Mask: tl.tensor, Out: tl.tensor,
+    middle: tl.tensor, inner: tl.tensor, varies: tl.tensor, Q: tl.tensor, N: tl.tensor,
+    K: tl.constexpr, D: tl.constexpr, HELD: tl.constexpr,
+    ACC: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_D: tl.constexpr,
 ) -> None:  # fmt: skip
-    tile, b, _, _, _ = work(grid)
-    N, K = size(Support, 0), size(Support, 1)
-    q, n = span(tile // N, BQ)[None, :, None], tile % N
-    query, support, logits = view(Query, grid, b), view(Support, grid, b), view(Logits, grid, b)
-    softmax = _softmax(logits, Mask, grid, b, q, n, K, ACC, BK)
-    total = tl.zeros((1, BQ, BD), ACC)
-    for step in range(tl.cdiv(size(Query, 1), BD)):
-        d = span(step, BD)[None, None, :]
-        difference = _difference(support, logits, Mask, grid, b, load(query, (q, d), ACC), q, n, d, K, softmax, ACC, BK)
-        if Scores is None:
-            total += difference * difference
-        else:
-            total += load(view(Scores, grid, b), (n, d), ACC) * difference * difference
-    store(view(Out, grid, b), (q, n), tl.where(softmax[2], tl.sum(total, 2, keep_dims=True), float("inf")))
+    """A program owns a tile of the queries and one class, and walks the features."""
+    rest, query_tile = divide(tl.program_id(0), tl.cdiv(Q, BLOCK_Q))
+    number, n = divide(rest, N)
+    batch = (number, middle, inner, varies)
+    q = query_tile * BLOCK_Q
+    Query = row_pointers(Query + element_of(batch, 0) * Q * D, q, Q, D, BLOCK_Q)
+    Shots += (element_of(batch, 1) * N + n) * K * D
+    Logits = row_pointers(Logits + (element_of(batch, 2) * Q * N + n) * K, q, Q, N.to(tl.int64) * K, BLOCK_Q)
+    if Scores is not None:
+        Scores += (element_of(batch, 3) * N + n) * D
+    if Mask is not None:
+        Mask += (element_of(batch, 4) * N + n) * K
+
+    softmax, present = _softmax(Logits, Mask, K, ACC)
+    weights = _weights(Logits, softmax, Mask, 0, K, HELD)
+    total = tl.zeros((BLOCK_Q, BLOCK_D), ACC)
+    for d in range(0, D, BLOCK_D):
+        query = load_columns(Query, d, D, BLOCK_D).to(ACC)
+        shots = _shots(Shots, Mask, 0, d, K, D, HELD, ACC, BLOCK_D)
+        gap = _gap(query, shots, weights, Shots, Logits, softmax, Mask, d, K, D)
+        total += gap * (gap if Scores is None else gap * load_columns(Scores, d, D, BLOCK_D).to(ACC))
+
+    Out = row_pointers(Out + number.to(tl.int64) * Q * N + n, q, Q, N.to(tl.int64), BLOCK_Q)
+    tl.store(Out, tl.where(present, tl.sum(total, 1, keep_dims=True), float("inf")), rows_inside(q, Q, BLOCK_Q))
+
+
+@triton.jit(do_not_specialize=[*LAYOUT, "Logits", "Mask", "Grad", "Q", "N"])
+def _logit_gradient(
+    Query: tl.tensor, Shots: tl.tensor, Logits: tl.tensor, Scores: tl.tensor, Mask: tl.tensor, Grad: tl.tensor,
+    Weights: tl.tensor, GradLogits: tl.tensor,
+    middle: tl.tensor, inner: tl.tensor, varies: tl.tensor, Q: tl.tensor, N: tl.tensor,
+    K: tl.constexpr, D: tl.constexpr, HELD: tl.constexpr,
+    ACC: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_D: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program owns a tile of the queries and HELD shots of a class. It leaves their weights for the next launch."""
+    rest, query_tile = divide(tl.program_id(0), tl.cdiv(Q, BLOCK_Q))
+    rest, group = divide(rest, tl.cdiv(K, HELD))
+    number, n = divide(rest, N)
+    batch = (number, middle, inner, varies)
+    q = query_tile * BLOCK_Q
+    first = group * HELD
+    Query = row_pointers(Query + element_of(batch, 0) * Q * D, q, Q, D, BLOCK_Q)
+    Shots += (element_of(batch, 1) * N + n) * K * D
+    Logits = row_pointers(Logits + (element_of(batch, 2) * Q * N + n) * K, q, Q, N.to(tl.int64) * K, BLOCK_Q)
+    if Scores is not None:
+        Scores += (element_of(batch, 3) * N + n) * D
+    if Mask is not None:
+        Mask += (element_of(batch, 4) * N + n) * K
+    pair = (number.to(tl.int64) * Q + q + tl.arange(0, BLOCK_Q)[:, None]) * N + n
+    inside = rows_inside(q, Q, BLOCK_Q)
+
+    softmax, _ = _softmax(Logits, Mask, K, ACC)
+    weights = _weights(Logits, softmax, Mask, 0, K, HELD)
+    own_weights = _weights(Logits, softmax, Mask, first, K, HELD)
+    for i in tl.static_range(HELD):
+        tl.store(Weights + pair * K + first + i, own_weights[i], inside & flag(first + i < K))
+
+    if GradLogits is not None:
+        sums = (tl.zeros((BLOCK_Q, BLOCK_D), ACC),) * HELD
+        for d in range(0, D, BLOCK_D):
+            query = load_columns(Query, d, D, BLOCK_D).to(ACC)
+            shots = _shots(Shots, Mask, 0, d, K, D, HELD, ACC, BLOCK_D)
+            gap = _gap(query, shots, weights, Shots, Logits, softmax, Mask, d, K, D)
+            pull = gap if Scores is None else gap * load_columns(Scores, d, D, BLOCK_D).to(ACC)
+            own_shots = _shots(Shots, Mask, first, d, K, D, HELD, ACC, BLOCK_D)
+            updated = ()
+            for i in tl.static_range(HELD):
+                updated += (sums[i] + pull * (query - own_shots[i] - gap),)
+            sums = updated
+        grad = tl.load(Grad + pair, inside)
+        for i in tl.static_range(HELD):
+            gradient = 2 * grad * own_weights[i] * tl.sum(sums[i], 1, keep_dims=True)
+            gradient = tl.where(kept(Mask, first + i, first + i < K), gradient, 0)
+            tl.store(GradLogits + pair * K + first + i, gradient, inside & flag(first + i < K))
 
 
 @triton.jit
-def _place(
-    tile: tl.tensor, step: tl.tensor, N: tl.tensor, K: tl.tensor, D: tl.tensor, OF: tl.constexpr, BK: tl.constexpr,
-    BD: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
-    """The tile numbers (shot, query, class, feature). The axis that a gradient lacks is the one it steps through."""
-    features, shots = tl.cdiv(D, BD), tl.cdiv(K, BK)
-    if OF == "query":
-        place = 0, tile // features, step, tile % features
-    elif OF == "support":
-        place = tile // features % shots, step, tile // features // shots, tile % features
-    elif OF == "logits":
-        place = tile % shots, tile // shots // N, tile // shots % N, step
-    else:
-        place = 0, step, tile // features, tile % features
-    return place
+def _has_shot(Mask: tl.tensor, K: tl.constexpr, HELD: tl.constexpr) -> tl.tensor:
+    present = tl.full((), False, tl.int1)
+    for first in range(0, K, HELD):
+        for i in tl.static_range(HELD):
+            present |= kept(Mask, first + i, first + i < K)
+    return flag(present)
 
 
 @triton.jit
-def _gradient(
-    grid: tl.tuple, Query: tl.tuple, Support: tl.tuple, Logits: tl.tuple, Scores: tl.tuple, Mask: tl.tuple,
-    Grad: tl.tuple, Out: tl.tuple, ACC: tl.constexpr, OF: tl.constexpr, BK: tl.constexpr, BQ: tl.constexpr,
-    BD: tl.constexpr,
+def _query_gradient(
+    program: tl.tensor, Query: tl.tensor, Shots: tl.tensor, Scores: tl.tensor, Mask: tl.tensor, Grad: tl.tensor,
+    Weights: tl.tensor, GradQuery: tl.tensor, layout: tl.tuple, Q: tl.tensor, N: tl.tensor,
+    pieces: tl.tensor, piece_length: tl.tensor, K: tl.constexpr, D: tl.constexpr, HELD: tl.constexpr,
+    ACC: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_D: tl.constexpr,
 ) -> None:  # fmt: skip
-    tile, first, last, first_step, last_step = work(grid)
-    N, K, D = size(Support, 0), size(Support, 1), size(Support, 2)
-    total = tl.zeros((BK if OF == "support" or OF == "logits" else 1, BQ, BD), ACC)
-    for b in range(first, last):
-        query, support, logits = view(Query, grid, b), view(Support, grid, b), view(Logits, grid, b)
-        for step in tl.range(first_step, last_step, disable_licm=True):
-            shots, queries, n, features = _place(tile, step, N, K, D, OF, BK, BD)
-            n = tl.cast(n, tl.int64)
-            q, d = span(queries, BQ)[None, :, None], span(features, BD)[None, None, :]
-            x, softmax = load(query, (q, d), ACC), _softmax(logits, Mask, grid, b, q, n, K, ACC, BK)
-            difference = _difference(support, logits, Mask, grid, b, x, q, n, d, K, softmax, ACC, BK)
-            term = load(view(Grad, grid, b), (q, n), ACC) * difference
-            counts = softmax[2] & (q < size(Query, 0)) & (d < D)
-            if OF == "scores":
-                term *= difference
-            elif Scores is None:
-                term *= 2
-            else:
-                term *= 2 * load(view(Scores, grid, b), (n, d), ACC)
-            if OF == "support" or OF == "logits":
-                k = span(shots, BK)[:, None, None]
-                weights, to_shots, keep = _attend(support, logits, Mask, grid, b, x, q, n, k, d, K, softmax, ACC)
-                share = -weights if OF == "support" else weights * (to_shots - difference)
-                total += tl.where(counts & keep, term * share, 0)
-            else:
-                total += tl.where(counts, term, 0)
-    _store_gradient(view(Out, grid, first), total, _place(tile, first_step, N, K, D, OF, BK, BD), OF, BK, BQ, BD)
+    """A program keeps a tile of the queries in registers while its piece of the classes goes by."""
+    number, piece, q, d = place_of_gradient(Q, pieces, D, BLOCK_Q, BLOCK_D, program)
+    batch = (number, layout[0], layout[1], layout[2])
+    start = piece * piece_length
+    query = load_columns(row_pointers(Query + element_of(batch, 0) * Q * D, q, Q, D, BLOCK_Q), d, D, BLOCK_D).to(ACC)
+    Shots += (element_of(batch, 1) * N + start) * K * D
+    if Scores is not None:
+        Scores += (element_of(batch, 3) * N + start) * D
+    if Mask is not None:
+        Mask += (element_of(batch, 4) * N + start) * K
+    pair = number.to(tl.int64) * Q * N + start
+    Grad = row_pointers(Grad + pair, q, Q, N.to(tl.int64), BLOCK_Q)
+    Weights = row_pointers(Weights + pair * K, q, Q, N.to(tl.int64) * K, BLOCK_Q)
+
+    total = tl.zeros((BLOCK_Q, BLOCK_D), ACC)
+    for _ in range(tl.minimum(piece_length, N - start)):
+        present = _has_shot(Mask, K, HELD)
+        shots = _shots(Shots, Mask, 0, d, K, D, HELD, ACC, BLOCK_D)
+        pull = _gap(query, shots, _weights(Weights, None, Mask, 0, K, HELD), Shots, Weights, None, Mask, d, K, D)
+        if Scores is not None:
+            pull *= load_columns(Scores, d, D, BLOCK_D, present).to(ACC)
+            Scores += D
+        total += tl.load(Grad, present, other=0.0) * pull
+        Shots += K * D
+        Weights += K
+        Grad += 1
+        if Mask is not None:
+            Mask += K
+    store_gradient(GradQuery, number, piece, pieces, q, Q, d, 2 * total, D)
 
 
 @triton.jit
-def _store_gradient(
-    out: tl.tuple, total: tl.tensor, place: tl.tuple, OF: tl.constexpr, BK: tl.constexpr, BQ: tl.constexpr,
-    BD: tl.constexpr,
+def _class_gradients(
+    program: tl.tensor, Query: tl.tensor, Shots: tl.tensor, Scores: tl.tensor, Mask: tl.tensor, Grad: tl.tensor,
+    Weights: tl.tensor, GradShots: tl.tensor, GradScores: tl.tensor, layout: tl.tuple, Q: tl.tensor, N: tl.tensor,
+    pieces: tl.tensor, piece_length: tl.tensor, K: tl.constexpr, D: tl.constexpr, HELD: tl.constexpr,
+    ACC: tl.constexpr, BLOCK_D: tl.constexpr, UNROLL: tl.constexpr,
 ) -> None:  # fmt: skip
-    k, q = span(place[0], BK)[:, None, None], span(place[1], BQ)[None, :, None]
-    n, d = place[2], span(place[3], BD)[None, None, :]
-    if OF == "query":
-        store(out, (q, d), total)
-    elif OF == "support":
-        store(out, (n, k, d), tl.sum(total, 1, keep_dims=True))
-    elif OF == "logits":
-        store(out, (q, n, k), tl.sum(total, 2, keep_dims=True))
-    else:
-        store(out, (n, d), tl.sum(total, 1, keep_dims=True))
+    """A program keeps HELD shots of one class in registers while its piece of the queries goes by."""
+    rest, group = divide(program, tl.cdiv(K, HELD))
+    number, piece, n, d = place_of_gradient(N, pieces, D, 1, BLOCK_D, rest)
+    batch = (number, layout[0], layout[1], layout[2])
+    start = piece * piece_length
+    first = group * HELD
+    Query += (element_of(batch, 0) * Q + start) * D
+    Shots += (element_of(batch, 1) * N + n) * K * D
+    if Mask is not None:
+        Mask += (element_of(batch, 4) * N + n) * K
+    pair = (number.to(tl.int64) * Q + start) * N + n
+    Grad += pair
+    Weights += pair * K
+
+    shots = _shots(Shots, Mask, 0, d, K, D, HELD, ACC, BLOCK_D)
+    gaps = (tl.zeros((1, BLOCK_D), ACC),) * HELD
+    squares = tl.zeros((1, BLOCK_D), ACC)
+    for _ in tl.range(tl.minimum(piece_length, Q - start), loop_unroll_factor=UNROLL):
+        query = load_columns(Query, d, D, BLOCK_D).to(ACC)
+        gap = _gap(query, shots, _weights(Weights, None, Mask, 0, K, HELD), Shots, Weights, None, Mask, d, K, D)
+        pull = tl.load(Grad) * gap
+        squares += pull * gap
+        own_weights = _weights(Weights, None, Mask, first, K, HELD)
+        updated = ()
+        for i in tl.static_range(HELD):
+            updated += (gaps[i] + own_weights[i] * pull,)
+        gaps = updated
+        Query += D
+        Grad += N
+        Weights += N.to(tl.int64) * K
+
+    row = (number.to(tl.int64) * pieces + piece) * N + n
+    if GradShots is not None:
+        factor = tl.full((1, BLOCK_D), -2, ACC)
+        if Scores is not None:
+            factor *= load_columns(Scores + (element_of(batch, 3) * N + n) * D, d, D, BLOCK_D).to(ACC)
+        for i in tl.static_range(HELD):
+            gradient = tl.where(kept(Mask, first + i, first + i < K), factor * gaps[i], 0)
+            store_columns(GradShots + (row * K + first + i) * D, d, gradient, D, first + i < K)
+    if GradScores is not None:
+        store_columns(GradScores + row * D, d, tl.where(_has_shot(Mask, K, HELD), squares, 0), D, group == 0)
 
 
-def _options(query: Tensor) -> dict[str, Any]:
-    return {"BK": BK, "BQ": BQ, "BD": BD // 2 if query.dtype == torch.float64 else BD, **roomy(8)}
-
-
-def forward(
-    query: Tensor, support: Tensor, logits: Tensor, scores: Tensor | None, mask: Tensor | None, out: Tensor
-) -> None:
-    inputs = [(query, 2), (support, 3), (logits, 3), (scores, 2), (mask, 2)]
-    launch(_distances, inputs, [(out, 2)], cdiv(out.shape[-2], BQ) * out.shape[-1], **_options(query))
-
-
-def backward(
-    query: Tensor, support: Tensor, logits: Tensor, scores: Tensor | None, mask: Tensor | None, grad: Tensor,
-    grad_query: Tensor | None, grad_support: Tensor | None, grad_logits: Tensor | None, grad_scores: Tensor | None,
+@triton.jit(
+    do_not_specialize=[
+        *LAYOUT, "Mask", "Grad", "Q", "N", "query_programs",
+        "class_pieces", "class_piece_length", "query_pieces", "query_piece_length",
+    ]
+)  # fmt: skip
+def _vector_gradients(
+    Query: tl.tensor, Shots: tl.tensor, Scores: tl.tensor, Mask: tl.tensor, Grad: tl.tensor, Weights: tl.tensor,
+    GradQuery: tl.tensor, GradShots: tl.tensor, GradScores: tl.tensor,
+    middle: tl.tensor, inner: tl.tensor, varies: tl.tensor, Q: tl.tensor, N: tl.tensor, query_programs: tl.tensor,
+    class_pieces: tl.tensor, class_piece_length: tl.tensor, query_pieces: tl.tensor, query_piece_length: tl.tensor,
+    K: tl.constexpr, D: tl.constexpr, HELD: tl.constexpr,
+    ACC: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_D: tl.constexpr, UNROLL: tl.constexpr,
 ) -> None:  # fmt: skip
-    inputs = [(query, 2), (support, 3), (logits, 3), (scores, 2), (mask, 2), (grad, 2)]
-    (Q, N, K), options = logits.shape[-3:], _options(query)
-    queries, shots, features = cdiv(Q, BQ), cdiv(K, BK), cdiv(query.shape[-1], options["BD"])
-    launch(_gradient, inputs, [(grad_query, 2)], queries * features, N, OF="query", **options)
-    launch(_gradient, inputs, [(grad_support, 3)], N * shots * features, queries, OF="support", **options)
-    launch(_gradient, inputs, [(grad_logits, 3)], queries * N * shots, features, OF="logits", **options)
-    launch(_gradient, inputs, [(grad_scores, 2)], N * features, queries, OF="scores", **options)
+    """One launch for both sides: the first programs work for the queries, and the others for the classes."""
+    program = tl.program_id(0)
+    layout = (middle, inner, varies)
+    if program >= query_programs:
+        _class_gradients(
+            program - query_programs, Query, Shots, Scores, Mask, Grad, Weights, GradShots, GradScores,
+            layout, Q, N, query_pieces, query_piece_length, K, D, HELD, ACC, BLOCK_D, UNROLL,
+        )  # fmt: skip
+    elif GradQuery is not None:
+        _query_gradient(
+            program, Query, Shots, Scores, Mask, Grad, Weights, GradQuery,
+            layout, Q, N, class_pieces, class_piece_length, K, D, HELD, ACC, BLOCK_Q, BLOCK_D,
+        )  # fmt: skip
+
+
+def _forward(
+    batch: Batch, query: Tensor, support: Tensor, logits: Tensor, scores: Tensor | None, mask: Tensor | None,
+    out: Tensor,
+) -> None:  # fmt: skip
+    Q = query.shape[-2]
+    N, K, D = support.shape[-3:]
+    options = tiles("attended_distances", support)
+    programs = batch.size * N * cdiv(Q, options["BLOCK_Q"])
+    _distances[(programs,)](
+        query, support, logits, scores, mask, out, *batch.layout, Q, N, K, D, min(K, MOST_HELD), **options
+    )
+
+
+def _backward(
+    batch: Batch, needs: Sequence[bool], query: Tensor, support: Tensor, logits: Tensor, scores: Tensor | None,
+    mask: Tensor | None, grad: Tensor,
+) -> tuple[Tensor | None, ...]:  # fmt: skip
+    Q = query.shape[-2]
+    N, K, D = support.shape[-3:]
+    held = min(K, MOST_HELD)
+    groups = batch.size * N * cdiv(K, held)
+
+    options = tiles("attended_logit_gradient", support)
+    weights = new_gradient(batch, logits, 3)
+    grad_logits = new_gradient(batch, logits, 3) if needs[2] else None
+    _logit_gradient[(groups * cdiv(Q, options["BLOCK_Q"]),)](
+        query, support, logits, scores, mask, grad, weights, grad_logits, *batch.layout, Q, N, K, D, held, **options
+    )
+
+    options = tiles("attended_vector_gradients", support)
+    feature_tiles = cdiv(D, options["BLOCK_D"])
+    query_tiles = batch.size * cdiv(Q, options["BLOCK_Q"]) * feature_tiles
+    class_pieces = cut(N, query_tiles, SHORTEST_PIECE)
+    query_pieces = cut(Q, groups * feature_tiles, SHORTEST_PIECE)
+    grad_query = new_gradient(batch, query, 2, class_pieces.number) if needs[0] else None
+    grad_support = new_gradient(batch, support, 3, query_pieces.number) if needs[1] else None
+    grad_scores = new_gradient(batch, scores, 2, query_pieces.number) if needs[3] and scores is not None else None
+    query_programs = query_tiles * class_pieces.number if needs[0] else 0
+    class_programs = groups * feature_tiles * query_pieces.number if needs[1] or needs[3] else 0
+    if query_programs or class_programs:
+        _vector_gradients[(query_programs + class_programs,)](
+            query, support, scores, mask, grad, weights, grad_query, grad_support, grad_scores,
+            *batch.layout, Q, N, query_programs, *class_pieces, *query_pieces, K, D, held, **options,
+        )  # fmt: skip
+    return grad_query, grad_support, grad_logits, grad_scores, None
+
+
+attended_sqdist = Launchers((2, 3, 3, 2, 2), _forward, _backward)

@@ -1,116 +1,148 @@
-"""Σ_t softmax(logits)_t x_t over the kept tokens. Tiles are (token, feature)."""
+"""Σ_t softmax(logits)_t x_t.
 
-import torch
+Forward walks the tokens as `masked_pool` does. For training it saves its result unrounded, with the softmax's maximum
+and denominator, so that backward reads x once: a logit's gradient is its weight times (x_t − result) · gradient.
+"""
+
+from collections.abc import Sequence
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastproto.kernels.functions import softmax_step
-from fastproto.kernels.launch import broadcast, cdiv, launch
-from fastproto.kernels.tiles import kept, load, load_kept, size, span, store, view, work
-
-BT, BD = 16, 64
-
-
-@triton.jit
-def _softmax(
-    logits: tl.tuple, Mask: tl.tuple, grid: tl.tuple, b: tl.tensor, T: tl.tensor, ACC: tl.constexpr, BT: tl.constexpr
-) -> tl.tuple:
-    """The largest kept logit, and the denominator."""
-    top, total = tl.full((1, 1), float("-inf"), ACC), tl.zeros((1, 1), ACC)
-    for step in range(tl.cdiv(T, BT)):
-        t = span(step, BT)[:, None]
-        top, shrink, weights = softmax_step(top, load(logits, (t,), ACC), kept(Mask, grid, b, (t,), T), 0)
-        total = total * shrink + tl.sum(weights, 0, keep_dims=True)
-    return top, total
+from fastproto.kernels.common.arithmetic import inverse_or_zero, softmax_shift
+from fastproto.kernels.common.batch import LAYOUT, Batch, Launchers, accumulator, new_gradient
+from fastproto.kernels.common.indexing import (
+    divide,
+    element_of,
+    kept,
+    load_columns,
+    rows_inside,
+    store_columns,
+)
+from fastproto.kernels.common.pieces import cdiv, cut, merge_softmax, unused
+from fastproto.kernels.masked_pool import SHORTEST_PIECE, new_token_gradient
+from fastproto.kernels.tiles import tiles
 
 
-@triton.jit
+@triton.jit(do_not_specialize=[*LAYOUT, "Logits", "Mask", "T", "pieces", "piece_length", "unrounded"])
 def _pool(
-    grid: tl.tuple, X: tl.tuple, Logits: tl.tuple, Mask: tl.tuple, Out: tl.tuple,
-    ACC: tl.constexpr, BT: tl.constexpr, BD: tl.constexpr,
+    X: tl.tensor, Logits: tl.tensor, Mask: tl.tensor, Out: tl.tensor, Means: tl.tensor, Statistics: tl.tensor,
+    middle: tl.tensor, inner: tl.tensor, varies: tl.tensor, T: tl.tensor, pieces: tl.tensor, piece_length: tl.tensor,
+    unrounded: tl.tensor, D: tl.constexpr,
+    ACC: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_D: tl.constexpr, UNROLL: tl.constexpr,
 ) -> None:  # fmt: skip
-    tile, b, _, _, _ = work(grid)
-    T, d, x, logits = size(X, 0), span(tile, BD)[None, :], view(X, grid, b), view(Logits, grid, b)
-    top, denominator = _softmax(logits, Mask, grid, b, T, ACC, BT)
-    total = tl.zeros((BT, BD), ACC)
-    for step in range(tl.cdiv(T, BT)):
-        t = span(step, BT)[:, None]
-        keep = kept(Mask, grid, b, (t,), T)
-        total += tl.where(keep, tl.exp(load(logits, (t,), ACC) - top) / denominator, 0) * load_kept(
-            x, (t, d), keep, ACC
-        )
-    store(view(Out, grid, b), (d,), tl.sum(total, 0, keep_dims=True))
+    """A whole sequence's result goes to Out. With `unrounded`, each piece's goes to Means and Statistics."""
+    row, feature_tile = divide(tl.program_id(0), tl.cdiv(D, BLOCK_D))
+    number, piece = divide(row, pieces)
+    batch = (number, middle, inner, varies)
+    d = feature_tile * BLOCK_D
+    start = piece * piece_length
+    length = tl.minimum(piece_length, T - start)
+    X += (element_of(batch, 0) * T + start) * D
+    Logits += element_of(batch, 1) * T + start
+    if Mask is not None:
+        Mask += element_of(batch, 2) * T + start
+
+    tops = tl.full((BLOCK_T,), float("-inf"), ACC)
+    for first in range(0, length, BLOCK_T):
+        t = first + tl.arange(0, BLOCK_T)
+        tops = tl.maximum(tops, tl.load(Logits + t, kept(Mask, t, t < length), other=float("-inf")).to(ACC))
+    top = tl.max(tops)
+    shift = softmax_shift(top)
+
+    total = tl.zeros((), ACC)
+    pooled = tl.zeros((1, BLOCK_D), ACC)
+    for first in range(0, length, UNROLL):
+        keeps = ()
+        tokens = ()
+        for i in tl.static_range(UNROLL):
+            keeps += (kept(Mask if Mask is None else Mask + first, i, first + i < length),)
+        for i in tl.static_range(UNROLL):
+            tokens += (load_columns(X + tl.cast(first, tl.int64) * D + i * D, d, D, BLOCK_D, keeps[i]),)
+        for i in tl.static_range(UNROLL):
+            weight = tl.exp(tl.load(Logits + first + i, keeps[i], other=float("-inf")).to(ACC) - shift)
+            total += weight
+            pooled += weight * tokens[i].to(ACC)
+    pooled *= inverse_or_zero(total)
+
+    row = row.to(tl.int64)
+    if pieces == 1:
+        store_columns(Out + row * D, d, pooled, D)
+    if unrounded != 0:
+        store_columns(Means + row * D, d, pooled, D)
+        tl.store(Statistics + 2 * row, top, feature_tile == 0)
+        tl.store(Statistics + 2 * row + 1, total, feature_tile == 0)
 
 
-@triton.jit
-def _dots(
-    grid: tl.tuple, X: tl.tuple, Mask: tl.tuple, Grad: tl.tuple, Dots: tl.tuple,
-    ACC: tl.constexpr, BT: tl.constexpr, BD: tl.constexpr,
-) -> None:  # fmt: skip
-    """The gradient of each weight."""
-    tile, b, _, _, _ = work(grid)
-    t, x, grad = span(tile, BT)[:, None], view(X, grid, b), view(Grad, grid, b)
-    keep, total = kept(Mask, grid, b, (t,), size(X, 0)), tl.zeros((BT, BD), ACC)
-    for step in range(tl.cdiv(size(X, 1), BD)):
-        d = span(step, BD)[None, :]
-        total += load_kept(x, (t, d), keep, ACC) * load(grad, (d,), ACC)
-    store(view(Dots, grid, b), (t,), tl.sum(total, 1, keep_dims=True))
-
-
-@triton.jit
-def _weigh(
-    grid: tl.tuple, Logits: tl.tuple, Mask: tl.tuple, Dots: tl.tuple, Weights: tl.tuple, GradLogits: tl.tuple,
-    ACC: tl.constexpr, BT: tl.constexpr,
-) -> None:  # fmt: skip
-    """Each batch element's weights and, given their gradients, the gradient of its logits."""
-    _, b, _, _, _ = work(grid)
-    T, logits = size(Logits, 0), view(Logits, grid, b)
-    top, denominator = _softmax(logits, Mask, grid, b, T, ACC, BT)
-    mean = tl.zeros((1, 1), ACC)
-    for sweep in tl.static_range(1 if Dots is None else 2):
-        for step in range(tl.cdiv(T, BT)):
-            t = span(step, BT)[:, None]
-            keep = kept(Mask, grid, b, (t,), T)
-            weights = tl.where(keep, tl.exp(load(logits, (t,), ACC) - top) / denominator, 0)
-            if sweep == 0:
-                store(view(Weights, grid, b), (t,), weights)
-            if Dots is not None:
-                terms = tl.where(keep, weights * (load(view(Dots, grid, b), (t,), ACC) - (mean if sweep else 0)), 0)
-                if sweep == 0:
-                    mean += tl.sum(terms, 0, keep_dims=True)
-                else:
-                    store(view(GradLogits, grid, b), (t,), terms)
-
-
-@triton.jit
+@triton.jit(do_not_specialize=[*LAYOUT, "Logits", "Mask", "T"])
 def _spread(
-    grid: tl.tuple, Weights: tl.tuple, Mask: tl.tuple, Grad: tl.tuple, GradX: tl.tuple,
-    ACC: tl.constexpr, BT: tl.constexpr, BD: tl.constexpr,
+    X: tl.tensor, Logits: tl.tensor, Mask: tl.tensor, Grad: tl.tensor, Means: tl.tensor, Statistics: tl.tensor,
+    GradX: tl.tensor, GradLogits: tl.tensor,
+    middle: tl.tensor, inner: tl.tensor, varies: tl.tensor, T: tl.tensor, D: tl.constexpr,
+    ACC: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_D: tl.constexpr,
 ) -> None:  # fmt: skip
-    tile, first, last, _, _ = work(grid)
-    across = tl.cdiv(size(GradX, 1), BD)
-    t, d = span(tile // across, BT)[:, None], span(tile % across, BD)[None, :]
-    total = tl.zeros((BT, BD), ACC)
-    for b in range(first, last):
-        term = load(view(Weights, grid, b), (t,), ACC) * load(view(Grad, grid, b), (d,), ACC)
-        total += tl.where(kept(Mask, grid, b, (t,), size(GradX, 0)), term, 0)
-    store(view(GradX, grid, first), (t, d), total)
+    """A program owns a few tokens and walks the features."""
+    number, token_tile = divide(tl.program_id(0), tl.cdiv(T, BLOCK_T))
+    batch = (number, middle, inner, varies)
+    number = number.to(tl.int64)
+    start = token_tile * BLOCK_T
+    t = tl.arange(0, BLOCK_T)[:, None]
+    inside = rows_inside(start, T, BLOCK_T)
+    if Mask is not None:
+        Mask += element_of(batch, 2) * T + start
+    keep = kept(Mask, t, inside)
+    logits = tl.load(Logits + element_of(batch, 1) * T + start + t, keep, other=0.0).to(ACC)
+    weights = tl.exp(logits - tl.load(Statistics + 2 * number)) / tl.load(Statistics + 2 * number + 1)
+    Tokens = X + (element_of(batch, 0) * T + start) * D + t * D
+
+    products = tl.zeros((BLOCK_T, BLOCK_D), ACC)
+    for d in range(0, D, BLOCK_D):
+        grad = load_columns(Grad + number * D, d, D, BLOCK_D).to(ACC)
+        if GradLogits is not None:
+            x = load_columns(Tokens, d, D, BLOCK_D, keep).to(ACC)
+            products += (x - load_columns(Means + number * D, d, D, BLOCK_D)) * grad
+        if GradX is not None:
+            store_columns(GradX + (number * T + start) * D + t * D, d, tl.where(keep, weights * grad, 0), D, inside)
+    if GradLogits is not None:
+        grad_logits = weights * tl.sum(products, 1, keep_dims=True)
+        tl.store(GradLogits + number * T + start + t, tl.where(keep, grad_logits, 0), inside)
 
 
-def forward(x: Tensor, logits: Tensor, mask: Tensor | None, out: Tensor) -> None:
-    launch(_pool, [(x, 2), (logits, 1), (mask, 1)], [(out, 1)], cdiv(x.shape[-1], BD), BT=BT, BD=BD)
-
-
-def backward(
-    x: Tensor, logits: Tensor, mask: Tensor | None, grad: Tensor, grad_x: Tensor | None, grad_logits: Tensor | None
-) -> None:
+def _forward(
+    batch: Batch, x: Tensor, logits: Tensor, mask: Tensor | None, out: Tensor, save: bool
+) -> tuple[Tensor, Tensor]:
+    """Returns the unrounded result (batch, D), and each softmax's maximum and denominator (batch, 2)."""
     T, D = x.shape[-2:]
-    batch, dtype = broadcast([(grad, 1)]), torch.promote_types(x.dtype, torch.float32)
-    weights = x.new_empty(*batch, T, dtype=dtype)
-    dots, each = (None, None) if grad_logits is None else (torch.empty_like(weights), torch.empty_like(weights))
-    launch(_dots, [(x, 2), (mask, 1), (grad, 1)], [(dots, 1)], cdiv(T, BT), BT=BT, BD=BD)
-    launch(_weigh, [(logits.expand_as(weights), 1), (mask, 1), (dots, 1)], [(weights, 1), (each, 1)], 1, BT=BT)
-    launch(_spread, [(weights, 1), (mask, 1), (grad, 1)], [(grad_x, 2)], cdiv(T, BT) * cdiv(D, BD), BT=BT, BD=BD)
-    if grad_logits is not None and each is not None:
-        grad_logits.copy_(each.sum_to_size(grad_logits.shape))
+    options = tiles("attention_pool", x)
+    programs = batch.size * cdiv(D, options["BLOCK_D"])
+    pieces = cut(T, programs, SHORTEST_PIECE)
+    wide = accumulator(x.dtype)
+    unrounded = save or pieces.number > 1
+    means = statistics = unused(x.device, wide)
+    if unrounded:
+        means = x.new_empty(batch.size, pieces.number, D, dtype=wide)
+        statistics = x.new_empty(batch.size, pieces.number, 2, dtype=wide)
+    _pool[(programs * pieces.number,)](
+        x, logits, mask, out, means, statistics, *batch.layout, T, *pieces, int(unrounded), D, **options
+    )
+    if pieces.number > 1:
+        means, statistics = merge_softmax(means, statistics)
+        out.view_as(means).copy_(means)
+    return means, statistics
+
+
+def _backward(
+    batch: Batch, needs: Sequence[bool], x: Tensor, logits: Tensor, mask: Tensor | None, grad: Tensor,
+    saved: tuple[Tensor, Tensor],
+) -> tuple[Tensor | None, ...]:  # fmt: skip
+    T, D = x.shape[-2:]
+    options = tiles("attention_pool_backward", x)
+    grad_x = new_token_gradient(batch, x) if needs[0] else None
+    grad_logits = new_gradient(batch, logits, 1) if needs[1] else None
+    programs = batch.size * cdiv(T, options["BLOCK_T"])
+    _spread[(programs,)](x, logits, mask, grad, *saved, grad_x, grad_logits, *batch.layout, T, D, **options)
+    return grad_x, grad_logits, None
+
+
+attention_pool = Launchers((2, 1, 1), _forward, _backward, saves=True)

@@ -16,7 +16,7 @@ SLOPES_AT_ONCE = 1 << 23
 AXES = ("QD", "NKD", "HD", "HD", "QH", "NKH", "QNK")  # the trailing axes of each input, and then of the output
 
 
-def _chunks(shape: Sequence[int], most: int) -> Iterator[tuple[slice, ...]]:
+def blocks(shape: Sequence[int], most: int) -> Iterator[tuple[slice, ...]]:
     """Blocks of `shape` with at most `most` elements, or one."""
     sizes = list(shape)
     while math.prod(sizes) > max(most, 1):
@@ -26,7 +26,7 @@ def _chunks(shape: Sequence[int], most: int) -> Iterator[tuple[slice, ...]]:
     return itertools.product(*([slice(i, i + step) for i in range(0, full, step)] for full, step in pairs))
 
 
-def _part(x: Tensor, axes: str, chunk: tuple[slice, ...]) -> Tensor:
+def part(x: Tensor, axes: str, chunk: tuple[slice, ...]) -> Tensor:
     """What an operand holds of a chunk of (..., Q, N, K)."""
     own = dict(zip("QNK", chunk[-3:], strict=True))
     cuts = [*chunk[:-3], *(own.get(axis, slice(None)) for axis in axes)][-x.dim() :]
@@ -41,10 +41,10 @@ def in_chunks(backward: Callable[..., None], operands: Sequence[Any]) -> None:
         return backward(*operands)
     wanted = [i for i, x in enumerate(results) if x is not None]
     totals = {i: results[i].zero_().to(grad.dtype) for i in wanted}
-    for chunk in _chunks(grad.shape, SLOPES_AT_ONCE // H):
-        parts = [_part(x, axes, chunk) for x, axes in zip(given, AXES, strict=True)]
+    for chunk in blocks(grad.shape, SLOPES_AT_ONCE // H):
+        parts = [part(x, axes, chunk) for x, axes in zip(given, AXES, strict=True)]
         gradients = {i: grad.new_empty(parts[i].shape) for i in wanted}
         backward(*parts, *map(gradients.get, range(len(results))))
-        torch._foreach_add_([_part(totals[i], AXES[i], chunk) for i in wanted], list(gradients.values()))
+        torch._foreach_add_([part(totals[i], AXES[i], chunk) for i in wanted], list(gradients.values()))
     for i in wanted:
         results[i].copy_(totals[i])

@@ -1,118 +1,209 @@
-"""The maximum over tokens of ReLU(conv1d(x)), and its token. The states of a (token, filter) tile stay in registers."""
+"""The maximum over tokens of ReLU(conv1d(x)), and the token that it comes from.
 
+The convolution is a sum of W products, each with the tokens shifted by one more place, and a tile of its result never
+leaves the registers. The kernels read the weight as (D, W, E), so that a filter's row for one shift is contiguous.
+"""
+
+from collections.abc import Sequence
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastproto.kernels.functions import first_maximum, maximum_step
-from fastproto.kernels.launch import cdiv, launch, roomy
-from fastproto.kernels.products import dot, dot_options, masks_for_dot
-from fastproto.kernels.tiles import kept, load, load_kept, size, span, store, view, work
+from fastproto.kernels.common.batch import LAYOUT, Batch, Launchers, accumulator, new_gradient
+from fastproto.kernels.common.indexing import (
+    divide,
+    element_of,
+    flag,
+    kept,
+    load_columns,
+    place_of_gradient,
+    row_pointers,
+    rows_inside,
+    store_gradient,
+)
+from fastproto.kernels.common.pieces import Pieces, cdiv, cut, unused
+from fastproto.kernels.common.products import CONV_SWITCH, dot, mask_for_dot, precision
+from fastproto.kernels.tiles import tiles
 
-BT, BD, BE = 16, 64, 32
-TILE = {"BT": BT, "BD": BD, "BE": BE}
+SHORTEST_PIECE = 8  # sentences, in the weight's gradient
 
 
 @triton.jit
-def _tokens(
-    grid: tl.tuple, X: tl.tuple, Mask: tl.tuple, b: tl.tensor, t: tl.tensor, e: tl.tensor, wanted: tl.tensor,
-    ACC: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """Zeros for tokens that are masked, unwanted or beyond either end."""
-    inside, t = wanted & (t >= 0), tl.maximum(t, 0)
-    return load_kept(view(X, grid, b), (t, e), inside & kept(Mask, grid, b, (t,), size(X, 0)), ACC)
+def _is_token(Mask: tl.tensor, t: tl.tensor, T: tl.tensor) -> tl.tensor:
+    return kept(Mask, t, (t >= 0) & (t < T))
 
 
-@triton.jit
-def _forward(
-    grid: tl.tuple, X: tl.tuple, Weight: tl.tuple, Bias: tl.tuple, Mask: tl.tuple, Out: tl.tuple, Winner: tl.tuple,
-    ACC: tl.constexpr, IN: tl.constexpr, PRECISION: tl.constexpr, BT: tl.constexpr, BD: tl.constexpr, BE: tl.constexpr,
+@triton.jit(do_not_specialize=[*LAYOUT, "Bias", "Mask", "T", "pieces", "piece_length"])
+def _convolve_and_pool(
+    X: tl.tensor, Weight: tl.tensor, Bias: tl.tensor, Mask: tl.tensor, Out: tl.tensor, Partial: tl.tensor,
+    Winner: tl.tensor, middle: tl.tensor, inner: tl.tensor, varies: tl.tensor, T: tl.tensor,
+    pieces: tl.tensor, piece_length: tl.tensor, D: tl.constexpr, E: tl.constexpr, W: tl.constexpr,
+    PRECISION: tl.constexpr, ACC: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_E: tl.constexpr,
 ) -> None:  # fmt: skip
-    tile, b, _, _, _ = work(grid)
-    T, W, d, weight = size(X, 0), size(Weight, 2), span(tile, BD)[None, :], view(Weight, grid, b)
-    top, winner = tl.full((BT, BD), float("-inf"), ACC), tl.zeros((BT, BD), tl.int64) + T
-    for step in range(tl.cdiv(T, BT)):
-        t = span(step, BT)[:, None]
-        keep = kept(Mask, grid, b, (t,), T)
-        if tl.max(keep.to(tl.int32)) > 0:
-            states = tl.zeros((BT, BD), ACC)
-            for part in range(tl.cdiv(size(X, 1), BE) * W):
-                e, w = span(part // W, BE), part % W
-                tokens = _tokens(grid, X, Mask, b, t + w - W // 2, e[None, :], keep, IN)
-                states = dot(tokens, load(weight, (d, e[:, None], w), IN), states, PRECISION)
-            top, winner = maximum_step(top, winner, states, t, keep, T)
-    highest, first = first_maximum(top, winner, T)
+    """A program owns a tile of the filters. A whole sequence's maxima go to Out, and a piece's to Partial."""
+    row, filter_tile = divide(tl.program_id(0), tl.cdiv(D, BLOCK_D))
+    number, piece = divide(row, pieces)
+    batch = (number, middle, inner, varies)
+    d = filter_tile * BLOCK_D
+    start = piece * piece_length
+    filters = d + tl.arange(0, BLOCK_D)
+    X += element_of(batch, 0) * T * E
+    Weight = row_pointers(Weight + element_of(batch, 1) * D * W * E, d, D, W * E, BLOCK_D)
+    bias = tl.zeros((BLOCK_D,), ACC)
     if Bias is not None:
-        highest += load(view(Bias, grid, b), (d,), ACC)
-    off = (highest <= 0) | (first == T)
-    store(view(Out, grid, b), (d,), tl.where(off, 0, highest))
-    store(view(Winner, grid, b), (d,), tl.where(off, -1, first))
+        bias = tl.load(Bias + element_of(batch, 2) * D + filters, filters < D).to(ACC)
+    if Mask is not None:
+        Mask += element_of(batch, 3) * T
+
+    # After ReLU the states are ordered as their bits are, with NaN above all, so the maximum is taken of the bits.
+    BITS: tl.constexpr = tl.int64 if ACC == tl.float64 else tl.int32
+    top = tl.zeros((BLOCK_D,), BITS)
+    winner = tl.full((BLOCK_D,), -1, tl.int64)
+    offsets = tl.arange(0, BLOCK_T)
+    for first in range(start, tl.minimum(T, start + piece_length), BLOCK_T):
+        states = tl.zeros((BLOCK_D, BLOCK_T), ACC)
+        for step in range(W * tl.cdiv(E, BLOCK_E)):
+            w, embedding_tile = divide(step, tl.cdiv(E, BLOCK_E))
+            e = embedding_tile * BLOCK_E
+            shifted = first + w - W // 2
+            Tokens = X + tl.cast(shifted, tl.int64) * E + offsets[:, None] * E
+            tokens = load_columns(Tokens, e, E, BLOCK_E, _is_token(Mask, shifted + offsets[:, None], T))
+            states = dot(load_columns(Weight + w * E, e, E, BLOCK_E), tl.trans(tokens), states, PRECISION)
+        states += bias[:, None]
+        is_off = (states <= 0) | ~_is_token(Mask, first + offsets[None, :], T)
+        bits = tl.where(is_off, 0, tl.abs(states).to(BITS, bitcast=True))
+        tile_top = tl.max(bits, 1)
+        tile_winner = tl.min(tl.where(bits == tile_top[:, None], offsets[None, :], BLOCK_T), 1)
+        winner = tl.where(tile_top > top, first + tile_winner, winner)
+        top = tl.maximum(top, tile_top)
+
+    places = row.to(tl.int64) * D + filters
+    tl.store(Winner + places, winner, filters < D)
+    if pieces == 1:
+        tl.store(Out + places, top.to(ACC, bitcast=True), filters < D)
+    else:
+        tl.store(Partial + places, top.to(ACC, bitcast=True), filters < D)
 
 
-@triton.jit
-def _grad_x(
-    grid: tl.tuple, Weight: tl.tuple, Mask: tl.tuple, Grad: tl.tuple, Winner: tl.tuple, GradX: tl.tuple,
-    ACC: tl.constexpr, IN: tl.constexpr, PRECISION: tl.constexpr, BT: tl.constexpr, BD: tl.constexpr, BE: tl.constexpr,
+@triton.jit(do_not_specialize=[*LAYOUT, "Mask", "T"])
+def _token_gradient(
+    Weight: tl.tensor, Mask: tl.tensor, Grad: tl.tensor, Winner: tl.tensor, GradX: tl.tensor,
+    middle: tl.tensor, inner: tl.tensor, varies: tl.tensor, T: tl.tensor,
+    D: tl.constexpr, E: tl.constexpr, W: tl.constexpr,
+    PRECISION: tl.constexpr, ACC: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_E: tl.constexpr,
 ) -> None:  # fmt: skip
     """A product with the one-hot winners, since adding each filter to its own window would take atomics."""
-    tile, first, last, _, _ = work(grid)
-    W, across = size(Weight, 2), tl.cdiv(size(GradX, 1), BE)
-    t, e = span(tile // across, BT)[:, None], span(tile % across, BE)[None, :]
-    total = tl.zeros((BT, BE), ACC)
-    for b in range(first, last):
-        keep = kept(Mask, grid, b, (t,), size(GradX, 0))
-        if tl.max(keep.to(tl.int32)) > 0:
-            own = tl.zeros((BT, BE), ACC)
-            for part in range(tl.cdiv(size(Weight, 0), BE) * W):
-                d, w = span(part // W, BE), part % W
-                winner = load(view(Winner, grid, b), (d[None, :],), tl.int64)
-                grad = load_kept(view(Grad, grid, b), (d[None, :],), winner >= 0, ACC)
-                weight = load(view(Weight, grid, b), (d[:, None], e, w), IN)
-                own = dot(tl.where(winner + w - W // 2 == t, grad, 0), weight, own, PRECISION)
-            total += tl.where(keep, own, 0)
-    store(view(GradX, grid, first), (t, e), total)
+    number, _, first, e = place_of_gradient(T, 1, E, BLOCK_T, BLOCK_E)
+    batch = (number, middle, inner, varies)
+    Weight += element_of(batch, 1) * D * W * E
+    Grad += number.to(tl.int64) * D
+    Winner += number.to(tl.int64) * D
+    offsets = tl.arange(0, BLOCK_T)[:, None]
+
+    total = tl.zeros((BLOCK_T, BLOCK_E), ACC)
+    for d in range(0, D, BLOCK_D):
+        winner = load_columns(Winner, d, D, BLOCK_D)
+        grad = load_columns(Grad, d, D, BLOCK_D)
+        grad = tl.where(winner >= 0, grad, tl.zeros_like(grad))
+        window_start = (winner - first).to(first.dtype) - W // 2
+        Filters = Weight + tl.cast(d, tl.int64) * W * E + tl.arange(0, BLOCK_D)[:, None] * W * E
+        for w in tl.static_range(W):
+            one_hot = tl.where(window_start == offsets - w, grad, tl.zeros_like(grad))
+            weight = load_columns(Filters + w * E, e, E, BLOCK_E, rows_inside(d, D, BLOCK_D))
+            total = dot(one_hot, weight, total, PRECISION)
+
+    if Mask is not None:
+        total = tl.where(_is_token(Mask + element_of(batch, 3) * T, first + offsets, T), total, 0)
+    store_gradient(GradX, number, 0, 1, first, T, e, total, E)
 
 
-@triton.jit
-def _grad_weight(
-    grid: tl.tuple, X: tl.tuple, Mask: tl.tuple, Grad: tl.tuple, Winner: tl.tuple, GradWeight: tl.tuple,
-    ACC: tl.constexpr, BD: tl.constexpr, BE: tl.constexpr,
+@triton.jit(do_not_specialize=[*LAYOUT, "Mask", "T", "sentences", "piece_length"])
+def _filter_gradients(
+    X: tl.tensor, Mask: tl.tensor, Grad: tl.tensor, Winner: tl.tensor, GradWeight: tl.tensor, GradBias: tl.tensor,
+    middle: tl.tensor, inner: tl.tensor, varies: tl.tensor, T: tl.tensor, sentences: tl.tensor, piece_length: tl.tensor,
+    D: tl.constexpr, E: tl.constexpr, W: tl.constexpr, ACC: tl.constexpr, BLOCK_ROWS: tl.constexpr,
+    BLOCK_E: tl.constexpr,
 ) -> None:  # fmt: skip
-    tile, first, last, _, _ = work(grid)
-    W, across = size(GradWeight, 2), tl.cdiv(size(X, 1), BE)
-    w, d, e = tile % W, span(tile // W // across, BD)[:, None], span(tile // W % across, BE)[None, :]
-    total = tl.zeros((BD, BE), ACC)
-    for b in range(first, last):
-        winner = load(view(Winner, grid, b), (d,), tl.int64)
-        grad = load_kept(view(Grad, grid, b), (d,), winner >= 0, ACC)
-        total += grad * _tokens(grid, X, Mask, b, winner + w - W // 2, e, winner >= 0, ACC)
-    store(view(GradWeight, grid, first), (d, e, w), total)
+    """A program owns some of the weight's D × W rows, and gathers their winning tokens from a piece of the sentences."""
+    piece, _, first, e = place_of_gradient(D * W, 1, E, BLOCK_ROWS, BLOCK_E)
+    filters, shifts = divide(first + tl.arange(0, BLOCK_ROWS)[:, None], W)
+    start = piece * piece_length
+
+    total = tl.zeros((BLOCK_ROWS, BLOCK_E), ACC)
+    grad_bias = tl.zeros((BLOCK_ROWS, 1), ACC)
+    for number in range(start, tl.minimum(sentences, start + piece_length)):
+        batch = (number, middle, inner, varies)
+        places = tl.cast(number, tl.int64) * D + filters
+        winner = tl.load(Winner + places, filters < D, other=-1)
+        grad = tl.load(Grad + places, winner >= 0, other=0.0).to(ACC)
+        t = winner + shifts - W // 2
+        keep = (winner >= 0) & _is_token(Mask if Mask is None else Mask + element_of(batch, 3) * T, t, T)
+        total += grad * load_columns(X + (element_of(batch, 0) * T + t) * E, e, E, BLOCK_E, keep).to(ACC)
+        grad_bias += grad
+    store_gradient(GradWeight, piece, 0, 1, first, D * W, e, total, E)
+    tl.store(GradBias + piece.to(tl.int64) * D + filters, grad_bias, (filters < D) & (shifts == 0) & flag(e == 0))
 
 
-@triton.jit
-def _grad_bias(
-    grid: tl.tuple, Grad: tl.tuple, Winner: tl.tuple, GradBias: tl.tuple, ACC: tl.constexpr, BD: tl.constexpr
+def _by_shift(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """(..., D, E, W) → (..., D, W, E)."""
+    return (weight if weight.dtype == dtype else weight.to(dtype)).mT.contiguous()
+
+
+def _forward(
+    batch: Batch, x: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None, out: Tensor, winners: Tensor
 ) -> None:
-    tile, first, last, _, _ = work(grid)
-    d, total = span(tile, BD), tl.zeros((BD,), ACC)
-    for b in range(first, last):
-        total += load_kept(view(Grad, grid, b), (d,), load(view(Winner, grid, b), (d,), tl.int64) >= 0, ACC)
-    store(view(GradBias, grid, first), (d,), total)
+    T = x.shape[-2]
+    D, E, W = weight.shape[-3:]
+    dtype = out.dtype
+    options = tiles("conv_max_pool", out)
+    programs = batch.size * cdiv(D, options["BLOCK_D"])
+    pieces = cut(T, programs * options["num_warps"], options["BLOCK_T"], longest=T)
+    tops, piece_winners = unused(x.device, accumulator(dtype)), winners
+    if pieces.number > 1:
+        tops = x.new_empty(batch.size, pieces.number, D, dtype=tops.dtype)
+        piece_winners = winners.new_empty(tops.shape)
+    _convolve_and_pool[(programs * pieces.number,)](
+        x if x.dtype == dtype else x.to(dtype), _by_shift(weight, dtype), bias, mask_for_dot(mask, x), out, tops,
+        piece_winners, *batch.layout, T, *pieces, D, E, W, precision(dtype, CONV_SWITCH), **options,
+    )  # fmt: skip
+    if pieces.number > 1:
+        top, best_piece = tops.max(1, keepdim=True)  # the first of equal maxima
+        out.view_as(top).copy_(top)
+        torch.gather(piece_winners, 1, best_piece, out=winners.view_as(top))
 
 
-def forward(x: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None, out: Tensor, winners: Tensor) -> None:
-    (mask,) = masks_for_dot(x, mask)
-    inputs, outputs = [(x, 2), (weight, 3), (bias, 1), (mask, 1)], [(out, 1), (winners, 1)]
-    launch(_forward, inputs, outputs, cdiv(out.shape[-1], BD), **dot_options(x, weight, out), **TILE, **roomy(4))
+def _backward(
+    batch: Batch, needs: Sequence[bool], x: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None,
+    grad: Tensor, winners: Tensor,
+) -> tuple[Tensor | None, ...]:  # fmt: skip
+    T = x.shape[-2]
+    D, E, W = weight.shape[-3:]
+    grad_x = None
+    if needs[0]:
+        options = tiles("conv_token_gradient", grad)
+        grad_x = new_gradient(batch, x, 2)
+        _token_gradient[(batch.size * cdiv(T, options["BLOCK_T"]) * cdiv(E, options["BLOCK_E"]),)](
+            _by_shift(weight, grad.dtype), mask, grad, winners, grad_x,
+            *batch.layout, T, D, E, W, precision(grad.dtype, CONV_SWITCH), **options,
+        )  # fmt: skip
+    if not (needs[1] or needs[2]):
+        return grad_x, None, None, None
+
+    options = tiles("conv_filter_gradients", x)
+    programs = cdiv(D * W, options["BLOCK_ROWS"]) * cdiv(E, options["BLOCK_E"])
+    is_mapped = weight.dim() > 3 or (bias is not None and bias.dim() > 1)  # under vmap, each sample has its own
+    pieces = Pieces(batch.size, 1) if is_mapped else cut(batch.size, programs * options["num_warps"], SHORTEST_PIECE)
+    leading = batch.shape if is_mapped else (pieces.number,)
+    grad_weight = x.new_empty(*leading, D, W, E, dtype=accumulator(x.dtype))
+    grad_bias = grad_weight.new_empty(*leading, D)
+    _filter_gradients[(programs * pieces.number,)](
+        x, mask, grad, winners, grad_weight, grad_bias, *batch.layout, T, batch.size, pieces.length, D, E, W, **options
+    )
+    if not is_mapped:
+        grad_weight, grad_bias = grad_weight.sum(0), grad_bias.sum(0)
+    return grad_x, grad_weight.mT.contiguous(), grad_bias, None
 
 
-def backward(
-    x: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None, grad: Tensor, winners: Tensor,
-    grad_x: Tensor | None, grad_weight: Tensor | None, grad_bias: Tensor | None,
-) -> None:  # fmt: skip
-    (mask,) = masks_for_dot(x, mask)
-    T, (D, E, W), found = x.shape[-2], weight.shape[-3:], [(mask, 1), (grad, 1), (winners, 1)]
-    tiles = cdiv(T, BT) * cdiv(E, BE)
-    launch(_grad_x, [(weight, 3), *found], [(grad_x, 2)], tiles, **dot_options(x, weight, grad), **TILE, **roomy(4))
-    launch(_grad_weight, [(x, 2), *found], [(grad_weight, 3)], cdiv(D, BD) * cdiv(E, BE) * W, BD=BD, BE=BE)
-    launch(_grad_bias, found[1:], [(grad_bias, 1)], cdiv(D, BD), BD=BD)
+conv_max_pool = Launchers((2, 3, 1, 1), _forward, _backward, summed=(1, 2))

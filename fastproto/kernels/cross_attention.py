@@ -1,198 +1,364 @@
-"""Attention in both directions between two sequences.
+"""Attention in both directions from one matrix of scores.
 
-A program owns BA tokens of side A and streams side B past them. Where A fits one tile, as a sentence does, the same
-scores give B's attention too; otherwise a second launch swaps the sides. Blocks of padding are skipped.
+A program finds a tile of the scores once, and then walks the features for each side's result, so the cost is linear
+in D. Sentences fit in one tile. For longer sequences a program goes through a rectangle of tiles, and keeps the running
+softmax-weighted means in memory, as FlashAttention keeps them in registers.
+
+A tile's rows are the support's tokens, and its columns are the query's. The helpers work for the side that is along
+the rows of what they are given, so the query's side gets them transposed.
 """
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastproto.kernels.functions import softmax_step
-from fastproto.kernels.launch import cdiv, launch, roomy
-from fastproto.kernels.products import dot, dot_options, masks_for_dot
-from fastproto.kernels.tiles import kept, load, load_kept, size, span, store, view, work
+from fastproto.kernels.common.arithmetic import inverse_or_zero, softmax_shift
+from fastproto.kernels.common.batch import LAYOUT, Batch, Launchers, accumulator, new_gradient
+from fastproto.kernels.common.indexing import divide, element_of, flag, kept, load_columns, store_columns
+from fastproto.kernels.common.pieces import LONGEST_SUM, Pieces, cdiv, cut, merge_softmax, unused
+from fastproto.kernels.common.products import MATMUL_SWITCH, dot, mask_for_dot, precision
+from fastproto.kernels.tiles import tiles
 
-BA, BB, BK, BD = 64, 16, 16, 128  # BK features at a time go into a score, and BD come out of a program
-SQUARE = 32  # BA and BB in backward
+SIZES = (
+    *LAYOUT, "QueryMask", "SupportMask", "Tq", "Ts",
+    "query_pieces", "query_piece_length", "support_pieces", "support_piece_length",
+)  # fmt: skip
+
+
+class Tokens(NamedTuple):
+    """A tile of one side's tokens. The last three are columns."""
+
+    first: Any  # int64
+    offsets: Any  # from the first
+    inside: Any
+    keep: Any
 
 
 @triton.jit
-def _dots(
-    left: tl.tuple, right: tl.tuple, i: tl.tensor, j: tl.tensor, keep_i: tl.tensor, keep_j: tl.tensor, D: tl.tensor,
-    ACC: tl.constexpr, IN: tl.constexpr, PRECISION: tl.constexpr, BK: tl.constexpr,
+def _tokens(Mask: tl.tensor, element: tl.tensor, first: tl.tensor, T: tl.tensor, BLOCK: tl.constexpr) -> Tokens:
+    offsets = tl.arange(0, BLOCK)[:, None]
+    inside = offsets < T - first
+    keep = kept(Mask if Mask is None else Mask + element * T + first, offsets, inside)
+    return Tokens(tl.cast(first, tl.int64), offsets, inside, keep)
+
+
+@triton.jit
+def _rows(Matrix: tl.tensor, tokens: Tokens, WIDTH: tl.constexpr) -> tl.tensor:
+    return Matrix + tokens.first * WIDTH + tokens.offsets * WIDTH
+
+
+@triton.jit
+def _products(
+    X: tl.tensor, rows: Tokens, Y: tl.tensor, columns: Tokens,
+    D: tl.constexpr, PRECISION: tl.constexpr, ACC: tl.constexpr, BLOCK_D: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """The dot products of rows i (a column of indices) and rows j (a row of them); masked rows read as zeros."""
-    total = tl.zeros((i.shape[0], j.shape[1]), ACC)
-    for step in range(tl.cdiv(D, BK)):
-        d = span(step, BK)
-        rows, columns = load_kept(left, (i, d[None, :]), keep_i, IN), load_kept(right, (j, d[:, None]), keep_j, IN)
-        total = dot(rows, columns, total, PRECISION)
+    """A tile of X Yᵀ."""
+    total = tl.zeros((rows.keep.shape[0], columns.keep.shape[0]), ACC)
+    for d in range(0, D, BLOCK_D):
+        x = load_columns(_rows(X, rows, D), d, D, BLOCK_D, rows.keep)
+        y = load_columns(_rows(Y, columns, D), d, D, BLOCK_D, columns.keep)
+        total = dot(x, tl.trans(y), total, PRECISION)
     return total
 
 
 @triton.jit
-def _pair_dots(
-    left: tl.tuple, right: tl.tuple, i: tl.tensor, j: tl.tensor, keep_i: tl.tensor, keep_j: tl.tensor, D: tl.tensor,
-    ACC: tl.constexpr, IN: tl.constexpr, PRECISION: tl.constexpr, BK: tl.constexpr, SWAP: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """`_dots`, computed the other way round with SWAP. A score must have the same bits from either side, or its
-    weight would not fit the denominator that the other side found."""
-    if SWAP:
-        result = tl.trans(
-            _dots(right, left, tl.trans(j), tl.trans(i), tl.trans(keep_j), tl.trans(keep_i), D, ACC, IN, PRECISION, BK)
-        )
-    else:
-        result = _dots(left, right, i, j, keep_i, keep_j, D, ACC, IN, PRECISION, BK)
-    return result
+def _masked_scores(products: tl.tensor, scale: tl.tensor, rows: Tokens, columns: Tokens) -> tl.tensor:
+    return tl.where(rows.keep & tl.trans(columns.keep), products * scale, float("-inf"))
+
+
+@triton.jit
+def _running_softmax(scores: tl.tensor, Statistics: tl.tensor, rows: Tokens, is_later: tl.tensor) -> tl.tuple:
+    """Brings each row's largest score and denominator up to date. Returns this tile's weights, and the earlier tiles'."""
+    Top = _rows(Statistics, rows, 2)
+    old_top = tl.load(Top, rows.inside & flag(is_later), other=float("-inf"))
+    old_total = tl.load(Top + 1, rows.inside & flag(is_later), other=0.0)
+    top = tl.maximum(old_top, tl.max(scores, 1, keep_dims=True))
+    shift = softmax_shift(top)
+    terms = tl.exp(scores - shift)
+    old_total *= tl.exp(old_top - shift)
+    total = old_total + tl.sum(terms, 1, keep_dims=True)
+    tl.debug_barrier()  # several threads read each statistic, and one writes it
+    tl.store(Top, top, rows.inside)
+    tl.store(Top + 1, total, rows.inside)
+    inverse = inverse_or_zero(total)
+    return terms * inverse, old_total * inverse
+
+
+@triton.jit
+def _add_weighted_sum(
+    Out: tl.tensor, rows: Tokens, old_share: tl.tensor, is_later: tl.tensor, weights: tl.tensor, Values: tl.tensor,
+    columns: Tokens, D: tl.constexpr, PRECISION: tl.constexpr, BLOCK_D: tl.constexpr,
+) -> None:  # fmt: skip
+    """Out ← old_share · Out + weights · Values. Without `old_share`, Out is only written."""
+    for d in range(0, D, BLOCK_D):
+        values = load_columns(_rows(Values, columns, D), d, D, BLOCK_D, columns.keep)
+        total = dot(weights, values, tl.zeros((weights.shape[0], BLOCK_D), weights.dtype), PRECISION)
+        if old_share is not None:
+            total += old_share * load_columns(_rows(Out, rows, D), d, D, BLOCK_D, rows.keep & flag(is_later))
+        store_columns(_rows(Out, rows, D), d, tl.where(rows.keep, total, 0), D, rows.inside)
 
 
 @triton.jit
 def _attend(
-    grid: tl.tuple, A: tl.tuple, B: tl.tuple, MaskA: tl.tuple, MaskB: tl.tuple, OutA: tl.tuple,
-    OutB: tl.tuple, factor: tl.float64, ACC: tl.constexpr, IN: tl.constexpr, PRECISION: tl.constexpr,
-    BA: tl.constexpr, BB: tl.constexpr, BK: tl.constexpr, BD: tl.constexpr,
+    scores: tl.tensor, rows: Tokens, columns: Tokens, Values: tl.tensor, Out: tl.tensor, Means: tl.tensor,
+    Statistics: tl.tensor, is_only: tl.tensor, is_later: tl.tensor,
+    D: tl.constexpr, PRECISION: tl.constexpr, BLOCK_D: tl.constexpr,
 ) -> None:  # fmt: skip
-    tile, b, _, _, _ = work(grid)
-    D, scale = size(A, 1), tl.full((1, 1), factor, ACC)
-    across = tl.cdiv(D, BD)
-    i, d = span(tile // across, BA)[:, None], span(tile % across, BD)[None, :]
-    own, other, keep_i = view(A, grid, b), view(B, grid, b), kept(MaskA, grid, b, (i,), size(A, 0))
-    top, total, result = tl.full((BA, 1), float("-inf"), ACC), tl.zeros((BA, 1), ACC), tl.zeros((BA, BD), ACC)
-    seen = tl.zeros((1, 1), tl.int32)
-    for step in tl.range(tl.cdiv(size(B, 0), BB), disable_licm=True):
-        j = span(step, BB)
-        keep_j = kept(MaskB, grid, b, (j,), size(B, 0))
-        reverse = tl.zeros((BB, BD), ACC)
-        if tl.max(keep_j.to(tl.int32)) + tl.max(keep_i.to(tl.int32)) == 2:
-            seen += 1
-            scores = scale * _dots(own, other, i, j[None, :], keep_i, keep_j[None, :], D, ACC, IN, PRECISION, BK)
-            top, shrink, weights = softmax_step(top, scores, keep_j[None, :], 1)
-            total = total * shrink + tl.sum(weights, 1, keep_dims=True)
-            result = dot(weights, load_kept(other, (j[:, None], d), keep_j[:, None], IN), result * shrink, PRECISION)
-            if size(A, 0) <= BA:
-                back = softmax_step(tl.full((1, BB), float("-inf"), ACC), scores, keep_i, 0)[2]
-                back /= tl.sum(back, 0, keep_dims=True)
-                reverse = dot(tl.trans(back), load_kept(own, (i, d), keep_i, IN), reverse, PRECISION)
-        if size(A, 0) <= BA:
-            store(view(OutB, grid, b), (j[:, None], d), tl.where(keep_j[:, None], reverse, 0))
-    store(view(OutA, grid, b), (i, d), tl.where(keep_i & (seen > 0), result / total, 0))
+    """Where the other side has only this tile, the result goes to Out. Otherwise it joins the running Means."""
+    weights, old_share = _running_softmax(scores, Statistics, rows, is_later)
+    if is_only:
+        _add_weighted_sum(Out, rows, None, is_later, weights, Values, columns, D, PRECISION, BLOCK_D)
+    else:
+        _add_weighted_sum(Means, rows, old_share, is_later, weights, Values, columns, D, PRECISION, BLOCK_D)
 
 
 @triton.jit
+def _place(query_pieces: tl.tensor, support_pieces: tl.tensor, Tq: tl.tensor, Ts: tl.tensor) -> tl.tuple:
+    """The program's element and pieces, and the rows at which its parts of a (batch, pieces, T, ·) tensor begin."""
+    rest, support_piece = divide(tl.program_id(0), support_pieces)
+    number, query_piece = divide(rest, query_pieces)
+    query_row = (number.to(tl.int64) * support_pieces + support_piece) * Tq
+    support_row = (number.to(tl.int64) * query_pieces + query_piece) * Ts
+    return number, query_piece, support_piece, query_row, support_row
+
+
+@triton.jit(do_not_specialize=SIZES)
+def _attention(
+    Query: tl.tensor, Support: tl.tensor, QueryMask: tl.tensor, SupportMask: tl.tensor,
+    QueryOut: tl.tensor, QueryMeans: tl.tensor, QueryStatistics: tl.tensor,
+    SupportOut: tl.tensor, SupportMeans: tl.tensor, SupportStatistics: tl.tensor,
+    scale: tl.float64, middle: tl.tensor, inner: tl.tensor, varies: tl.tensor, Tq: tl.tensor, Ts: tl.tensor,
+    query_pieces: tl.tensor, query_piece_length: tl.tensor, support_pieces: tl.tensor, support_piece_length: tl.tensor,
+    D: tl.constexpr, PRECISION: tl.constexpr,
+    ACC: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_OUT: tl.constexpr,
+) -> None:  # fmt: skip
+    number, query_piece, support_piece, query_row, support_row = _place(query_pieces, support_pieces, Tq, Ts)
+    batch = (number, middle, inner, varies)
+    Query += element_of(batch, 0) * Tq * D
+    Support += element_of(batch, 1) * Ts * D
+    query_start = query_piece * query_piece_length
+    support_start = support_piece * support_piece_length
+    factor = tl.full((), scale, ACC)
+    for q in range(query_start, tl.minimum(Tq, query_start + query_piece_length), BLOCK_Q):
+        for s in range(support_start, tl.minimum(Ts, support_start + support_piece_length), BLOCK_S):
+            query = _tokens(QueryMask, element_of(batch, 2), q, Tq, BLOCK_Q)
+            support = _tokens(SupportMask, element_of(batch, 3), s, Ts, BLOCK_S)
+            products = _products(Support, support, Query, query, D, PRECISION, ACC, BLOCK_D)
+            scores = _masked_scores(products, factor, support, query)
+            _attend(
+                scores, support, query, Query, SupportOut + support_row * D, SupportMeans + support_row * D,
+                SupportStatistics + support_row * 2, Tq <= BLOCK_Q, q > query_start, D, PRECISION, BLOCK_OUT,
+            )  # fmt: skip
+            _attend(
+                tl.trans(scores), query, support, Support, QueryOut + query_row * D, QueryMeans + query_row * D,
+                QueryStatistics + query_row * 2, Ts <= BLOCK_S, s > support_start, D, PRECISION, BLOCK_OUT,
+            )  # fmt: skip
+            tl.debug_barrier()  # the next tile reads what this one wrote
+
+
+@triton.jit
+def _add_to_mean_pull(
+    scores: tl.tensor, pulls: tl.tensor, rows: Tokens, Means: tl.tensor, Statistics: tl.tensor, is_later: tl.tensor
+) -> None:
+    weights, old_share = _running_softmax(scores, Statistics, rows, is_later)
+    mean = tl.sum(weights * pulls, 1, keep_dims=True)
+    mean += old_share * tl.load(_rows(Means, rows, 1), rows.inside & flag(is_later), other=0.0)
+    tl.debug_barrier()
+    tl.store(_rows(Means, rows, 1), mean, rows.inside)
+
+
+@triton.jit(do_not_specialize=SIZES)
 def _statistics(
-    grid: tl.tuple, A: tl.tuple, B: tl.tuple, MaskA: tl.tuple, MaskB: tl.tuple, GradA: tl.tuple,
-    Out: tl.tuple, factor: tl.float64, ACC: tl.constexpr, IN: tl.constexpr, SWAP: tl.constexpr,
-    PRECISION: tl.constexpr, BA: tl.constexpr, BB: tl.constexpr, BK: tl.constexpr, BD: tl.constexpr,
+    Query: tl.tensor, Support: tl.tensor, QueryMask: tl.tensor, SupportMask: tl.tensor,
+    QueryGrad: tl.tensor, SupportGrad: tl.tensor,
+    QueryMeans: tl.tensor, QueryStatistics: tl.tensor, SupportMeans: tl.tensor, SupportStatistics: tl.tensor,
+    scale: tl.float64, middle: tl.tensor, inner: tl.tensor, varies: tl.tensor, Tq: tl.tensor, Ts: tl.tensor,
+    query_pieces: tl.tensor, query_piece_length: tl.tensor, support_pieces: tl.tensor, support_piece_length: tl.tensor,
+    D: tl.constexpr, PRECISION: tl.constexpr,
+    ACC: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_OUT: tl.constexpr,
 ) -> None:  # fmt: skip
-    """For each token of A: its largest score, its denominator, and the weighted mean of its weights' gradients."""
-    tile, b, _, _, _ = work(grid)
-    D, scale, i = size(A, 1), tl.full((1, 1), factor, ACC), span(tile, BA)[:, None]
-    own, other, keep_i = view(A, grid, b), view(B, grid, b), kept(MaskA, grid, b, (i,), size(A, 0))
-    top, total, drift = tl.full((BA, 1), float("-inf"), ACC), tl.zeros((BA, 1), ACC), tl.zeros((BA, 1), ACC)
-    for step in range(tl.cdiv(size(B, 0), BB)):
-        j = span(step, BB)[None, :]
-        keep_j = kept(MaskB, grid, b, (j,), size(B, 0))
-        if tl.max(keep_j.to(tl.int32)) + tl.max(keep_i.to(tl.int32)) == 2:
-            scores = scale * _pair_dots(own, other, i, j, keep_i, keep_j, D, ACC, IN, PRECISION, BK, SWAP)
-            grads = _pair_dots(view(GradA, grid, b), other, i, j, keep_i, keep_j, D, ACC, IN, PRECISION, BK, SWAP)
-            top, shrink, weights = softmax_step(top, scores, keep_j, 1)
-            total = total * shrink + tl.sum(weights, 1, keep_dims=True)
-            drift = drift * shrink + tl.sum(weights * grads, 1, keep_dims=True)
-    out = view(Out, grid, b)
-    store(out, (i, i * 0), top)
-    store(out, (i, i * 0 + 1), total)
-    store(out, (i, i * 0 + 2), drift / total)
+    """Finds both softmaxes, and under each the mean of the pulls, which are the gradients of its weights.
+
+    FlashAttention takes that mean from the saved result. Its rounding then differs from that of the pulls, from which
+    it is subtracted, and far from the origin nothing else is left of the difference.
+    """
+    number, query_piece, support_piece, query_row, support_row = _place(query_pieces, support_pieces, Tq, Ts)
+    batch = (number, middle, inner, varies)
+    Query += element_of(batch, 0) * Tq * D
+    Support += element_of(batch, 1) * Ts * D
+    QueryGrad += number.to(tl.int64) * Tq * D
+    SupportGrad += number.to(tl.int64) * Ts * D
+    query_start = query_piece * query_piece_length
+    support_start = support_piece * support_piece_length
+    factor = tl.full((), scale, ACC)
+    for q in range(query_start, tl.minimum(Tq, query_start + query_piece_length), BLOCK_Q):
+        for s in range(support_start, tl.minimum(Ts, support_start + support_piece_length), BLOCK_S):
+            query = _tokens(QueryMask, element_of(batch, 2), q, Tq, BLOCK_Q)
+            support = _tokens(SupportMask, element_of(batch, 3), s, Ts, BLOCK_S)
+            products = _products(Support, support, Query, query, D, PRECISION, ACC, BLOCK_D)
+            scores = _masked_scores(products, factor, support, query)
+            pulls = _products(SupportGrad, support, Query, query, D, PRECISION, ACC, BLOCK_D)
+            _add_to_mean_pull(
+                scores, pulls, support, SupportMeans + support_row, SupportStatistics + support_row * 2, q > query_start
+            )
+            pulls = _products(Support, support, QueryGrad, query, D, PRECISION, ACC, BLOCK_D)
+            _add_to_mean_pull(
+                tl.trans(scores), tl.trans(pulls), query, QueryMeans + query_row, QueryStatistics + query_row * 2,
+                s > support_start,
+            )  # fmt: skip
+            tl.debug_barrier()
 
 
 @triton.jit
-def _weights_and_slopes(
-    statistics: tl.tuple, index: tl.tensor, scores: tl.tensor, grads: tl.tensor, keep: tl.tensor, ACC: tl.constexpr
+def _softmax_backward(
+    scores: tl.tensor, pulls: tl.tensor, rows: Tokens, Means: tl.tensor, Statistics: tl.tensor
 ) -> tl.tuple:
-    """One direction's weights, and its part of the scores' gradient."""
-    top, total = load(statistics, (index, index * 0), ACC), load(statistics, (index, index * 0 + 1), ACC)
-    # The inner `where` keeps the scale's product out of an FMA, so the score has the bits that `top` came from.
-    weights = tl.where(keep, tl.exp(tl.where(keep, scores, top) - top) / total, 0)
-    return weights, tl.where(keep, weights * (grads - load(statistics, (index, index * 0 + 2), ACC)), 0)
+    """The weights, and the gradient that reaches the scores through them."""
+    top = tl.load(_rows(Statistics, rows, 2), rows.keep, other=0.0)
+    total = tl.load(_rows(Statistics, rows, 2) + 1, rows.keep, other=0.0)
+    weights = tl.exp(scores - softmax_shift(top)) * inverse_or_zero(total)
+    gradient = weights * (pulls - tl.load(_rows(Means, rows, 1), rows.keep, other=0.0))
+    return weights, tl.where(scores == float("-inf"), 0, gradient)
 
 
 @triton.jit
-def _gradient(
-    grid: tl.tuple, A: tl.tuple, B: tl.tuple, MaskA: tl.tuple, MaskB: tl.tuple, GradA: tl.tuple,
-    GradB: tl.tuple, StatisticsA: tl.tuple, StatisticsB: tl.tuple, Out: tl.tuple, factor: tl.float64,
-    ACC: tl.constexpr, IN: tl.constexpr, SWAP: tl.constexpr, PRECISION: tl.constexpr, BA: tl.constexpr,
-    BB: tl.constexpr, BK: tl.constexpr, BD: tl.constexpr,
+def _add_gradient(
+    Gradient: tl.tensor, rows: Tokens, is_later: tl.tensor, grad_scores: tl.tensor, Other: tl.tensor,
+    weights: tl.tensor, OtherGrad: tl.tensor, columns: Tokens,
+    D: tl.constexpr, PRECISION: tl.constexpr, BLOCK_D: tl.constexpr,
 ) -> None:  # fmt: skip
-    tile, first, last, first_step, last_step = work(grid)
-    D, scale = size(A, 1), tl.full((1, 1), factor, ACC)
-    across = tl.cdiv(D, BD)
-    i, d = span(tile // across, BA)[:, None], span(tile % across, BD)[None, :]
-    total = tl.zeros((BA, BD), ACC)
-    for b in range(first, last):
-        own, other, keep_i = view(A, grid, b), view(B, grid, b), kept(MaskA, grid, b, (i,), size(A, 0))
-        own_grad, other_grad = view(GradA, grid, b), view(GradB, grid, b)
-        for step in tl.range(first_step, last_step, disable_licm=True):
-            rows = span(step, BB)
-            keep_rows = kept(MaskB, grid, b, (rows,), size(B, 0))
-            if tl.max(keep_rows.to(tl.int32)) + tl.max(keep_i.to(tl.int32)) == 2:
-                j, keep_j = rows[None, :], keep_rows[None, :]
-                scores = scale * _pair_dots(own, other, i, j, keep_i, keep_j, D, ACC, IN, PRECISION, BK, SWAP)
-                grads = _pair_dots(own_grad, other, i, j, keep_i, keep_j, D, ACC, IN, PRECISION, BK, SWAP)
-                slopes = _weights_and_slopes(view(StatisticsA, grid, b), i, scores, grads, keep_i & keep_j, ACC)[1]
-                grads = _pair_dots(own, other_grad, i, j, keep_i, keep_j, D, ACC, IN, PRECISION, BK, SWAP)
-                weights, more = _weights_and_slopes(view(StatisticsB, grid, b), j, scores, grads, keep_i & keep_j, ACC)
-                index, keep = (rows[:, None], d), keep_rows[:, None]
-                # The slopes stay in float32: they cancel, and may be beyond float16's range.
-                term = dot(
-                    scale * (slopes + more), load_kept(other, index, keep, ACC), tl.zeros((BA, BD), ACC), PRECISION
-                )
-                total += tl.where(keep_i, dot(weights, load_kept(other_grad, index, keep, IN), term, PRECISION), 0)
-    store(view(Out, grid, first), (i, d), total)
+    """A token acts through the scores, and as a value in the other side's result."""
+    for d in range(0, D, BLOCK_D):
+        total = load_columns(_rows(Gradient, rows, D), d, D, BLOCK_D, rows.keep & flag(is_later))
+        other = load_columns(_rows(Other, columns, D), d, D, BLOCK_D, columns.keep)
+        other_grad = load_columns(_rows(OtherGrad, columns, D), d, D, BLOCK_D, columns.keep)
+        own = dot(grad_scores, other, tl.zeros_like(total), PRECISION)
+        own = dot(weights, other_grad, own, PRECISION)
+        store_columns(_rows(Gradient, rows, D), d, tl.where(rows.keep, total + own, 0), D, rows.inside)
 
 
-def _options(query: Tensor, support: Tensor, scale: float, rows: int = BA, columns: int = BB) -> dict[str, Any]:
-    options = dot_options(query, support)
-    width = min(BD, BD * 1024 // (rows * options["IN"].primitive_bitwidth))  # what the registers hold
-    return {"factor": scale, **options, "BA": rows, "BB": columns, "BK": BK, "BD": width, **roomy(8)}
-
-
-def forward(
-    query: Tensor, support: Tensor, query_mask: Tensor | None, support_mask: Tensor | None,
-    out_query: Tensor, out_support: Tensor, scale: float,
+@triton.jit(do_not_specialize=SIZES)
+def _gradients(
+    Query: tl.tensor, Support: tl.tensor, QueryMask: tl.tensor, SupportMask: tl.tensor,
+    QueryGrad: tl.tensor, SupportGrad: tl.tensor,
+    QueryMeans: tl.tensor, QueryStatistics: tl.tensor, SupportMeans: tl.tensor, SupportStatistics: tl.tensor,
+    GradQuery: tl.tensor, GradSupport: tl.tensor,
+    scale: tl.float64, middle: tl.tensor, inner: tl.tensor, varies: tl.tensor, Tq: tl.tensor, Ts: tl.tensor,
+    query_pieces: tl.tensor, query_piece_length: tl.tensor, support_pieces: tl.tensor, support_piece_length: tl.tensor,
+    D: tl.constexpr, PRECISION: tl.constexpr,
+    ACC: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_OUT: tl.constexpr,
 ) -> None:  # fmt: skip
-    both = zip((query, support), masks_for_dot(query, query_mask, support_mask), (out_query, out_support), strict=True)
-    sides = sorted(both, key=lambda side: side[0].shape[-2])
-    options = _options(query, support, scale)
-    for (a, mask_a, out_a), (b, mask_b, out_b) in [sides] if sides[0][0].shape[-2] <= BA else [sides, sides[::-1]]:
-        inputs, tiles = (
-            [(a, 2), (b, 2), (mask_a, 1), (mask_b, 1)],
-            cdiv(a.shape[-2], BA) * cdiv(a.shape[-1], options["BD"]),
-        )
-        launch(_attend, inputs, [(out_a, 2), (out_b, 2)], tiles, **options)
+    """QueryGrad is the gradient of the query's result, and GradQuery that of the query itself."""
+    number, query_piece, support_piece, query_row, support_row = _place(query_pieces, support_pieces, Tq, Ts)
+    batch = (number, middle, inner, varies)
+    number = number.to(tl.int64)
+    Query += element_of(batch, 0) * Tq * D
+    Support += element_of(batch, 1) * Ts * D
+    QueryGrad += number * Tq * D
+    SupportGrad += number * Ts * D
+    query_start = query_piece * query_piece_length
+    support_start = support_piece * support_piece_length
+    factor = tl.full((), scale, ACC)
+    for q in range(query_start, tl.minimum(Tq, query_start + query_piece_length), BLOCK_Q):
+        for s in range(support_start, tl.minimum(Ts, support_start + support_piece_length), BLOCK_S):
+            query = _tokens(QueryMask, element_of(batch, 2), q, Tq, BLOCK_Q)
+            support = _tokens(SupportMask, element_of(batch, 3), s, Ts, BLOCK_S)
+            products = _products(Support, support, Query, query, D, PRECISION, ACC, BLOCK_D)
+            scores = _masked_scores(products, factor, support, query)
+            pulls = _products(SupportGrad, support, Query, query, D, PRECISION, ACC, BLOCK_D)
+            support_weights, through_support = _softmax_backward(
+                scores, pulls, support, SupportMeans + number * Ts, SupportStatistics + number * Ts * 2
+            )
+            pulls = _products(Support, support, QueryGrad, query, D, PRECISION, ACC, BLOCK_D)
+            query_weights, through_query = _softmax_backward(
+                tl.trans(scores), tl.trans(pulls), query, QueryMeans + number * Tq, QueryStatistics + number * Tq * 2
+            )
+            grad_scores = factor * (through_support + tl.trans(through_query))
+            if GradSupport is not None:
+                _add_gradient(
+                    GradSupport + support_row * D, support, q > query_start, grad_scores, Query,
+                    tl.trans(query_weights), QueryGrad, query, D, PRECISION, BLOCK_OUT,
+                )  # fmt: skip
+            if GradQuery is not None:
+                _add_gradient(
+                    GradQuery + query_row * D, query, s > support_start, tl.trans(grad_scores), Support,
+                    tl.trans(support_weights), SupportGrad, support, D, PRECISION, BLOCK_OUT,
+                )  # fmt: skip
+            tl.debug_barrier()
 
 
-def backward(
-    query: Tensor, support: Tensor, query_mask: Tensor | None, support_mask: Tensor | None,
-    grad_out_query: Tensor, grad_out_support: Tensor, grad_query: Tensor | None, grad_support: Tensor | None,
-    scale: float,
+def _rectangles(batch: Batch, Tq: int, Ts: int, options: dict[str, Any]) -> tuple[Pieces, Pieces]:
+    """Cuts both sides about equally often, since each piece of one side costs a partial result for the other."""
+    warps = batch.size * options["num_warps"]
+    query_block, support_block = options["BLOCK_Q"], options["BLOCK_S"]
+    likely_query_pieces = min(cdiv(Tq, query_block), 16)
+    support = cut(Ts, warps * likely_query_pieces, support_block, LONGEST_SUM * support_block, least=4)
+    query = cut(Tq, warps * support.number, query_block, LONGEST_SUM * query_block, least=4)
+    return query, support
+
+
+def _operands(
+    query: Tensor, support: Tensor, query_mask: Tensor | None, support_mask: Tensor | None, dtype: torch.dtype
+) -> tuple[Tensor | None, ...]:
+    if query.dtype != support.dtype:
+        query, support = query.to(dtype), support.to(dtype)
+    return query, support, mask_for_dot(query_mask, query), mask_for_dot(support_mask, query)
+
+
+def _forward(
+    batch: Batch, query: Tensor, support: Tensor, query_mask: Tensor | None, support_mask: Tensor | None,
+    query_out: Tensor, support_out: Tensor, scale: float,
 ) -> None:  # fmt: skip
-    options, dtype = _options(query, support, scale, SQUARE, SQUARE), torch.promote_types(query.dtype, torch.float32)
-    xs, masks, grads = (
-        (query, support),
-        masks_for_dot(query, query_mask, support_mask),
-        (grad_out_query, grad_out_support),
-    )
-    statistics = [grad.new_empty(*grad.shape[:-1], 3, dtype=dtype) for grad in grads]
+    Tq, D = query.shape[-2:]
+    Ts = support.shape[-2]
+    options = tiles("cross_attention", query_out)
+    query_pieces, support_pieces = _rectangles(batch, Tq, Ts, options)
+    wide = accumulator(query_out.dtype)
+    nothing = unused(query.device, wide)
+    query_means = support_means = nothing
+    if Ts > options["BLOCK_S"]:
+        query_means = query.new_empty(batch.size, support_pieces.number, Tq, D, dtype=wide)
+    if Tq > options["BLOCK_Q"]:
+        support_means = query.new_empty(batch.size, query_pieces.number, Ts, D, dtype=wide)
+    query_side = query_out, query_means, query.new_empty(batch.size, support_pieces.number, Tq, 2, dtype=wide)
+    support_side = support_out, support_means, query.new_empty(batch.size, query_pieces.number, Ts, 2, dtype=wide)
+    _attention[(batch.size * query_pieces.number * support_pieces.number,)](
+        *_operands(query, support, query_mask, support_mask, query_out.dtype), *query_side, *support_side,
+        scale, *batch.layout, Tq, Ts, *query_pieces, *support_pieces, D, precision(query_out.dtype, MATMUL_SWITCH),
+        **options,
+    )  # fmt: skip
+    for out, means, statistics in (query_side, support_side):
+        if means is not nothing:
+            out.copy_(merge_softmax(means, statistics)[0].view_as(out))
 
-    def inputs(a: int, b: int) -> list[tuple[Tensor | None, int]]:
-        return [(xs[a], 2), (xs[b], 2), (masks[a], 1), (masks[b], 1), (grads[a], 2)]
 
-    for a, b in [(0, 1), (1, 0)]:
-        launch(_statistics, inputs(a, b), [(statistics[a], 2)], cdiv(xs[a].shape[-2], SQUARE), SWAP=a > b, **options)
-    for a, b, out in [(0, 1, grad_query), (1, 0, grad_support)]:
-        operands = [*inputs(a, b), (grads[b], 2), (statistics[a], 2), (statistics[b], 2)]
-        tiles = cdiv(xs[a].shape[-2], SQUARE) * cdiv(query.shape[-1], options["BD"])
-        launch(_gradient, operands, [(out, 2)], tiles, cdiv(xs[b].shape[-2], SQUARE), SWAP=a > b, **options)
+def _backward(
+    batch: Batch, needs: Sequence[bool], query: Tensor, support: Tensor, query_mask: Tensor | None,
+    support_mask: Tensor | None, query_grad: Tensor, support_grad: Tensor, scale: float,
+) -> tuple[Tensor | None, ...]:  # fmt: skip
+    Tq, D = query.shape[-2:]
+    Ts = support.shape[-2]
+    dtype = query_grad.dtype
+    options = tiles("cross_attention_backward", query_grad)
+    query_pieces, support_pieces = _rectangles(batch, Tq, Ts, options)
+    grid = (batch.size * query_pieces.number * support_pieces.number,)
+    inputs = (*_operands(query, support, query_mask, support_mask, dtype), query_grad, support_grad)
+    sizes = (scale, *batch.layout, Tq, Ts, *query_pieces, *support_pieces, D, precision(dtype, MATMUL_SWITCH))
+
+    wide = accumulator(dtype)
+    query_side = [query.new_empty(batch.size, support_pieces.number, Tq, width, dtype=wide) for width in (1, 2)]
+    support_side = [query.new_empty(batch.size, query_pieces.number, Ts, width, dtype=wide) for width in (1, 2)]
+    _statistics[grid](*inputs, *query_side, *support_side, *sizes, **options)
+
+    grad_query = new_gradient(batch, query, 2, support_pieces.number) if needs[0] else None
+    grad_support = new_gradient(batch, support, 2, query_pieces.number) if needs[1] else None
+    softmaxes = (*merge_softmax(*query_side), *merge_softmax(*support_side))
+    _gradients[grid](*inputs, *softmaxes, grad_query, grad_support, *sizes, **options)
+    return grad_query, grad_support, None, None
+
+
+cross_attention = Launchers((2, 2, 1, 1), _forward, _backward)

@@ -1,68 +1,118 @@
-"""Σ_d tanh(q_d s_nkd). Tiles are (query, shot, feature), with the N × K shots numbered as one list."""
+"""Σ_d tanh(q_d s_nkd), with the N × K shots numbered as one list of M.
+
+The formula is the same from both sides, so one backward kernel gives either gradient. It finds the slopes twice; to
+share them, it would have to write a partial gradient for every tile of the other side.
+"""
+
+from collections.abc import Sequence
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastproto.kernels.functions import tanh, tanh_slope
-from fastproto.kernels.launch import cdiv, launch, roomy, shots_of
-from fastproto.kernels.tiles import load, size, span, store, view, work
+from fastproto.kernels.common.arithmetic import tanh, tanh_slope
+from fastproto.kernels.common.batch import LAYOUT, Batch, Launchers, new_gradient
+from fastproto.kernels.common.indexing import (
+    divide,
+    element_of,
+    flag,
+    load_columns,
+    place_of_gradient,
+    row_pointers,
+    rows_inside,
+    store_gradient,
+)
+from fastproto.kernels.common.pieces import cdiv, cut
+from fastproto.kernels.tiles import tiles
 
-BQ, BM, BD = 8, 8, 32
-TILE = {"BQ": BQ, "BM": BM, "BD": BD}
+SHORTEST_PIECE = 8  # rows of the other side, in backward
 
 
-@triton.jit
+@triton.jit(do_not_specialize=[*LAYOUT, "Q", "M"])
 def _scores(
-    grid: tl.tuple, Query: tl.tuple, Support: tl.tuple, Out: tl.tuple,
-    ACC: tl.constexpr, BQ: tl.constexpr, BM: tl.constexpr, BD: tl.constexpr,
+    Query: tl.tensor, Shots: tl.tensor, Out: tl.tensor,
+    middle: tl.tensor, inner: tl.tensor, varies: tl.tensor, Q: tl.tensor, M: tl.tensor, D: tl.constexpr,
+    ACC: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_D: tl.constexpr,
 ) -> None:  # fmt: skip
-    tile, b, _, _, _ = work(grid)
-    across = tl.cdiv(size(Support, 0), BM)
-    q, m = span(tile // across, BQ)[:, None, None], span(tile % across, BM)[None, :, None]
-    query, support = view(Query, grid, b), view(Support, grid, b)
-    total = tl.zeros((BQ, BM, BD), ACC)
-    for step in range(tl.cdiv(size(Query, 1), BD)):
-        d = span(step, BD)[None, None, :]
-        total += tanh(load(query, (q, d), ACC) * load(support, (m, d), ACC))
-    store(view(Out, grid, b), (q, m), tl.sum(total, 2, keep_dims=True))
+    """The threads share out the shots and the features, and each one keeps a sum for all of the program's queries."""
+    rest, query_tile = divide(tl.program_id(0), tl.cdiv(Q, BLOCK_Q))
+    number, shot_tile = divide(rest, tl.cdiv(M, BLOCK_M))
+    batch = (number, middle, inner, varies)
+    q = query_tile * BLOCK_Q
+    m = shot_tile * BLOCK_M
+    Query += (element_of(batch, 0) * Q + q) * D
+    Shots = row_pointers(Shots + element_of(batch, 1) * M * D, m, M, D, BLOCK_M)
+
+    sums = (tl.zeros((BLOCK_M, BLOCK_D), ACC),) * BLOCK_Q
+    for d in range(0, D, BLOCK_D):
+        shots = load_columns(Shots, d, D, BLOCK_D).to(ACC)
+        updated = ()
+        for i in tl.static_range(BLOCK_Q):
+            query = load_columns(Query + i * D, d, D, BLOCK_D, q + i < Q).to(ACC)
+            updated += (sums[i] + tanh(query * shots),)
+        sums = updated
+
+    Out += (number.to(tl.int64) * Q + q) * M + m + tl.arange(0, BLOCK_M)[:, None]
+    for i in tl.static_range(BLOCK_Q):
+        tl.store(Out, tl.sum(sums[i], 1, keep_dims=True), rows_inside(m, M, BLOCK_M) & flag(q + i < Q))
+        Out += M
 
 
-@triton.jit
+@triton.jit(do_not_specialize=[*LAYOUT, "Grad", "rows", "others", "pieces", "piece_length"])
 def _gradient(
-    grid: tl.tuple, Query: tl.tuple, Support: tl.tuple, Grad: tl.tuple, Out: tl.tuple,
-    ACC: tl.constexpr, OF: tl.constexpr, BQ: tl.constexpr, BM: tl.constexpr, BD: tl.constexpr,
+    Own: tl.tensor, Other: tl.tensor, Grad: tl.tensor, GradOwn: tl.tensor,
+    middle: tl.tensor, inner: tl.tensor, varies: tl.tensor, rows: tl.tensor, others: tl.tensor,
+    pieces: tl.tensor, piece_length: tl.tensor, D: tl.constexpr, SIDE: tl.constexpr,
+    ACC: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_D: tl.constexpr, UNROLL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The query's gradient steps through the shots; the support's steps through the queries."""
-    tile, first, last, first_step, last_step = work(grid)
-    across = tl.cdiv(size(Query, 1), BD)
-    row, d = tile // across, span(tile % across, BD)[None, None, :]
-    total = tl.zeros((BQ, BM, BD), ACC)
-    for b in range(first, last):
-        query, support, grad = view(Query, grid, b), view(Support, grid, b), view(Grad, grid, b)
-        for step in range(first_step, last_step):
-            q = span(row if OF == "query" else step, BQ)[:, None, None]
-            m = span(step if OF == "query" else row, BM)[None, :, None]
-            x, s = load(query, (q, d), ACC), load(support, (m, d), ACC)
-            term = load(grad, (q, m), ACC) * tanh_slope(x * s) * (s if OF == "query" else x)
-            total += tl.where((q < size(Grad, 0)) & (m < size(Grad, 1)), term, 0)
-    out = view(Out, grid, first)
-    if OF == "query":
-        store(out, (span(row, BQ)[:, None, None], d), tl.sum(total, 1, keep_dims=True))
+    """A program keeps a tile of one side in registers while its piece of the other goes by. SIDE 0 is the queries."""
+    number, piece, first, d = place_of_gradient(rows, pieces, D, BLOCK_ROWS, BLOCK_D)
+    batch = (number, middle, inner, varies)
+    start = piece * piece_length
+    Own = row_pointers(Own + element_of(batch, SIDE) * rows * D, first, rows, D, BLOCK_ROWS)
+    own = load_columns(Own, d, D, BLOCK_D).to(ACC)
+    Other += (element_of(batch, 1 - SIDE) * others + start) * D
+    Grad += number.to(tl.int64) * rows * others
+    if SIDE == 0:
+        Grad = row_pointers(Grad + start, first, rows, others.to(tl.int64), BLOCK_ROWS)
     else:
-        store(out, (span(row, BM)[None, :, None], d), tl.sum(total, 0, keep_dims=True))
+        Grad = row_pointers(Grad + start.to(tl.int64) * rows, first, rows, 1, BLOCK_ROWS)
+
+    total = tl.zeros((BLOCK_ROWS, BLOCK_D), ACC)
+    for _ in tl.range(tl.minimum(piece_length, others - start), loop_unroll_factor=UNROLL):
+        other = load_columns(Other, d, D, BLOCK_D).to(ACC)
+        total += tl.load(Grad) * other * tanh_slope(own * other)
+        Other += D
+        Grad += 1 if SIDE == 0 else rows
+    store_gradient(GradOwn, number, piece, pieces, first, rows, d, total, D)
 
 
-def forward(query: Tensor, support: Tensor, out: Tensor) -> None:
+def _forward(batch: Batch, query: Tensor, support: Tensor, out: Tensor) -> None:
     Q, N, K = out.shape[-3:]
-    launch(_scores, [(query, 2), shots_of(support)], [(out.flatten(-2), 2)], cdiv(Q, BQ) * cdiv(N * K, BM), **TILE)
+    options = tiles("instance_scores", support)
+    programs = batch.size * cdiv(Q, options["BLOCK_Q"]) * cdiv(N * K, options["BLOCK_M"])
+    _scores[(programs,)](query, support, out, *batch.layout, Q, N * K, query.shape[-1], **options)
 
 
-def backward(
-    query: Tensor, support: Tensor, grad: Tensor, grad_query: Tensor | None, grad_support: Tensor | None
-) -> None:
-    (Q, N, K), inputs = grad.shape[-3:], [(query, 2), shots_of(support), (grad.flatten(-2), 2)]
-    options = TILE | roomy(4) | {"BQ": BQ * 4 // grad.element_size()}  # float64 takes twice the registers
-    queries, shots, features = cdiv(Q, options["BQ"]), cdiv(N * K, BM), cdiv(query.shape[-1], BD)
-    launch(_gradient, inputs, [(grad_query, 2)], queries * features, shots, OF="query", **options)
-    launch(_gradient, inputs, [shots_of(grad_support)], shots * features, queries, OF="support", **options)
+def _gradient_of(batch: Batch, side: int, own: Tensor, other: Tensor, grad: Tensor, rows: int, others: int) -> Tensor:
+    D = own.shape[-1]
+    options = tiles("instance_scores_backward", own)
+    programs = batch.size * cdiv(rows, options["BLOCK_ROWS"]) * cdiv(D, options["BLOCK_D"])
+    pieces = cut(others, programs, SHORTEST_PIECE)
+    gradient = new_gradient(batch, own, instance_scores.ranks[side], pieces.number)
+    _gradient[(programs * pieces.number,)](
+        own, other, grad, gradient, *batch.layout, rows, others, *pieces, D, side, **options
+    )
+    return gradient
+
+
+def _backward(
+    batch: Batch, needs: Sequence[bool], query: Tensor, support: Tensor, grad: Tensor
+) -> tuple[Tensor | None, Tensor | None]:
+    Q, N, K = grad.shape[-3:]
+    grad_query = _gradient_of(batch, 0, query, support, grad, Q, N * K) if needs[0] else None
+    grad_support = _gradient_of(batch, 1, support, query, grad, N * K, Q) if needs[1] else None
+    return grad_query, grad_support
+
+
+instance_scores = Launchers((2, 3), _forward, _backward)

@@ -1,6 +1,7 @@
-"""Σ_h tanh(A |s − q| + P (s ⊙ q) + u_q + u_s)_h. A tile is one query against BM of the N × K shots.
+"""Σ_h tanh(A |s − q| + P (s ⊙ q) + u_q + u_s)_h, with the N × K shots numbered as one list of M.
 
-The pair features are made in registers and go straight into the products.
+A tile is BLOCK_Q queries times BLOCK_M shots. Those pairs are the rows of a product, and their features are made in
+registers. Backward keeps the slopes of tanh for a chunk of the pairs, and finds every gradient from them.
 """
 
 from collections.abc import Sequence
@@ -11,145 +12,216 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastproto.kernels.chunks import AXES, in_chunks
-from fastproto.kernels.functions import tanh, tanh_slope
-from fastproto.kernels.launch import Operand, cdiv, launch, roomy, shots_of, sum_into
-from fastproto.kernels.products import dot, precision
-from fastproto.kernels.tiles import load, size, span, store, view, work
+from fastproto.devices import chunk_size
+from fastproto.kernels import chunks
+from fastproto.kernels.common.arithmetic import tanh, tanh_slope
+from fastproto.kernels.common.batch import LAYOUT, Batch, Launchers, Tensors, accumulator, new_gradient
+from fastproto.kernels.common.indexing import (
+    divide,
+    element_of,
+    load_columns,
+    place_of_gradient,
+    row_pointers,
+    rows_inside,
+    store_columns,
+    store_gradient,
+)
+from fastproto.kernels.common.pieces import cdiv, cut
+from fastproto.kernels.common.products import MATMUL_SWITCH, dot, precision, wide_dot
+from fastproto.kernels.tiles import tiles
 
-BM, BH, BD, BK = 32, 64, 64, 16  # BK terms at a time go into a product
+SHORTEST_PIECE = 4  # tiles of pairs, in the weights' gradient
 
 
 @triton.jit
-def _hidden(
-    grid: tl.tuple, Query: tl.tuple, Support: tl.tuple, GapWeights: tl.tuple, ProductWeights: tl.tuple,
-    QueryTerms: tl.tuple, ShotTerms: tl.tuple, Grad: tl.tuple, Out: tl.tuple, ACC: tl.constexpr,
-    PRECISION: tl.constexpr, BM: tl.constexpr, BH: tl.constexpr, BD: tl.constexpr, BK: tl.constexpr,
+def _pairs(program: tl.tensor, Q: tl.tensor, M: tl.tensor, BLOCK_Q: tl.constexpr, BLOCK_M: tl.constexpr) -> tl.tuple:
+    """A tile's element, first query and first shot; then, as columns, each pair's offsets from them, and if it exists."""
+    rest, query_tile = divide(program, tl.cdiv(Q, BLOCK_Q))
+    number, shot_tile = divide(rest, tl.cdiv(M, BLOCK_M))
+    q = query_tile * BLOCK_Q
+    m = shot_tile * BLOCK_M
+    query_offsets, shot_offsets = divide(tl.arange(0, BLOCK_Q * BLOCK_M)[:, None], BLOCK_M)
+    inside = (query_offsets < Q - q) & (shot_offsets < M - m)
+    return number, q, m, tl.minimum(query_offsets, Q - 1 - q), tl.minimum(shot_offsets, M - 1 - m), inside
+
+
+@triton.jit(do_not_specialize=[*LAYOUT, "Grad", "Q", "M"])
+def _hidden_layer(
+    Query: tl.tensor, Shots: tl.tensor, GapWeights: tl.tensor, ProductWeights: tl.tensor, QueryTerms: tl.tensor,
+    ShotTerms: tl.tensor, Grad: tl.tensor, Out: tl.tensor,
+    middle: tl.tensor, inner: tl.tensor, varies: tl.tensor, Q: tl.tensor, M: tl.tensor,
+    D: tl.constexpr, H: tl.constexpr, PRECISION: tl.constexpr,
+    ACC: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Without Grad, the scores, stepping through H. With it, a tile of the gradient of what tanh takes."""
-    tile, b, _, first_block, last_block = work(grid)
-    H = size(GapWeights, 0)
-    if Grad is not None:
-        first_block = tile % tl.cdiv(H, BH)
-        last_block, tile = first_block + 1, tile // tl.cdiv(H, BH)
-    across = tl.cdiv(size(Support, 0), BM)
-    q, m = tile // across, span(tile % across, BM)[:, None]
-    query, support, out = view(Query, grid, b), view(Support, grid, b), view(Out, grid, b)
-    gap_weights, product_weights = view(GapWeights, grid, b), view(ProductWeights, grid, b)
-    scores = tl.zeros((BM, BH), ACC)
-    for block in range(first_block, last_block):
-        h = span(block, BH)[None, :]
-        hidden = load(view(QueryTerms, grid, b), (q, h), ACC) + load(view(ShotTerms, grid, b), (m, h), ACC)
-        for step in range(tl.cdiv(size(Query, 1), BK)):
-            d = span(step, BK)
-            x, s = load(query, (q, d[None, :]), ACC), load(support, (m, d[None, :]), ACC)
-            hidden = dot(tl.abs(s - x), load(gap_weights, (h, d[:, None]), ACC), hidden, PRECISION)
-            hidden = dot(s * x, load(product_weights, (h, d[:, None]), ACC), hidden, PRECISION)
+    """Without Grad, Out gets the scores (Q, M). With it, Out gets the gradient of what tanh takes, (Q, M, H)."""
+    number, q, m, query_offsets, shot_offsets, inside = _pairs(tl.program_id(0), Q, M, BLOCK_Q, BLOCK_M)
+    batch = (number, middle, inner, varies)
+    Query = Query + (element_of(batch, 0) * Q + q) * D + query_offsets * D
+    Shots = Shots + (element_of(batch, 1) * M + m) * D + shot_offsets * D
+    GapWeights += element_of(batch, 2) * H * D
+    ProductWeights += element_of(batch, 3) * H * D
+    QueryTerms = QueryTerms + (element_of(batch, 4) * Q + q) * H + query_offsets * H
+    ShotTerms = ShotTerms + (element_of(batch, 5) * M + m) * H + shot_offsets * H
+    pair = (number.to(tl.int64) * Q + q + query_offsets) * M + m + shot_offsets
+
+    scores = tl.zeros((BLOCK_Q * BLOCK_M, 1), ACC)
+    for h in range(0, H, BLOCK_H):
+        GapRows = row_pointers(GapWeights, h, H, D, BLOCK_H)
+        ProductRows = row_pointers(ProductWeights, h, H, D, BLOCK_H)
+        hidden = tl.zeros((BLOCK_Q * BLOCK_M, BLOCK_H), ACC)
+        for d in range(0, D, BLOCK_D):
+            query = load_columns(Query, d, D, BLOCK_D).to(ACC)
+            shots = load_columns(Shots, d, D, BLOCK_D).to(ACC)
+            hidden = wide_dot(tl.abs(shots - query), tl.trans(load_columns(GapRows, d, D, BLOCK_D)), hidden, PRECISION)
+            hidden = wide_dot(shots * query, tl.trans(load_columns(ProductRows, d, D, BLOCK_D)), hidden, PRECISION)
+        hidden += load_columns(QueryTerms, h, H, BLOCK_H) + load_columns(ShotTerms, h, H, BLOCK_H)
         if Grad is None:
-            scores += tl.where(h < H, tanh(hidden), 0)
+            is_unit = tl.arange(0, BLOCK_H)[None, :] < H - h
+            scores += tl.sum(tl.where(is_unit, tanh(hidden), 0), 1, keep_dims=True)
         else:
-            store(out, (q, m, h), load(view(Grad, grid, b), (q, m), ACC) * tanh_slope(hidden))
+            store_columns(Out + pair * H, h, tl.load(Grad + pair) * tanh_slope(hidden), H, inside)
     if Grad is None:
-        store(out, (q, m), tl.sum(scores, 1, keep_dims=True))
+        tl.store(Out + pair, scores, inside)
 
 
-@triton.jit
-def _vector_gradient(
-    grid: tl.tuple, Query: tl.tuple, Support: tl.tuple, GapWeights: tl.tuple, ProductWeights: tl.tuple,
-    Slopes: tl.tuple, Out: tl.tuple, ACC: tl.constexpr, OF: tl.constexpr, PRECISION: tl.constexpr, BM: tl.constexpr,
-    BH: tl.constexpr, BD: tl.constexpr, BK: tl.constexpr,
+@triton.jit(do_not_specialize=[*LAYOUT, "Q", "M"])
+def _vector_gradients(
+    Query: tl.tensor, Shots: tl.tensor, GapWeights: tl.tensor, ProductWeights: tl.tensor, Slopes: tl.tensor,
+    GradQuery: tl.tensor, GradShots: tl.tensor,
+    middle: tl.tensor, inner: tl.tensor, varies: tl.tensor, Q: tl.tensor, M: tl.tensor,
+    D: tl.constexpr, H: tl.constexpr, PRECISION: tl.constexpr,
+    ACC: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The query's gradient steps through the shots; the support's steps through the queries."""
-    tile, first, last, first_step, last_step = work(grid)
-    across = tl.cdiv(size(Query, 1), BD)
-    row, d = tile // across, span(tile % across, BD)[None, :]
-    total = tl.zeros((BM, BD), ACC)
-    for b in range(first, last):
-        slopes, gap_weights, product_weights = (
-            view(Slopes, grid, b),
-            view(GapWeights, grid, b),
-            view(ProductWeights, grid, b),
+    """A tile of pairs and features gives one piece of its queries' gradient, and one of its shots'."""
+    tile, feature_tile = divide(tl.program_id(0), tl.cdiv(D, BLOCK_D))
+    number, q, m, query_offsets, shot_offsets, inside = _pairs(tile, Q, M, BLOCK_Q, BLOCK_M)
+    batch = (number, middle, inner, varies)
+    d = feature_tile * BLOCK_D
+    GapWeights += element_of(batch, 2) * H * D
+    ProductWeights += element_of(batch, 3) * H * D
+    Slopes += ((number.to(tl.int64) * Q + q + query_offsets) * M + m + shot_offsets) * H
+
+    grad_gaps = tl.zeros((BLOCK_Q * BLOCK_M, BLOCK_D), ACC)
+    grad_products = tl.zeros((BLOCK_Q * BLOCK_M, BLOCK_D), ACC)
+    for h in range(0, H, BLOCK_H):
+        slopes = load_columns(Slopes, h, H, BLOCK_H)
+        rows = tl.arange(0, BLOCK_H)[:, None] * D + tl.cast(h, tl.int64) * D
+        is_unit = rows_inside(h, H, BLOCK_H)
+        grad_gaps = wide_dot(slopes, load_columns(GapWeights + rows, d, D, BLOCK_D, is_unit), grad_gaps, PRECISION)
+        weights = load_columns(ProductWeights + rows, d, D, BLOCK_D, is_unit)
+        grad_products = wide_dot(slopes, weights, grad_products, PRECISION)
+
+    query = load_columns(Query + (element_of(batch, 0) * Q + q) * D + query_offsets * D, d, D, BLOCK_D).to(ACC)
+    shots = load_columns(Shots + (element_of(batch, 1) * M + m) * D + shot_offsets * D, d, D, BLOCK_D).to(ACC)
+    grad_gaps = tl.where(shots == query, 0, tl.where(shots < query, -grad_gaps, grad_gaps))
+    if GradQuery is not None:
+        terms = tl.reshape(tl.where(inside, grad_products * shots - grad_gaps, 0), (BLOCK_Q, BLOCK_M, BLOCK_D))
+        store_gradient(GradQuery, number, m // BLOCK_M, tl.cdiv(M, BLOCK_M), q, Q, d, tl.sum(terms, 1), D)
+    if GradShots is not None:
+        terms = tl.reshape(tl.where(inside, grad_products * query + grad_gaps, 0), (BLOCK_Q, BLOCK_M, BLOCK_D))
+        store_gradient(GradShots, number, q // BLOCK_Q, tl.cdiv(Q, BLOCK_Q), m, M, d, tl.sum(terms, 0), D)
+
+
+@triton.jit(do_not_specialize=[*LAYOUT, "Q", "M", "pieces", "piece_length"])
+def _weight_gradients(
+    Query: tl.tensor, Shots: tl.tensor, Slopes: tl.tensor, GradGapWeights: tl.tensor, GradProductWeights: tl.tensor,
+    middle: tl.tensor, inner: tl.tensor, varies: tl.tensor, Q: tl.tensor, M: tl.tensor,
+    pieces: tl.tensor, piece_length: tl.tensor, D: tl.constexpr, H: tl.constexpr, PRECISION: tl.constexpr,
+    ACC: tl.constexpr, BLOCK_PAIRS: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program owns a tile of both blocks of the weight, and sums over its piece of the pairs."""
+    number, piece, h, d = place_of_gradient(H, pieces, D, BLOCK_H, BLOCK_D)
+    batch = (number, middle, inner, varies)
+    Query += element_of(batch, 0) * Q * D
+    Shots += element_of(batch, 1) * M * D
+    Slopes += number.to(tl.int64) * Q * M * H
+    start = piece * piece_length
+
+    grad_gaps = tl.zeros((BLOCK_H, BLOCK_D), ACC)
+    grad_products = tl.zeros((BLOCK_H, BLOCK_D), ACC)
+    for first in range(start, tl.minimum(Q * M, start + piece_length), BLOCK_PAIRS):
+        pairs = first + tl.arange(0, BLOCK_PAIRS)[:, None]  # a chunk is small enough for 32-bit offsets
+        inside = pairs < Q * M
+        q, m = divide(pairs, M)
+        slopes = tl.trans(load_columns(Slopes + pairs * H, h, H, BLOCK_H, inside))
+        query = load_columns(Query + q * D, d, D, BLOCK_D, inside).to(ACC)
+        shots = load_columns(Shots + m * D, d, D, BLOCK_D, inside).to(ACC)
+        grad_gaps = dot(slopes, tl.abs(shots - query), grad_gaps, PRECISION)
+        grad_products = dot(slopes, shots * query, grad_products, PRECISION)
+    store_gradient(GradGapWeights, number, piece, pieces, h, H, d, grad_gaps, D)
+    store_gradient(GradProductWeights, number, piece, pieces, h, H, d, grad_products, D)
+
+
+def _sizes(inputs: Sequence[Tensor]) -> tuple[int, int, int, int, str]:
+    """Q, M, D, H, and the precision of the products."""
+    query, support, weights = inputs[:3]
+    N, K, D = support.shape[-3:]
+    return query.shape[-2], N * K, D, weights.shape[-2], precision(query.dtype, MATMUL_SWITCH)
+
+
+def _run_hidden_layer(batch: Batch, inputs: Sequence[Tensor], grad: Tensor | None, out: Tensor) -> None:
+    Q, M, *constants = _sizes(inputs)
+    options = tiles("multi_cross_hidden_layer", inputs[2])
+    programs = batch.size * cdiv(Q, options["BLOCK_Q"]) * cdiv(M, options["BLOCK_M"])
+    _hidden_layer[(programs,)](*inputs, grad, out, *batch.layout, Q, M, *constants, **options)
+
+
+def _forward(batch: Batch, *operands: Tensor) -> None:
+    _run_hidden_layer(batch, operands[:-1], None, operands[-1])
+
+
+def _backward(batch: Batch, needs: Sequence[bool], *operands: Tensor) -> list[Tensor | None]:
+    *inputs, grad = operands
+    query, support, weights = inputs[:3]
+    Q, M, D, H, product_precision = _sizes(inputs)
+    gradients: list[Tensor | None] = [None] * len(inputs)
+    slopes = grad.new_empty(*grad.shape, H)
+    _run_hidden_layer(batch, inputs, grad, slopes)
+
+    if needs[0] or needs[1]:
+        options = tiles("multi_cross_vector_gradients", weights)
+        query_tiles, shot_tiles = cdiv(Q, options["BLOCK_Q"]), cdiv(M, options["BLOCK_M"])
+        gradients[0] = new_gradient(batch, query, 2, shot_tiles) if needs[0] else None
+        gradients[1] = new_gradient(batch, support, 3, query_tiles) if needs[1] else None
+        _vector_gradients[(batch.size * query_tiles * shot_tiles * cdiv(D, options["BLOCK_D"]),)](
+            *inputs[:4], slopes, *gradients[:2], *batch.layout, Q, M, D, H, product_precision, **options
         )
-        for step in tl.range(first_step, last_step, disable_licm=True):  # hoisted addresses would spill
-            q, m = row if OF == "query" else step, span(step if OF == "query" else row, BM)[:, None]
-            gaps, products = tl.zeros((BM, BD), ACC), tl.zeros((BM, BD), ACC)
-            for block in range(tl.cdiv(size(GapWeights, 0), BK)):
-                h = span(block, BK)
-                part = load(slopes, (q, m, h[None, :]), ACC)
-                gaps = dot(part, load(gap_weights, (h[:, None], d), ACC), gaps, PRECISION)
-                products = dot(part, load(product_weights, (h[:, None], d), ACC), products, PRECISION)
-            x, s = load(view(Query, grid, b), (q, d), ACC), load(view(Support, grid, b), (m, d), ACC)
-            gaps = tl.where(s == x, 0, tl.where(s < x, -gaps, gaps))
-            total += tl.where(m < size(Support, 0), products * s - gaps if OF == "query" else products * x + gaps, 0)
-    if OF == "query":
-        store(view(Out, grid, first), (row, d), tl.sum(total, 0, keep_dims=True))
-    else:
-        store(view(Out, grid, first), (span(row, BM)[:, None], d), total)
+    if needs[2] or needs[3]:
+        options = tiles("multi_cross_weight_gradients", weights)
+        programs = batch.size * cdiv(H, options["BLOCK_H"]) * cdiv(D, options["BLOCK_D"])
+        pieces = cut(Q * M, programs * options["num_warps"], SHORTEST_PIECE * options["BLOCK_PAIRS"], least=4)
+        gradients[2:4] = (new_gradient(batch, weights, 2, pieces.number) for _ in range(2))
+        _weight_gradients[(programs * pieces.number,)](
+            query, support, slopes, *gradients[2:4], *batch.layout, Q, M, *pieces, D, H, product_precision, **options
+        )
+    gradients[4] = slopes.sum((-3, -2)) if needs[4] else None
+    gradients[5] = slopes.sum(-4) if needs[5] else None
+    return gradients
 
 
-@triton.jit
-def _weight_gradient(
-    grid: tl.tuple, Query: tl.tuple, Support: tl.tuple, Slopes: tl.tuple, Out: tl.tuple,
-    ACC: tl.constexpr, OF: tl.constexpr, PRECISION: tl.constexpr, BM: tl.constexpr, BH: tl.constexpr, BD: tl.constexpr,
-    BK: tl.constexpr,
-) -> None:  # fmt: skip
-    tile, first, last, first_step, last_step = work(grid)
-    across = tl.cdiv(size(Query, 1), BD)
-    h, d, blocks = (
-        span(tile // across, BH)[:, None],
-        span(tile % across, BD)[None, :],
-        tl.cdiv(size(Support, 0), BM),
-    )
-    total = tl.zeros((BH, BD), ACC)
-    for b in range(first, last):
-        query, support, slopes = view(Query, grid, b), view(Support, grid, b), view(Slopes, grid, b)
-        for step in range(first_step, last_step):
-            q, m = step // blocks, span(step % blocks, BM)
-            x, s = load(query, (q, d), ACC), load(support, (m[:, None], d), ACC)
-            part = load(slopes, (q, m[None, :], h), ACC)
-            total = dot(part, tl.abs(s - x) if OF == "gaps" else s * x, total, PRECISION)
-    store(view(Out, grid, first), (h, d), total)
+class _InChunksOfPairs(Launchers):
+    def wide_gradients(
+        self, inputs: Tensors, grads: Sequence[Tensor], scalars: Sequence[float], needs: Sequence[bool], saved: Any
+    ) -> list[Tensor | None]:
+        given = [x for x in inputs if x is not None]
+        (grad,) = grads
+        H, D = given[2].shape[-2:]
+        # A pair has H slopes, and fewer than D numbers in the pieces of the vectors' gradients.
+        most_pairs = min(chunk_size(chunks.SLOPES_AT_ONCE, grad.device), 1 << 30) // max(H, D)
+        if grad.numel() <= most_pairs:
+            return super().wide_gradients(inputs, grads, scalars, needs, saved)
+        totals = [
+            torch.zeros(x.shape, dtype=accumulator(x.dtype), device=x.device) if need else None
+            for x, need in zip(given, needs, strict=True)
+        ]
+        for chunk in chunks.blocks(grad.shape, most_pairs):
+            # A copy starts on a 16-byte boundary, so every chunk runs the same binaries.
+            parts = [chunks.part(x, axes, chunk).clone() for x, axes in zip([*given, grad], chunks.AXES, strict=True)]
+            gradients = super().wide_gradients(parts[:-1], parts[-1:], scalars, needs, None)
+            for total, gradient, axes in zip(totals, gradients, chunks.AXES, strict=False):
+                if total is not None and gradient is not None:
+                    chunks.part(total, axes, chunk).add_(gradient)
+        return totals
 
 
-def _ranked(operands: Sequence[Tensor]) -> list[Operand]:
-    pairs = zip(operands, AXES, strict=False)
-    return [shots_of(x) if axes[0] == "N" else (x.flatten(-2) if axes == "QNK" else x, 2) for x, axes in pairs]
-
-
-def _options(query: Tensor, support: Tensor) -> dict[str, Any]:
-    """The scores of half-precision inputs are float32, and as accurate."""
-    width = BD if torch.float32 in (query.dtype, support.dtype) else BD // 2  # the others take more registers
-    tile = {"BM": BM, "BH": BH, "BD": width, "BK": BK, **roomy(8)}
-    return {"PRECISION": precision(query, support, split="bf16x6"), **tile}
-
-
-def forward(*operands: Tensor) -> None:
-    (*inputs, out), (Q, N, K) = _ranked(operands), operands[-1].shape[-3:]
-    tiles, steps = Q * cdiv(N * K, BM), cdiv(operands[2].shape[-2], BH)
-    launch(_hidden, [*inputs, (None, 2)], [out], tiles, steps, 1, **_options(*operands[:2]))
-
-
-def _backward_of_chunk(*operands: Any) -> None:
-    inputs, results, options = _ranked(operands), _ranked(operands[len(AXES) :]), _options(*operands[:2])
-    grad, (grad_query_terms, grad_shot_terms) = operands[len(AXES) - 1], operands[-2:]
-    (Q, N, K), (H, D) = grad.shape[-3:], operands[2].shape[-2:]
-    shots, units, features, slopes = (
-        cdiv(N * K, BM),
-        cdiv(H, BH),
-        cdiv(D, options["BD"]),
-        grad.new_empty(*grad.shape, H),
-    )
-    kept = slopes.flatten(-3, -2), 3
-    launch(_hidden, inputs, [kept], Q * shots * units, **options)
-    launch(_vector_gradient, [*inputs[:4], kept], [results[0]], Q * features, shots, 2, OF="query", **options)
-    launch(_vector_gradient, [*inputs[:4], kept], [results[1]], shots * features, Q, 2, OF="support", **options)
-    options["BM"] = BK  # here the shots are the terms of the product
-    for result, of in zip(results[2:4], ("gaps", "products"), strict=True):
-        launch(_weight_gradient, [*inputs[:2], kept], [result], units * features, Q * cdiv(N * K, BK), OF=of, **options)
-    for terms, summed in [(grad_query_terms, (-3, -2)), (grad_shot_terms, (-4,))]:
-        if terms is not None:
-            sum_into(terms, slopes, summed)
-
-
-def backward(*operands: Any) -> None:
-    in_chunks(_backward_of_chunk, operands)
+pair_scores = _InChunksOfPairs((2, 3, 2, 2, 2, 3), _forward, _backward)

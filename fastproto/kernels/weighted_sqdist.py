@@ -1,86 +1,179 @@
-"""Σ_d z_nd (q_d − c_nd)². Tiles are (query, class, feature), summed over one axis once, after the loop."""
+"""Σ_d z_nd (q_d − c_nd)², and its gradients, all from differences.
+
+Matrix products would be quicker, but they lose the digits of a pair that is close and far from the others, and leave
+equal vectors with a gradient that is not 0.
+"""
+
+from collections.abc import Sequence
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastproto.kernels.launch import cdiv, launch, roomy
-from fastproto.kernels.tiles import load, size, span, store, view, work
+from fastproto.kernels.common.batch import LAYOUT, Batch, Launchers, new_gradient
+from fastproto.kernels.common.indexing import (
+    divide,
+    element_of,
+    flag,
+    load_columns,
+    place_of_gradient,
+    row_pointers,
+    rows_inside,
+    store_gradient,
+)
+from fastproto.kernels.common.pieces import cdiv, cut
+from fastproto.kernels.tiles import tiles
 
-BQ, BN, BD = 16, 8, 32
-TILE = {"BQ": BQ, "BN": BN, "BD": BD}
-
-
-@triton.jit
-def distances(
-    grid: tl.tuple, b: tl.tensor, Query: tl.tuple, Prototypes: tl.tuple, Scores: tl.tuple, q: tl.tensor, n: tl.tensor,
-    ACC: tl.constexpr, BQ: tl.constexpr, BN: tl.constexpr, BD: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    query, prototypes = view(Query, grid, b), view(Prototypes, grid, b)
-    total = tl.zeros((BQ, BN, BD), ACC)
-    for step in range(tl.cdiv(size(Query, 1), BD)):
-        d = span(step, BD)[None, None, :]
-        difference = load(query, (q, d), ACC) - load(prototypes, (n, d), ACC)
-        if Scores is None:
-            total += difference * difference
-        else:
-            total += load(view(Scores, grid, b), (n, d), ACC) * difference * difference
-    return tl.sum(total, 2, keep_dims=True)
+# A distance is this many running sums, of every sixteenth feature, which `add_sums` then adds in a fixed order. So its
+# bits depend neither on its neighbours nor on the tile sizes, and the search finds the very same number.
+SUMS = tl.constexpr(16)
+SHORTEST_PIECE = 16  # rows of the other side, in backward
 
 
 @triton.jit
+def add_term(sums: tl.tensor, query: tl.tensor, prototype: tl.tensor, scores: tl.tensor) -> tl.tensor:
+    gap = query - prototype
+    return tl.fma(gap if scores is None else scores * gap, gap, sums)
+
+
+@triton.jit
+def add_sums(sums: tl.tensor) -> tl.tensor:
+    """(rows, SUMS) → (rows, 1), pair by pair."""
+    for _ in tl.static_range(4):
+        sums = tl.sum(tl.reshape(sums, (sums.shape[0], sums.shape[1] // 2, 2)), 2)
+    return sums
+
+
+@triton.jit(do_not_specialize=[*LAYOUT, "Q", "N"])
 def _distances(
-    grid: tl.tuple, Query: tl.tuple, Prototypes: tl.tuple, Scores: tl.tuple, Out: tl.tuple,
-    ACC: tl.constexpr, BQ: tl.constexpr, BN: tl.constexpr, BD: tl.constexpr,
+    Query: tl.tensor, Prototypes: tl.tensor, Scores: tl.tensor, Out: tl.tensor,
+    middle: tl.tensor, inner: tl.tensor, varies: tl.tensor, Q: tl.tensor, N: tl.tensor, D: tl.constexpr,
+    ACC: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
-    tile, b, _, _, _ = work(grid)
-    across = tl.cdiv(size(Prototypes, 0), BN)
-    q, n = span(tile // across, BQ)[:, None, None], span(tile % across, BN)[None, :, None]
-    store(view(Out, grid, b), (q, n), distances(grid, b, Query, Prototypes, Scores, q, n, ACC, BQ, BN, BD))
+    """The threads share out the classes and the sums, and each one keeps all of the program's queries in registers."""
+    rest, query_tile = divide(tl.program_id(0), tl.cdiv(Q, BLOCK_Q))
+    number, class_tile = divide(rest, tl.cdiv(N, BLOCK_N))
+    batch = (number, middle, inner, varies)
+    q = query_tile * BLOCK_Q
+    n = class_tile * BLOCK_N
+    Query += (element_of(batch, 0) * Q + q) * D
+    Prototypes = row_pointers(Prototypes + element_of(batch, 1) * N * D, n, N, D, BLOCK_N)
+    if Scores is not None:
+        Scores = row_pointers(Scores + element_of(batch, 2) * N * D, n, N, D, BLOCK_N)
+
+    sums = (tl.zeros((BLOCK_N, SUMS), ACC),) * BLOCK_Q
+    for d in range(0, D, SUMS):
+        prototypes = load_columns(Prototypes, d, D, SUMS).to(ACC)
+        scores = None if Scores is None else load_columns(Scores, d, D, SUMS).to(ACC)
+        updated = ()
+        for i in tl.static_range(BLOCK_Q):
+            query = load_columns(Query + i * D, d, D, SUMS, q + i < Q).to(ACC)
+            updated += (add_term(sums[i], query, prototypes, scores),)
+        sums = updated
+
+    Out += (number.to(tl.int64) * Q + q) * N + n + tl.arange(0, BLOCK_N)[:, None]
+    for i in tl.static_range(BLOCK_Q):
+        tl.store(Out, add_sums(sums[i]), rows_inside(n, N, BLOCK_N) & flag(q + i < Q))
+        Out += N
 
 
-@triton.jit
-def _gradient(
-    grid: tl.tuple, Query: tl.tuple, Prototypes: tl.tuple, Scores: tl.tuple, Grad: tl.tuple, Out: tl.tuple,
-    ACC: tl.constexpr, OF: tl.constexpr, BQ: tl.constexpr, BN: tl.constexpr, BD: tl.constexpr,
+@triton.jit(do_not_specialize=[*LAYOUT, "Grad", "Q", "N", "pieces", "piece_length"])
+def _query_gradient(
+    Query: tl.tensor, Prototypes: tl.tensor, Scores: tl.tensor, Grad: tl.tensor, GradQuery: tl.tensor,
+    middle: tl.tensor, inner: tl.tensor, varies: tl.tensor, Q: tl.tensor, N: tl.tensor,
+    pieces: tl.tensor, piece_length: tl.tensor, D: tl.constexpr,
+    ACC: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_D: tl.constexpr, UNROLL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The query's gradient steps through the classes; the other two step through the queries."""
-    tile, first, last, first_step, last_step = work(grid)
-    across = tl.cdiv(size(Query, 1), BD)
-    row, d = tile // across, span(tile % across, BD)[None, None, :]
-    total = tl.zeros((BQ, BN, BD), ACC)
-    for b in range(first, last):
-        query, prototypes, grad = view(Query, grid, b), view(Prototypes, grid, b), view(Grad, grid, b)
-        for step in range(first_step, last_step):
-            q = span(row if OF == "query" else step, BQ)[:, None, None]
-            n = span(step if OF == "query" else row, BN)[None, :, None]
-            difference = load(query, (q, d), ACC) - load(prototypes, (n, d), ACC)
-            term = load(grad, (q, n), ACC) * difference
-            if OF == "scores":
-                term *= difference
-            elif Scores is not None:
-                term *= load(view(Scores, grid, b), (n, d), ACC)
-            total += tl.where((q < size(Grad, 0)) & (n < size(Grad, 1)), term, 0)
-    out = view(Out, grid, first)
-    if OF == "query":
-        store(out, (span(row, BQ)[:, None, None], d), 2 * tl.sum(total, 1, keep_dims=True))
-    else:
-        store(out, (span(row, BN)[None, :, None], d), (1 if OF == "scores" else -2) * tl.sum(total, 0, keep_dims=True))
+    """A program keeps a tile of the queries in registers while its piece of the classes goes by."""
+    number, piece, q, d = place_of_gradient(Q, pieces, D, BLOCK_Q, BLOCK_D)
+    batch = (number, middle, inner, varies)
+    start = piece * piece_length
+    query = load_columns(row_pointers(Query + element_of(batch, 0) * Q * D, q, Q, D, BLOCK_Q), d, D, BLOCK_D).to(ACC)
+    Prototypes += (element_of(batch, 1) * N + start) * D
+    if Scores is not None:
+        Scores += (element_of(batch, 2) * N + start) * D
+    Grad = row_pointers(Grad + number.to(tl.int64) * Q * N + start, q, Q, N.to(tl.int64), BLOCK_Q)
+
+    total = tl.zeros((BLOCK_Q, BLOCK_D), ACC)
+    for _ in tl.range(tl.minimum(piece_length, N - start), loop_unroll_factor=UNROLL):
+        pull = query - load_columns(Prototypes, d, D, BLOCK_D).to(ACC)
+        if Scores is not None:
+            pull *= load_columns(Scores, d, D, BLOCK_D).to(ACC)
+            Scores += D
+        total += tl.load(Grad) * pull
+        Prototypes += D
+        Grad += 1
+    store_gradient(GradQuery, number, piece, pieces, q, Q, d, 2 * total, D)
 
 
-def forward(query: Tensor, prototypes: Tensor, scores: Tensor | None, out: Tensor) -> None:
-    Q, N = out.shape[-2:]
-    launch(_distances, [(query, 2), (prototypes, 2), (scores, 2)], [(out, 2)], cdiv(Q, BQ) * cdiv(N, BN), **TILE)
-
-
-def backward(
-    query: Tensor, prototypes: Tensor, scores: Tensor | None, grad: Tensor,
-    grad_query: Tensor | None, grad_prototypes: Tensor | None, grad_scores: Tensor | None,
+@triton.jit(do_not_specialize=[*LAYOUT, "Grad", "Q", "N", "pieces", "piece_length"])
+def _class_gradients(
+    Query: tl.tensor, Prototypes: tl.tensor, Scores: tl.tensor, Grad: tl.tensor,
+    GradPrototypes: tl.tensor, GradScores: tl.tensor,
+    middle: tl.tensor, inner: tl.tensor, varies: tl.tensor, Q: tl.tensor, N: tl.tensor,
+    pieces: tl.tensor, piece_length: tl.tensor, D: tl.constexpr,
+    ACC: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, UNROLL: tl.constexpr,
 ) -> None:  # fmt: skip
-    inputs = [(query, 2), (prototypes, 2), (scores, 2), (grad, 2)]
-    options = TILE | roomy(4) | {"BQ": BQ * 4 // grad.element_size()}  # float64 takes twice the registers
-    (Q, N), features = grad.shape[-2:], cdiv(query.shape[-1], BD)
-    queries, classes = cdiv(Q, options["BQ"]), cdiv(N, BN)
-    launch(_gradient, inputs, [(grad_query, 2)], queries * features, classes, OF="query", **options)
-    launch(_gradient, inputs, [(grad_prototypes, 2)], classes * features, queries, OF="prototypes", **options)
-    launch(_gradient, inputs, [(grad_scores, 2)], classes * features, queries, OF="scores", **options)
+    """A program keeps a tile of the prototypes in registers while its piece of the queries goes by."""
+    number, piece, n, d = place_of_gradient(N, pieces, D, BLOCK_N, BLOCK_D)
+    batch = (number, middle, inner, varies)
+    start = piece * piece_length
+    Query += (element_of(batch, 0) * Q + start) * D
+    Prototypes = row_pointers(Prototypes + element_of(batch, 1) * N * D, n, N, D, BLOCK_N)
+    prototypes = load_columns(Prototypes, d, D, BLOCK_D).to(ACC)
+    Grad += (number.to(tl.int64) * Q + start) * N + n
+    inside = rows_inside(n, N, BLOCK_N)
+
+    gaps = tl.zeros((BLOCK_N, BLOCK_D), ACC)
+    squares = tl.zeros((BLOCK_N, BLOCK_D), ACC)
+    for _ in tl.range(tl.minimum(piece_length, Q - start), loop_unroll_factor=UNROLL):
+        gap = load_columns(Query, d, D, BLOCK_D).to(ACC) - prototypes
+        weighted_gap = tl.load(Grad + tl.arange(0, BLOCK_N)[:, None], inside) * gap
+        gaps += weighted_gap
+        squares += weighted_gap * gap
+        Query += D
+        Grad += N
+
+    if Scores is not None:
+        Scores = row_pointers(Scores + element_of(batch, 2) * N * D, n, N, D, BLOCK_N)
+        gaps *= load_columns(Scores, d, D, BLOCK_D).to(ACC)
+    if GradPrototypes is not None:
+        store_gradient(GradPrototypes, number, piece, pieces, n, N, d, -2 * gaps, D)
+    if GradScores is not None:
+        store_gradient(GradScores, number, piece, pieces, n, N, d, squares, D)
+
+
+def forward(batch: Batch, query: Tensor, prototypes: Tensor, scores: Tensor | None, out: Tensor) -> None:
+    Q, D = query.shape[-2:]
+    N = prototypes.shape[-2]
+    options = tiles("distances", prototypes)
+    programs = batch.size * cdiv(Q, options["BLOCK_Q"]) * cdiv(N, options["BLOCK_N"])
+    _distances[(programs,)](query, prototypes, scores, out, *batch.layout, Q, N, D, **options)
+
+
+def _backward(
+    batch: Batch, needs: Sequence[bool], query: Tensor, prototypes: Tensor, scores: Tensor | None, grad: Tensor
+) -> tuple[Tensor | None, ...]:
+    Q, D = query.shape[-2:]
+    N = prototypes.shape[-2]
+    inputs = (query, prototypes, scores, grad)
+    grad_query = grad_prototypes = grad_scores = None
+    if needs[0]:
+        options = tiles("distances_query_gradient", query)
+        programs = batch.size * cdiv(Q, options["BLOCK_Q"]) * cdiv(D, options["BLOCK_D"])
+        pieces = cut(N, programs, SHORTEST_PIECE)
+        grad_query = new_gradient(batch, query, 2, pieces.number)
+        _query_gradient[(programs * pieces.number,)](*inputs, grad_query, *batch.layout, Q, N, *pieces, D, **options)
+    if needs[1] or needs[2]:
+        options = tiles("distances_class_gradients", prototypes)
+        programs = batch.size * cdiv(N, options["BLOCK_N"]) * cdiv(D, options["BLOCK_D"])
+        pieces = cut(Q, programs, SHORTEST_PIECE)
+        grad_prototypes = new_gradient(batch, prototypes, 2, pieces.number) if needs[1] else None
+        grad_scores = new_gradient(batch, prototypes, 2, pieces.number) if needs[2] else None
+        _class_gradients[(programs * pieces.number,)](
+            *inputs, grad_prototypes, grad_scores, *batch.layout, Q, N, *pieces, D, **options
+        )
+    return grad_query, grad_prototypes, grad_scores
+
+
+weighted_sqdist = Launchers((2, 2, 2), forward, _backward)

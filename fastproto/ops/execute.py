@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastproto.backends import MODULES, cuda, forced, pick, stand_in
+from fastproto.backends import MODULES, cuda, forced, pick, stand_in, triton
 from fastproto.ops.signature import Plan, Signature
 
 
@@ -30,12 +30,13 @@ def restricted(function: Callable[..., Any], args: Sequence[Any], chosen: Sequen
 
 
 class Executor:
-    """A kernel takes the op's inputs and then its outputs. A backward kernel takes the inputs, the outputs'
+    """A C++ or CUDA kernel takes the op's inputs and then its outputs. A backward kernel takes the inputs, the outputs'
     gradients, and a gradient to fill (or None) for each input that is not a mask. An output of positions has no
-    gradient, and stands in that place itself.
+    gradient, and stands in that place itself. `split` maps the outputs, or their gradients, to the kernel's operands
+    where the two differ, and `gradients`, if given, stands in for the backward kernels.
 
-    `split` maps the outputs, or their gradients, to the kernel's operands where the two differ. Back ends other than
-    `backends` have no kernel, and run the formula. `gradients`, if given, stands in for the backward kernels.
+    Triton's kernels are reached through the `Launchers` that has the op's name, in the module `kernel`. Back ends other
+    than `backends` have no kernel, and run the formula.
     """
 
     def __init__(
@@ -48,6 +49,7 @@ class Executor:
         gradients: Callable[..., list[Tensor]] | None,
     ) -> None:
         self.gradients = gradients
+        self.triton_name = (kernel, signature.name.lstrip("_"))
         self.signature, self.formula, self.split, self.backends = signature, formula, split, backends
         self.forward_kernel, self.backward_kernel = f"{kernel}.forward", f"{kernel}.backward"
         self.count, self.floats = len(signature.inputs), len(signature.outputs) - signature.positions
@@ -59,21 +61,35 @@ class Executor:
             backend = stand_in(plan.device_type)
         return backend if backend in self.backends and not plan.empty else None
 
-    def forward(self, args: Sequence[Any]) -> Any:
+    def forward(self, args: Sequence[Any], context: Any = None) -> Any:
+        """`context` is autograd's, if backward may follow. It gets the attribute `saved`, which `backward` takes."""
         plan = self.signature.plan(args)
-        shapes, dtypes, backend = plan.shapes, plan.dtypes, self._backend(plan)
+        backend = self._backend(plan)
+        saved = None
         if backend is None:
-            outputs = self._formula_forward(args, dtypes)
+            outputs = self._formula_forward(args, plan.dtypes)
         else:
-            outputs = [args[0].new_empty(*shape, dtype=dtype) for shape, dtype in zip(shapes, dtypes, strict=True)]
-            self._launch(backend, self.forward_kernel, args, self.split(*outputs) if self.split else outputs)
+            first = args[0]
+            outputs = [first.new_empty(*shape, dtype=dtype) for shape, dtype in plan.outputs]
+            if backend == "triton":
+                launchers = triton.launchers(*self.triton_name)
+                saved = triton.forward(launchers, args[: self.count], outputs, args[self.count :], context is not None)
+            else:
+                self._launch(backend, self.forward_kernel, args, self.split(*outputs) if self.split else outputs)
+        if context is not None:
+            context.saved = saved
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
-    def backward(self, args: Sequence[Any], grads: Sequence[Tensor], needs: Sequence[bool]) -> list[Tensor]:
-        """The gradients of the arguments marked in `needs`."""
+    def backward(
+        self, args: Sequence[Any], grads: Sequence[Tensor], needs: Sequence[bool], saved: Any = None
+    ) -> list[Tensor]:
+        """The gradients of the arguments marked in `needs`. Without `saved`, a kernel that wants it finds it again."""
         backend = self._backend(self.signature.plan(args))
         if backend is None:
             return self._formula_backward(args, grads, needs)
+        if backend == "triton":
+            launchers = triton.launchers(*self.triton_name)
+            return triton.backward(launchers, args[: self.count], grads, args[self.count :], needs, saved)
         if self.gradients:
             return self.gradients(args, grads, needs)
         results = [x.new_empty(x.shape) if need else None for x, need in zip(args, needs, strict=True)]

@@ -34,10 +34,10 @@ def multi_cross_scores(query: Tensor, support: Tensor, weight: Tensor, bias: Ten
         (..., Q, N, K); float32 for half-precision inputs.
     """
     dtype = checked(_SIGNATURE, (query, support, weight, bias)).dtypes[0]
-    for_shots, for_query, gap_weights, product_weights = weight.to(dtype).unflatten(1, (4, query.shape[-1])).unbind(1)
+    for_shots, for_query, gap_weights, product_weights = weight.unflatten(1, (4, query.shape[-1])).unbind(1)
     with without_autocast(query):
-        query_terms = linear(query.to(dtype), for_query, None if bias is None else bias.to(dtype))
-        shot_terms = linear(support.to(dtype), for_shots)
+        query_terms = linear(query.to(dtype), for_query.to(dtype), None if bias is None else bias.to(dtype))
+        shot_terms = linear(support.to(dtype), for_shots.to(dtype))
     return _PAIRS(query, support, gap_weights, product_weights, query_terms, shot_terms)
 
 

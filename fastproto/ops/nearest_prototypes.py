@@ -31,7 +31,7 @@ def _formula(query: Tensor, prototypes: Tensor, scores: Tensor | None, slots: Te
 
 
 def _gradients(args: Sequence[Any], grads: Sequence[Tensor], needs: Sequence[bool]) -> list[Tensor]:
-    """In plain PyTorch on every back end, a block of features and of pairs at a time, summed in float64."""
+    """For the C++ back end, in plain PyTorch: a block of features and of pairs at a time, summed in float64."""
     (query, *_), (grad, classes) = args, grads
     queries = torch.arange(query.shape[-2], device=query.device).unsqueeze(-1)
 
@@ -94,7 +94,7 @@ def nearest_prototypes(
         k = operator.index(k)
     if k < 0 or k > N:
         raise ValueError(f"nearest_prototypes: k must be from 0 to the number of prototypes, {N}; got {k}")
-    slots = torch.zeros((), dtype=torch.bool, device=query.device).expand(k)
+    slots = torch.empty(k, dtype=torch.bool, device=query.device)
     if not torch.compiler.is_compiling() and is_direct(tensors) and runs_cpp(query):
         busy = math.prod(queries[:-1]) * -(-queries[-1] // _QUERIES_A_THREAD)
         pieces = min(-(-torch.get_num_threads() // max(busy, 1)), N // max(_CLASSES_A_THREAD, k))

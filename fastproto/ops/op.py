@@ -77,7 +77,7 @@ class Op:
             self.signature.check_types(args)
             return self.forward_op(*args)
         if _wants_grad(tensors):
-            return _apply_forward(self, True, *args)
+            return _apply_direct(self, *args)
         return self.executor.forward(args)
 
     def _register(self) -> None:
@@ -95,11 +95,11 @@ class Op:
 
         def fake_forward(*args: Any) -> Any:
             plan = signature.check(args)
-            outputs = tuple(args[0].new_empty(shape, dtype=dtype) for shape, dtype in zip(*plan[:2], strict=True))
+            outputs = tuple(args[0].new_empty(shape, dtype=dtype) for shape, dtype in plan.outputs)
             return outputs[0] if len(outputs) == 1 else outputs
 
         def tracked_forward(*args: Any) -> Any:
-            return _Forward.apply(self, False, *signature.completed(args))
+            return _Forward.apply(self, *signature.completed(args))
 
         def backward(needs: list[bool], *rest: Any) -> list[Tensor]:
             return self.executor.backward(rest[self.output_count :], rest[: self.output_count], needs)
@@ -170,38 +170,58 @@ def _mapped_first(args: Sequence[Any], dims: Sequence[int | None], ranks: Sequen
     return [*aligned, *args[len(ranks) :]]
 
 
-class _Forward(torch.autograd.Function):
+def _save_call(ctx: Any, op: Op, args: Sequence[Any], output: Any) -> None:
+    positions = output[op.executor.floats :] if op.signature.positions else ()
+    _save(ctx, op, (*args[: op.count], *positions), args[op.count :])
+
+
+def _gradients(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+    op, needs, tensors = ctx.op, ctx.needs_input_grad[1:], ctx.saved_tensors
+    if op.signature.positions:
+        grads, tensors = (*grads[: op.executor.floats], *tensors[op.count :]), tensors[: op.count]
+    token = forced.set(ctx.backend)
+    try:
+        if not torch.is_grad_enabled() and is_direct((*grads, *tensors)):
+            results = op.executor.backward((*tensors, *ctx.scalars), grads, needs, ctx.saved)
+        else:
+            results = op.backward_op(needs, *grads, *tensors, *ctx.scalars)
+    finally:
+        forced.reset(token)
+    return None, *_spread(results, needs)
+
+
+class _Direct(torch.autograd.Function):
+    """A call that skips the dispatcher. Its kernel may leave backward something beside the inputs."""
+
     @staticmethod
-    def forward(op: Op, direct: bool, *args: Any) -> Any:
-        return op.executor.forward(args) if direct else op.forward_op(*args)
+    def forward(ctx: Any, op: Op, *args: Any) -> Any:
+        output = op.executor.forward(args, ctx)
+        _save_call(ctx, op, args, output)
+        return output
+
+    backward = staticmethod(_gradients)
+
+
+class _Forward(torch.autograd.Function):
+    """A call through the dispatcher, in the form that torch.func can transform."""
+
+    @staticmethod
+    def forward(op: Op, *args: Any) -> Any:
+        return op.forward_op(*args)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        op = inputs[0]
-        positions = output[op.executor.floats :] if op.signature.positions else ()
-        _save(ctx, op, (*inputs[2 : 2 + op.count], *positions), inputs[2 + op.count :])
+        ctx.saved = None
+        _save_call(ctx, inputs[0], inputs[1:], output)
+
+    backward = staticmethod(_gradients)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        op, needs, tensors = ctx.op, ctx.needs_input_grad[2:], ctx.saved_tensors
-        if op.signature.positions:
-            grads, tensors = (*grads[: op.executor.floats], *tensors[op.count :]), tensors[: op.count]
-        token = forced.set(ctx.backend)
-        try:
-            if not torch.is_grad_enabled() and is_direct((*grads, *tensors)):
-                results = op.executor.backward((*tensors, *ctx.scalars), grads, needs)
-            else:
-                results = op.backward_op(needs, *grads, *tensors, *ctx.scalars)
-        finally:
-            forced.reset(token)
-        return None, None, *_spread(results, needs)
-
-    @staticmethod
-    def vmap(info: Any, dims: tuple[Any, ...], op: Op, direct: bool, *args: Any) -> tuple[Any, Any]:
+    def vmap(info: Any, dims: tuple[Any, ...], op: Op, *args: Any) -> tuple[Any, Any]:
         ranks = [arg.rank for arg in op.signature.inputs]
         # A sample's shapes are checked first: the mapped dimension must not stand in for a missing one.
-        op.signature.check([x if dim is None else _sample(x, dim) for x, dim in zip(args, dims[2:], strict=True)])
-        return op.forward_op(*_mapped_first(args, dims[2:], ranks, info.batch_size)), 0
+        op.signature.check([x if dim is None else _sample(x, dim) for x, dim in zip(args, dims[1:], strict=True)])
+        return op.forward_op(*_mapped_first(args, dims[1:], ranks, info.batch_size)), 0
 
 
 def _sample(x: Tensor, dim: int) -> Tensor:
@@ -241,5 +261,5 @@ class _Backward(torch.autograd.Function):
         return tuple(x.reshape(info.batch_size, *shape) for x, shape in zip(results, shapes, strict=True)), 0
 
 
-# Function.apply inspects the signature of `forward` on every call, for torch.func's sake. This is what it calls next.
-_apply_forward = super(torch.autograd.Function, _Forward).apply
+# Function.apply looks for torch.func's wrappers on every call, which `is_direct` has ruled out. It calls this next.
+_apply_direct = super(torch.autograd.Function, _Direct).apply

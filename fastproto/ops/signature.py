@@ -45,6 +45,7 @@ class Plan(NamedTuple):
     dtypes: tuple[torch.dtype, ...]
     device_type: str
     empty: bool  # some input has no elements
+    outputs: tuple[tuple[tuple[int, ...], torch.dtype], ...]  # each shape with its dtype
 
 
 @dataclass(frozen=True)
@@ -136,12 +137,10 @@ class Signature:
         if objection:
             raise ValueError(f"{self.name}: {objection}")
         dtype = torch.promote_types(dtype, torch.float32) if self.widens else dtype
-        return Plan(
-            tuple((*batch, *(size_of(dim)[0] for dim in dims.split())) for dims in self.outputs),
-            (dtype,) * (len(self.outputs) - self.positions) + (torch.int64,) * self.positions,
-            first.device.type,
-            any(size == 0 for _, value in given for size in value.shape),
-        )
+        shapes = tuple((*batch, *(size_of(dim)[0] for dim in dims.split())) for dims in self.outputs)
+        dtypes = (dtype,) * (len(self.outputs) - self.positions) + (torch.int64,) * self.positions
+        empty = any(size == 0 for _, value in given for size in value.shape)
+        return Plan(shapes, dtypes, first.device.type, empty, tuple(zip(shapes, dtypes, strict=True)))
 
     def _check_dtype(self, arg: Input, dtype: torch.dtype, first: torch.dtype) -> None:
         problem = f"{self.name}: {arg.name} must be"

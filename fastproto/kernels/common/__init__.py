@@ -1,0 +1,1 @@
+"""What the Triton kernels and their launchers share."""
