@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from bench.options import add_options, add_outputs, check_options, write_outputs
-from bench.table import markdown, roofline, rows_of
+from bench.table import markdown, roofline
 
 
 def main() -> int:
@@ -19,23 +19,24 @@ def main() -> int:
     check_options(parser, args)
 
     with tempfile.TemporaryDirectory() as folder:
-        raw = Path(folder, "raw.json")
-        options = ["--ops", *args.ops, "--sizes", *args.sizes, f"--visits={args.visits}", f"--benchmark-json={raw}"]
+        kept = (args.json or Path(folder, "rows.json")).resolve()
+        kept.write_text("[]")
+        options = ["--ops", *args.ops, "--sizes", *args.sizes, f"--visits={args.visits}", f"--rows={kept}"]
         options += ["--no-compile"] * args.no_compile + (["--devices", *args.devices] if args.devices else [])
-        quiet = ["-qqx", "-rN", "--benchmark-quiet", "--disable-warnings", "--tb=short"]
+        quiet = ["-qq", "-rN", "--benchmark-quiet", "--disable-warnings", "--tb=short"]
         suite = Path(__file__).parent
-        done = subprocess.run([sys.executable, "-m", "pytest", suite, *quiet, *options], stdout=sys.stderr)
-        if done.returncode:
-            return done.returncode
-        records = json.loads(raw.read_text() or "{}").get("benchmarks") if raw.exists() else None
-    if not records:
-        parser.error("none of these ops has these sizes")
-    rows = rows_of(records)
+        try:
+            status = subprocess.call([sys.executable, "-m", "pytest", suite, *quiet, *options], stdout=sys.stderr)
+        except KeyboardInterrupt:  # what has been measured is still printed
+            status = 130
+        rows = json.loads(kept.read_text())
+    if not rows:
+        return status or parser.error("none of these ops has these sizes")
     print(markdown(rows))
     if any(row["size"] == "large" for row in rows):
         print(f"\n{roofline(rows)}")
     write_outputs(args, rows, "plot")
-    return 0
+    return status
 
 
 if __name__ == "__main__":

@@ -4,6 +4,9 @@ from torch.nn import functional
 
 import fastproto
 from bench.workload import Workload, sentence_mask, shapes
+from fastproto.devices import chunk_size
+
+SENTENCES_A_BLOCK = 100  # on a CPU
 
 
 def make(M: int, T: int, E: int, D: int) -> list[Tensor]:
@@ -18,7 +21,8 @@ def plain(x: Tensor, weight: Tensor, bias: Tensor, mask: Tensor) -> Tensor:
 def packed(x: Tensor, weight: Tensor, bias: Tensor, mask: Tensor) -> Tensor:
     """One product over the kept tokens' windows and embedding_bag's maximum, in blocks that stay in the cache."""
     columns, parts = weight.mT.flatten(1).T, []
-    for tokens, keep in zip(x.split(100), mask.split(100), strict=True):
+    size = chunk_size(SENTENCES_A_BLOCK, x.device)
+    for tokens, keep in zip(x.split(size), mask.split(size), strict=True):
         rows = functional.pad(tokens * keep.unsqueeze(-1), (0, 0, 1, 1)).flatten(0, 1)
         places, lengths = functional.pad(keep, (0, 2)).flatten().nonzero(), keep.sum(1)
         windows = rows.index_select(0, (places + torch.arange(3, device=x.device)).flatten()).view(len(places), -1)
@@ -31,11 +35,19 @@ def channels_last(x: Tensor, weight: Tensor, bias: Tensor, mask: Tensor) -> Tens
     """The convolution in the layout that needs no reordering, in blocks."""
     images = (x * mask.unsqueeze(-1)).mT.unsqueeze(2)
     penalty = torch.where(mask, 0, -torch.inf).to(x.dtype).unsqueeze(-1)
+    size = chunk_size(SENTENCES_A_BLOCK, x.device)
     parts = [
         functional.conv2d(part, weight.unsqueeze(2), padding=(0, 1)).squeeze(2).mT.add(added).amax(1)
-        for part, added in zip(images.split(100), penalty.split(100), strict=True)
+        for part, added in zip(images.split(size), penalty.split(size), strict=True)
     ]
     return (torch.cat(parts) + bias).relu()
+
+
+def is_decided(x: Tensor, weight: Tensor, bias: Tensor, mask: Tensor) -> Tensor:
+    """Whether a filter's best token is well ahead of the next, and its state well away from ReLU's bend."""
+    states = functional.conv1d((x * mask.unsqueeze(-1)).mT, weight, bias, padding=1)
+    best, second = states.masked_fill(~mask.unsqueeze(1), -torch.inf).topk(2).values.unbind(-1)
+    return (best - second > 0.01) & (best.abs() > 0.01)
 
 
 WORKLOADS = [
@@ -48,5 +60,6 @@ WORKLOADS = [
         (packed, channels_last),
         (plain,),
         flops=lambda x, weight, _, mask: 2 * int(mask.sum()) * weight.numel(),
+        is_decided=is_decided,
     )
 ]

@@ -31,8 +31,8 @@ def products(query: Tensor, support: Tensor, query_mask: Tensor, support_mask: T
     (Q, _, Tq, D), (_, N, Ts, _) = query.shape, support.shape
     rows, columns = query_mask.view(Q, Tq, 1, 1), support_mask.view(N, Ts)
     scores = (query.view(-1, D) @ support.view(-1, D).T).view(Q, Tq, N, Ts)
-    along_support = (scores + torch.where(columns, 0, -math.inf)).softmax(-1) * rows
-    along_query = (scores + torch.where(rows, 0, -math.inf)).softmax(1) * columns
+    along_support = (scores + torch.where(columns, 0, -math.inf).to(scores.dtype)).softmax(-1) * rows
+    along_query = (scores + torch.where(rows, 0, -math.inf).to(scores.dtype)).softmax(1) * columns
     for_query = torch.bmm(along_support.view(Q * Tq, N, Ts).transpose(0, 1), support[0]).view(N, Q, Tq, D)
     return for_query.transpose(0, 1), torch.bmm(along_query.view(Q, Tq, -1).mT, query[:, 0]).view(Q, N, Ts, D)
 

@@ -3,6 +3,7 @@ from torch import Tensor
 
 import fastproto
 from bench.workload import Workload, shapes
+from fastproto.devices import chunk_size
 
 EPISODES = [{"Q": Q, "N": N, "K": 5, "D": 230} for Q, N in [(25, 5), (100, 20), (400, 100)]]
 TANH_FLOPS = 21  # the product, two clamps, a square, two quartics, a division and the sum
@@ -14,7 +15,7 @@ def plain(query: Tensor, support: Tensor) -> Tensor:
 
 def blocked(query: Tensor, support: Tensor) -> Tensor:
     """Blocks of queries, so that the product stays in the cache."""
-    size = max(1, (1 << 20) // support.numel())
+    size = max(1, chunk_size(1 << 20, query.device) // support.numel())
     return torch.cat([(block[:, None, None] * support).tanh_().sum(-1) for block in query.split(size)])
 
 

@@ -6,6 +6,7 @@ from torch.nn.functional import embedding_bag
 
 import fastproto
 from bench.workload import Function, Workload, sentence_mask, shapes
+from fastproto.devices import chunk_size
 
 
 def plain_max(x: Tensor, mask: Tensor) -> Tensor:
@@ -18,8 +19,9 @@ def plain_avg(x: Tensor, mask: Tensor) -> Tensor:
 
 def blocked_max(x: Tensor, mask: Tensor) -> Tensor:
     """Blocks of sentences, so that the masked copy stays in the cache."""
-    bias = torch.where(mask, 0, -math.inf).unsqueeze(-1)
-    return torch.cat([(a + b).amax(1) for a, b in zip(x.split(128), bias.split(128), strict=True)])
+    bias = torch.where(mask, 0, -math.inf).to(x.dtype).unsqueeze(-1)
+    size = chunk_size(128, x.device)
+    return torch.cat([(a + b).amax(1) for a, b in zip(x.split(size), bias.split(size), strict=True)])
 
 
 def product_avg(x: Tensor, mask: Tensor) -> Tensor:
@@ -51,6 +53,7 @@ def workload(name: str, plain: Function, algebra: tuple[Function, ...], outputs:
         (plain,),
         flops=lambda x, mask: outputs * int(mask.sum()) * x.shape[-1],
         traffic=lambda x, mask: (int(mask.sum()) + outputs * len(x)) * x.shape[-1] * x.element_size(),
+        exact=plain,  # amax would share the gradient among equal maxima, which are common in bfloat16
     )
 
 

@@ -4,6 +4,7 @@ from torch.nn.functional import linear
 
 import fastproto
 from bench.workload import Workload, shapes
+from fastproto.devices import chunk_size
 
 
 def make(Q: int, N: int, K: int, D: int, H: int) -> list[Tensor]:
@@ -28,7 +29,7 @@ def split(query: Tensor, support: Tensor, weight: Tensor, bias: Tensor, pairs: i
 
 
 def blocked(query: Tensor, support: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    return split(query, support, weight, bias, 4096)
+    return split(query, support, weight, bias, chunk_size(4096, query.device))
 
 
 WORKLOADS = [

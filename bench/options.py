@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
-from bench.suite import WORKLOADS
+from bench.suite import ALL_WORKLOADS, WORKLOADS
 from bench.workload import SIZES
 
 
 def add_options(add: Callable[..., Any]) -> None:
-    add("--ops", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), metavar="OP", help=", ".join(WORKLOADS))
+    add("--ops", nargs="+", choices=ALL_WORKLOADS, default=list(WORKLOADS), metavar="OP", help=", ".join(ALL_WORKLOADS))
     add("--sizes", nargs="+", choices=SIZES, default=list(SIZES), help="all by default")
     add_common_options(add, visits=5)
 

@@ -1,18 +1,25 @@
 """Draws the tables: speed-ups, and times over the sweep of N."""
 
+import math
+
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from bench.table import BASELINES, Row
+from bench.table import BASELINES, Row, seconds_of
 
 LABELS = {"fastproto": "fastproto", "plain": "plain eager", "algebra": "best eager algebra", "compile": "torch.compile"}
 COLOURS = dict(zip(LABELS, ["#d55e00", "#999999", "#0072b2", "#009e73"], strict=True))
 
 
+def _seconds(row: Row, kind: str) -> float:
+    """NaN, which is not drawn, for a contender that failed."""
+    return seconds_of(row, kind) or math.nan
+
+
 def _bars(axes: Axes, rows: list[Row], names: list[str], label: str) -> None:
     kinds = [kind for kind in BASELINES if kind in rows[0]]
     for offset, kind in enumerate(kinds):
-        ratios = [row[kind]["seconds"] / row["fastproto"]["seconds"] for row in rows]
+        ratios = [_seconds(row, kind) / _seconds(row, "fastproto") for row in rows]
         places = [i + 0.27 * (offset - (len(kinds) - 1) / 2) for i in range(len(rows))]
         axes.bar_label(axes.barh(places, ratios, 0.27, color=COLOURS[kind], label=LABELS[kind]), fmt=" %.1f", size=7)
     axes.set_yticks(range(len(rows)), names)
@@ -23,7 +30,7 @@ def _bars(axes: Axes, rows: list[Row], names: list[str], label: str) -> None:
 
 def _curves(axes: Axes, rows: list[Row]) -> None:
     for kind in (kind for kind in LABELS if kind in rows[0]):
-        times = [row[kind]["seconds"] * 1e3 for row in rows]
+        times = [_seconds(row, kind) * 1e3 for row in rows]
         axes.loglog([row["shape"]["N"] for row in rows], times, "o-", color=COLOURS[kind], label=LABELS[kind])
     axes.set(xlabel="classes", ylabel="ms, forward")
 

@@ -8,6 +8,7 @@ from bench import (
     instance_scores,
     masked_pool,
     multi_cross_scores,
+    nearest_prototypes,
     weighted_sqdist,
 )
 
@@ -22,3 +23,5 @@ MODULES = (
     conv_max_pool,
 )
 WORKLOADS = {workload.name: workload for module in MODULES for workload in module.WORKLOADS}
+# On a CPU, `bench.classes` times the search against stronger rivals, so these run there only when they are named.
+ALL_WORKLOADS = WORKLOADS | {workload.name: workload for workload in nearest_prototypes.WORKLOADS}

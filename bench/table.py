@@ -1,9 +1,12 @@
-"""Turns pytest-benchmark's records into one row for each op, size and pass."""
+"""Turns the contenders' records into one row for each op, size and pass."""
 
+import math
 from typing import Any
 
 Row = dict[str, Any]
 
+GROUP = ("op", "size", "device", "backward", "precision")
+OWN = ("fastproto", "bfloat16", "serial")  # fastproto, and fastproto on bfloat16 inputs and on one thread
 BASELINES = ("plain", "algebra", "compile")
 HEADINGS = (
     "op", "size", "pass", "fastproto ms", "plain ms", "algebra ms", "compile ms", "× plain", "× best",
@@ -11,43 +14,81 @@ HEADINGS = (
 )  # fmt: skip
 
 
+def fastest(records: list[dict[str, Any]]) -> Row:
+    """For each kind of contender, its quickest record. One that failed stands only if all of its kind did."""
+    kinds: Row = {}
+    for record in sorted(records, key=lambda record: record.get("seconds", math.inf)):
+        figures = {key: record[key] for key in ("seconds", "wall_seconds", "error", "mark") if key in record}
+        kinds.setdefault(record["contender"].partition(":")[0], figures | {"workspace_bytes": record.get("workspace")})
+    return kinds
+
+
 def rows_of(records: list[dict[str, Any]]) -> list[Row]:
-    rows: dict[str, Row] = {}
+    groups: dict[tuple[Any, ...], list[dict[str, Any]]] = {}
     for record in records:
-        facts, seconds = record["extra_info"], record["stats"]["min"]
-        row = rows.setdefault(
-            record["group"],
-            {key: facts[key] for key in ("op", "size", "shape", "device", "backward", "flops", "traffic", "machine")},
-        )
-        kind = facts["contender"].partition(":")[0]
-        if kind not in row or seconds < row[kind]["seconds"]:
-            row[kind] = {"seconds": seconds, "error": facts["error"], "workspace_bytes": facts["workspace"]}
-    for row in rows.values():
-        own, limits = row["fastproto"]["seconds"], row["machine"]
-        row["over_plain"] = row["plain"]["seconds"] / own
-        row["over_best"] = min(row[kind]["seconds"] for kind in BASELINES if kind in row) / own
-        if not row["backward"] and limits["flops"]:
-            shares = {"FMA": row["flops"] / limits["flops"], "read": row["traffic"] / limits["bandwidth"]}
-            row["bound"] = max(shares, key=shares.__getitem__)
-            row["share_of_peak"] = shares[row["bound"]] / own
-    return list(rows.values())
+        groups.setdefault(tuple(record[key] for key in GROUP), []).append(record)
+    return [_row(members) for members in groups.values()]
 
 
-def number(value: float) -> str:
+def _row(records: list[dict[str, Any]]) -> Row:
+    row = {key: records[0][key] for key in (*GROUP, "shape", "flops", "traffic", "machine")} | fastest(records)
+    row["problems"] = {record["contender"]: record["problem"] for record in records if "problem" in record}
+    own, limits = seconds_of(row, "fastproto"), row["machine"]
+    if own is None:
+        return row
+    baselines = {kind: seconds for kind in BASELINES if (seconds := seconds_of(row, kind))}
+    if "plain" in baselines:
+        row["over_plain"] = baselines["plain"] / own
+    if baselines:
+        row["over_best"] = min(baselines.values()) / own
+    if not row["backward"] and limits["flops"]:
+        shares = {"FMA": row["flops"] / limits["flops"], "read": row["traffic"] / limits["bandwidth"]}
+        row["bound"] = max(shares, key=shares.__getitem__)
+        row["share_of_peak"] = shares[row["bound"]] / own
+    return row
+
+
+def seconds_of(row: Row, kind: str) -> float | None:
+    """None for a kind that failed or did not run."""
+    return row.get(kind, {}).get("seconds")
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return "–"
     return f"{value:.3g}" if value < 999.5 else f"{value:.0f}"
 
 
+def milliseconds(figures: Row | None, clock: str = "seconds") -> str:
+    """A contender's cell, with its mark."""
+    if figures is None or clock not in figures:
+        return "failed" if figures and figures["mark"] else "–"
+    return number(figures[clock] * 1e3) + ("*" if figures["mark"] else "")
+
+
+def footnotes(rows: list[Row]) -> list[str]:
+    notes = [
+        f"- {row['op']}, {row['size']}, {row['precision']}{' + backward' * row['backward']}, {name}: {problem}"
+        for row in rows
+        for name, problem in row["problems"].items()
+    ]
+    if any(row[kind]["mark"] == "inexact" for row in rows for kind in (*OWN, *BASELINES) if kind in row):
+        notes.insert(0, "- A time with * is of an inexact result. It still counts toward the best.")
+    return ["", *notes] if notes else []
+
+
 def _cells(row: Row) -> list[str]:
-    memory = (row[kind]["workspace_bytes"] for kind in ("fastproto", "plain"))
+    memory = (row.get(kind, {}).get("workspace_bytes") for kind in ("fastproto", "plain"))
+    error = row["fastproto"].get("error")
     return [
         row["op"] + ("" if row["device"] == "cpu" else f" ({row['device']})"),
         row["size"],
         "+ backward" if row["backward"] else "forward",
-        *(number(row[kind]["seconds"] * 1e3) if kind in row else "–" for kind in ("fastproto", *BASELINES)),
-        number(row["over_plain"]),
-        number(row["over_best"]),
+        *(milliseconds(row.get(kind)) for kind in ("fastproto", *BASELINES)),
+        number(row.get("over_plain")),
+        number(row.get("over_best")),
         *("–" if size is None else f"{size / 1e6:.0f}" for size in memory),
-        f"{row['fastproto']['error']:.0e}",
+        "–" if error is None else f"{error:.0e}",
     ]
 
 
@@ -74,16 +115,18 @@ def aligned(table: list[list[str]], left: int) -> list[str]:
 
 
 def markdown(rows: list[Row]) -> str:
-    return "\n".join([*machine_lines(rows), *aligned([list(HEADINGS), *map(_cells, rows)], left=3)])
+    return "\n".join([*machine_lines(rows), *aligned([list(HEADINGS), *map(_cells, rows)], left=3), *footnotes(rows)])
 
 
 def roofline(rows: list[Row]) -> str:
     """For the large size: the share of the peak, the gain from threads, and the gain from bfloat16 inputs."""
     table = [["op", "pass", "of peak", "× one thread", "bfloat16 × float32"]]
     for row in rows:
-        if row["size"] == "large":
-            own, (op, _, direction, *_) = row["fastproto"]["seconds"], _cells(row)
+        own = seconds_of(row, "fastproto")
+        if row["size"] == "large" and own:
+            op, _, direction, *_ = _cells(row)
             share = f"{row['share_of_peak']:.0%} {row['bound']}" if "bound" in row else ""
-            threads = f"{row['serial']['seconds'] / own:.2f}" if "serial" in row else "–"
-            table.append([op, direction, share, threads, f"{own / row['bfloat16']['seconds']:.2f}"])
+            serial, half = seconds_of(row, "serial"), seconds_of(row, "bfloat16")
+            gains = [f"{serial / own:.2f}" if serial else "–", f"{own / half:.2f}" if half else "–"]
+            table.append([op, direction, share, *gains])
     return "\n".join(aligned(table, left=2))

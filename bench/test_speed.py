@@ -1,51 +1,43 @@
 """The pytest-benchmark suite: one benchmark for each visit to each contender.
 
-Contenders take turns, so that a busy spell of the machine falls on all of them.
+Contenders take turns, so that a busy spell of the machine falls on all of them. A baseline that fails or is inexact is
+marked in its record. A benchmark fails only if the fault is fastproto's.
 """
 
 import functools
+import json
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import pytest
 import torch
-from torch import Tensor
 
 from bench import machine
+from bench.arena import Arena, Group, Record, contenders, failure, in_dtype
 from bench.options import devices
-from bench.suite import WORKLOADS
-from bench.workload import Function
+from bench.suite import ALL_WORKLOADS
+from bench.table import OWN, rows_of
+from fastproto.data.writing import replacing
 from fastproto.ops.execute import as_tuple
 
 SECONDS_A_VISIT = 0.1
 SLOW_CALL = 0.4  # a contender that takes longer than this gets two visits only
 
 
-class Group(NamedTuple):
-    op: str
-    size: str
-    device: str
-    backward: bool
-
-
-def contenders(group: Group) -> dict[str, Function]:
-    workload = WORKLOADS[group.op]
-    variants = ["bfloat16", *["serial"] * (group.device == "cpu")] if group.size == "large" else []
-    return {
-        **dict.fromkeys(["fastproto", *variants], workload.fused),
-        "plain": workload.plain,
-        **{f"algebra:{i}": function for i, function in enumerate(workload.algebra)},
-        **{f"compile:{i}": function for i, function in enumerate(workload.compiled)},
-    }
-
-
 def groups(option: Any) -> Iterator[Group]:
     for device in devices(option):
         for op in option.ops:
-            for size in WORKLOADS[op].shapes:
+            for size in ALL_WORKLOADS[op].shapes:
                 if ("sweep" if size.startswith("N=") else size) in option.sizes:
                     yield from (Group(op, size, device, backward) for backward in (False, True))
+
+
+def names(group: Group) -> list[str]:
+    """At large size fastproto also runs on bfloat16 inputs, and on one thread."""
+    own, *baselines = contenders(group)
+    variants = ["bfloat16", "serial"] if group.device == "cpu" else ["bfloat16"]
+    return [own, *(variants if group.size == "large" else []), *baselines]
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
@@ -59,75 +51,76 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         )
         for group in groups(option)
         for visit in range(option.visits)
-        for name in contenders(group)
+        for name in names(group)
         if not (option.no_compile and name.startswith("compile"))
     ]
     metafunc.parametrize(("group", "name", "visit"), cases)
 
 
-class Arena:
-    """A group's inputs and true results, and each contender, warmed up."""
-
-    def __init__(self, group: Group) -> None:
-        torch.manual_seed(0)
-        torch.compiler.reset()
-        self.group, self.workload = group, WORKLOADS[group.op]
-        self.args = [x.to(group.device) for x in self.workload.make(**self.workload.shapes[group.size])]
-        self.grads = [torch.randn(y.shape, device=group.device) for y in as_tuple(self.workload.fused(*self.args))]
-        self.exact = self.bind(self.workload.algebra[0], torch.float64)()
-        self.ready: dict[str, tuple[Callable[[], Any], dict[str, Any]]] = {}
-
-    def bind(self, function: Function, dtype: torch.dtype = torch.float32) -> Callable[[], Any]:
-        backward = self.group.backward
-        args = [x.to(dtype).detach().requires_grad_(backward) if x.is_floating_point() else x for x in self.args]
-        if not backward:
-            return functools.partial(function, *args)
-        leaves, outputs = [x for x in args if x.requires_grad], as_tuple(self.workload.fused(*args))
-        grads = [grad.to(y.dtype) for grad, y in zip(self.grads, outputs, strict=True)]
-        return lambda: torch.autograd.grad(function(*args), leaves, grads)
-
-    def prepare(self, name: str) -> tuple[Callable[[], Any], dict[str, Any]]:
-        if name not in self.ready:
-            function, device = contenders(self.group)[name], self.group.device
-            if name.startswith("compile"):
-                function = torch.compile(function, dynamic=False)
-            call = self.bind(function, torch.bfloat16 if name == "bfloat16" else torch.float32)
-            call = machine.synchronized(machine.on_one_thread(call) if name == "serial" else call, device)
-            results = as_tuple(call())
-            started = time.perf_counter()
-            peak = machine.peak_bytes(call, device)
-            outputs = sum(x.nbytes for x in [*self.grads, *(results if self.group.backward else ())])
-            traffic = self.workload.traffic
-            self.ready[name] = call, {
-                "slow": time.perf_counter() - started > SLOW_CALL,
-                "error": max(relative_error(x, exact) for x, exact in zip(results, as_tuple(self.exact), strict=True)),
-                "workspace": None if peak is None else max(0, peak - outputs),
-                "flops": self.workload.flops(*self.args),
-                "traffic": traffic(*self.args) if traffic else sum(x.nbytes for x in [*self.args, *self.grads]),
-            }  # fmt: skip
-        return self.ready[name]
-
-
-def relative_error(x: Tensor, exact: Tensor) -> float:
-    return ((x - exact).abs().max() / exact.abs().max()).item()
-
-
 arena_of = functools.lru_cache(maxsize=1)(Arena)
 
 
-def test_speed(benchmark: Any, group: Group, name: str, visit: int) -> None:
-    call, facts = arena_of(group).prepare(name)
-    if facts["slow"] and visit >= 2:
-        pytest.skip("a slow contender gets two visits")
-    benchmark.group = " ".join(map(str, group))
-    shape = WORKLOADS[group.op].shapes[group.size]
-    benchmark.extra_info.update(
-        facts, **group._asdict(), contender=name, shape=shape, machine=machine.describe(group.device)
-    )
-    calls, started = 0, time.perf_counter()
-    while not facts["slow"] and time.perf_counter() - started < SECONDS_A_VISIT / 4:  # warms the caches, and counts
-        call()
-        calls += 1
-    iterations = max(1, calls // 10)
-    benchmark.pedantic(call, iterations=iterations, rounds=max(1, 4 * calls // iterations))
-    assert name == "bfloat16" or facts["error"] < 1e-3, "the contender computes something else"
+@functools.lru_cache(maxsize=16)
+def warmed_up(group: Group, name: str) -> tuple[Callable[[], Any] | None, Record]:
+    """A contender's call, or None if it fails, and what is known of it before it is timed."""
+    arena = arena_of(group)
+    function = arena.workload.fused if name in OWN else contenders(group)[name]
+    args, grads = arena.args, arena.grads
+    try:
+        facts = arena.judge(function)
+        if name == "bfloat16":
+            args = in_dtype(args, torch.bfloat16)
+            grads = [grad.to(y.dtype) for grad, y in zip(grads, as_tuple(function(*args)), strict=True)]
+            facts["error"] = None
+        call = arena.bind(function, args, grads)
+        call = machine.synchronized(machine.on_one_thread(call) if name == "serial" else call, group.device)
+        results = as_tuple(call())
+        started = time.perf_counter()
+        peak = machine.peak_bytes(call, group.device)
+    except Exception as error:  # a compiler or an allocator may raise anything
+        return None, failure(error)
+    outputs = sum(x.nbytes for x in [*arena.grads, *(results if group.backward else ())])
+    facts["slow"] = time.perf_counter() - started > SLOW_CALL
+    facts["workspace"] = None if peak is None else max(0, peak - outputs)
+    return call, facts
+
+
+@pytest.fixture(autouse=True)
+def earlier_groups_are_forgotten(group: Group, name: str, visit: int) -> None:
+    if name == "fastproto" and visit == 0:
+        warmed_up.cache_clear()
+
+
+@pytest.fixture(scope="session")
+def keep(pytestconfig: pytest.Config) -> Callable[[Record], None]:
+    """Takes a record, and at once writes the rows so far."""
+    records = []
+
+    def keep_record(record: Record) -> None:
+        records.append(record)
+        if pytestconfig.option.rows:
+            with replacing(pytestconfig.option.rows, "w") as file:
+                json.dump(rows_of(records), file, indent=1)
+
+    return keep_record
+
+
+def test_speed(benchmark: Any, keep: Callable[[Record], None], group: Group, name: str, visit: int) -> None:
+    call, facts = warmed_up(group, name)
+    record = {**arena_of(group).describe(), **facts, "contender": name, "machine": machine.describe(group.device)}
+    if call is not None:
+        if facts["slow"] and visit >= 2:
+            pytest.skip("a slow contender gets two visits")
+        benchmark.group = " ".join(map(str, group))
+        benchmark.extra_info.update(record)
+        calls, started = 0, time.perf_counter()
+        while not facts["slow"] and time.perf_counter() - started < SECONDS_A_VISIT / 4:  # warms the caches, and counts
+            call()
+            calls += 1
+        iterations = max(1, calls // 10)
+        benchmark.pedantic(call, iterations=iterations, rounds=max(1, 4 * calls // iterations))
+        if benchmark.stats is not None:  # None under --benchmark-disable
+            record["seconds"] = benchmark.stats.stats.min
+    keep(record)
+    if name in OWN and facts["mark"] and visit == 0:
+        pytest.fail(f"fastproto is marked {facts['mark']}: {facts.get('problem') or facts['error']}", pytrace=False)

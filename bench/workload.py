@@ -25,6 +25,8 @@ class Workload:
     compiled: tuple[Function, ...]  # the forms given to torch.compile; the table shows the fastest
     flops: Callable[..., float]  # of the forward kernel, from its arguments; an FMA counts as 2
     traffic: Callable[..., float] | None = None  # the bytes that it must move, if not all its inputs and outputs
+    exact: Function | None = None  # the form that gives the true results in float64, if not the first of `algebra`
+    is_decided: Function | None = None  # for an op that picks winners: the outputs that rounding cannot give another
 
 
 def shapes(five_way: Shape, twenty_way: Shape, large: Shape) -> dict[str, Shape]:

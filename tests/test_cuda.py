@@ -113,7 +113,7 @@ def test_what_it_lacks_falls_to_triton_or_the_reference(emulated, other):
     pytest.importorskip("triton")
     ran = []
     emulated.setattr(backends.triton, "obstacle", lambda _: None if other == "triton" else "it is missing")
-    emulated.setattr(backends.triton, "launch", lambda kernel, *_: ran.append(kernel))
+    emulated.setattr(backends.triton, "forward", lambda launchers, *_: ran.append(launchers))
     backends.stand_in.cache_clear()
     x, launches = torch.ones(2, 3), emulation.variable("launches")
     with fastproto.use_backend("cuda"):
@@ -124,7 +124,9 @@ def test_what_it_lacks_falls_to_triton_or_the_reference(emulated, other):
         assert launches.value == before
         assert fastproto.masked_max_pool(x.expand(*[2] * 8, 2, 3)).unique().item() == 1
         assert launches.value == before + 1
-    assert ran == ["conv_max_pool.forward", *["masked_pool.forward"] * 2] * (other == "triton")
+    convolution = backends.triton.launchers("conv_max_pool", "conv_max_pool")
+    pooling = backends.triton.launchers("masked_pool", "masked_max_pool")
+    assert ran == ([convolution, pooling, pooling] if other == "triton" else [])
     assert f"leaves conv_max_pool, nearest_prototypes and float64 to {other}" in describe()
 
 

@@ -1,11 +1,13 @@
 """Times whole models beside plain eager PyTorch and torch.compile, and prints one table."""
 
 import argparse
+import json
 import sys
 from pathlib import Path
 
 import torch
 
+from bench.arena import allow_tf32
 from bench.models import corpus
 from bench.models.jobs import JOBS, contenders
 from bench.models.plain import PLAIN
@@ -34,6 +36,7 @@ def main() -> int:
     if not 0 < args.baseline_share <= 1:
         parser.error("--baseline-share must be above 0 and at most 1")
     torch.manual_seed(0)
+    allow_tf32(False)
     try:
         train = corpus.from_files(args.train) if args.train else corpus.synthetic(64, 500)
         test = corpus.from_files(args.test) if args.test else corpus.synthetic(16, 700)
@@ -48,6 +51,8 @@ def main() -> int:
                 data = train if job.training else test
                 entrants = contenders(job, data, device, not args.no_compile, args.baseline_share)
                 rows.append({**measure(job, entrants, device, args.visits), "data": data.name})
+                if args.json:  # at once, so that a run that is cut short loses nothing
+                    args.json.write_text(json.dumps(rows, indent=1))
     print(markdown(rows))
     write_outputs(args, rows, "plot_models")
     return 0

@@ -6,12 +6,15 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from bench.models.corpus import WORDS, Corpus
 from bench.models.plain import PLAIN, Plain
 from fastproto.data import Sentences
+from fastproto.devices import upload
 from fastproto.episodes import EpisodeSampler
 from fastproto.episodes.evaluation import score
+from fastproto.episodes.inputs import placed
 from fastproto.episodes.stepping import WEIGHT_DECAY, Stepper
 from fastproto.models import MODELS, Model
 from fastproto.models.model import cross_entropy
@@ -67,8 +70,9 @@ def contenders(job: Job, corpus: Corpus, device: str, compiled: bool, baseline_s
 
 def _run(form: Plain, model: Model, sentences: Sentences, sampler: EpisodeSampler, batch: int, start: int) -> Any:
     support, query, labels = sampler.sample(batch, start)
-    device = model.encoder.device
-    return *form(model, sentences.select(support).to(device), sentences.select(query).to(device)), labels.to(device)
+    encoder = model.encoder
+    results = form(model, placed(sentences.select(support), encoder), placed(sentences.select(query), encoder))
+    return *results, upload(labels, encoder.device)
 
 
 def plain_evaluation(
@@ -84,18 +88,18 @@ def plain_evaluation(
 
 def plain_step(
     form: Plain, model: Model, sentences: Sentences, sampler: EpisodeSampler, batch: int
-) -> Callable[[], float]:
+) -> Callable[[], Tensor]:
     """The table's gradient is dense. The optimiser is PyTorch's fused one, and nothing is clipped."""
     parameters = [p for p in model.train().parameters() if p.requires_grad]
     optimizer = torch.optim.SGD(parameters, RATE, weight_decay=WEIGHT_DECAY, fused=True)
     starts = itertools.count(0, batch)
 
-    def step() -> float:
+    def step() -> Tensor:
         logits, more, labels = _run(form, model, sentences, sampler, batch, next(starts))
         loss = cross_entropy(logits, labels) + more
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        return loss.item()
+        return loss.detach()
 
     return step

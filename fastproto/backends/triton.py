@@ -56,7 +56,9 @@ def launchers(module: str, op: str) -> "Launchers":
     return getattr(importlib.import_module(f"fastproto.kernels.{module}"), op)
 
 
-def forward(op: "Launchers", inputs: Sequence[Any], outputs: Sequence[Tensor], scalars: Sequence[float], save: bool) -> Any:
+def forward(
+    op: "Launchers", inputs: Sequence[Any], outputs: Sequence[Tensor], scalars: Sequence[float], save: bool
+) -> Any:
     if _is_on_current_device(inputs[0]):
         return op.forward(inputs, outputs, scalars, save)
     with torch.cuda.device_of(inputs[0]):

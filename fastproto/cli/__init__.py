@@ -10,6 +10,8 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+import torch
+
 import fastproto
 from fastproto.backends import BackendError
 from fastproto.cli import check, evaluate, info, predict, sample, train
@@ -48,6 +50,11 @@ def _telling() -> Iterator[None]:
         logger.propagate = before[1]
 
 
+def _mention_unused_gpu(args: argparse.Namespace) -> None:
+    if getattr(args, "device", None) == "cpu" and torch.cuda.is_available():
+        _tell("note", "this runs on the CPU, although there is a GPU; --device cuda uses it")
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("fastproto", description="Fast attention-based prototypical networks.")
     parser.add_argument("--version", action="version", version=f"fastproto {fastproto.__version__}")
@@ -62,6 +69,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
     try:
         with _telling():
+            _mention_unused_gpu(args)
             args.run(args)
     except BrokenPipeError:  # the reader, such as `head`, has had enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -11,6 +11,7 @@ from fastproto.data import select_classes
 from fastproto.data.columns import Layout
 from fastproto.data.reading import read_with
 from fastproto.episodes.loading import MODEL_NAMES
+from fastproto.models.pretrained import PRECISIONS
 
 
 def add_option(parser: argparse.ArgumentParser, function: Callable[..., Any], name: str, text: str) -> None:
@@ -64,6 +65,7 @@ def add_files(parser: argparse.ArgumentParser) -> None:
 
 def add_running(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", default="cpu", help="cpu, cuda, cuda:1, ... (cpu)")
+    parser.add_argument("--precision", choices=PRECISIONS, help="of a pretrained encoder's arithmetic (float32)")
     parser.add_argument("--quiet", action="store_true", help="no progress on standard error")
 
 

@@ -69,6 +69,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         checkpoint: a trained model, or its folder.
         shortlist: for MLMAN, score only this many nearest classes, which is approximate.
         device: where to compute.
+        precision: "bfloat16" runs a pretrained encoder under autocast.
 
     Attributes:
         classes_: the sorted labels, in the order of `predict_proba`'s columns.
@@ -82,15 +83,18 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         checkpoint: Checkpoint | PathLike | None = None,
         shortlist: int | None = None,
         device: str | None = None,
+        precision: str | None = None,
     ) -> None:
         self.model, self.encoder, self.checkpoint = model, encoder, checkpoint
-        self.shortlist, self.device = shortlist, device
+        self.shortlist, self.device, self.precision = shortlist, device, precision
 
     def fit(self, X: Any, y: Any) -> "FewShotClassifier":
         """X is texts or an array of vectors. Earlier examples are forgotten."""
         examples = _examples(X)
         labels = _labels(y, len(examples))
-        source = settle(examples, self.checkpoint, self.encoder, self.model, self.shortlist, self.device)
+        source = settle(
+            examples, self.checkpoint, self.encoder, self.model, self.shortlist, self.device, self.precision
+        )
         return self._hold(source, encode(source, examples), labels)
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None) -> "FewShotClassifier":
@@ -161,7 +165,9 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
             file.write(safetensors.torch.save(tensors, {"fastproto": json.dumps(state)}))
 
     @classmethod
-    def load(cls, path: PathLike, encoder: str | None = None, device: str | None = None) -> "FewShotClassifier":
+    def load(
+        cls, path: PathLike, encoder: str | None = None, device: str | None = None, precision: str | None = None
+    ) -> "FewShotClassifier":
         """`encoder` says where the same pretrained encoder is now, if it has moved."""
         try:
             with safetensors.safe_open(path, "pt") as file:
@@ -179,9 +185,9 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         source = Checkpoint.rebuild(path, description, weights, words, encoder)
         trained = source if description["model"] is not None else None
         name = None if trained else getattr(source.model.encoder, "name", None)
-        source = settle([], source, None, None, None, device)
+        source = settle([], source, None, None, None, device, precision)
         with reading(path):
-            self = cls(encoder=name, checkpoint=trained, device=device, **state["parameters"])
+            self = cls(encoder=name, checkpoint=trained, device=device, precision=precision, **state["parameters"])
             encoded = [tensors[f"encoded.{i}"] for i in range(len(tensors) - len(weights))]
             labels = np.array(state["labels"], dtype=state["label_dtype"])
             if {x.shape[:1] for x in encoded} != {labels.shape}:

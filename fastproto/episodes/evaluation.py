@@ -3,8 +3,7 @@
 import functools
 import time
 import warnings
-from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,9 +11,10 @@ from torch import Tensor
 from fastproto.backends import backend_for
 from fastproto.data.text import PathLike
 from fastproto.data.vocabulary import unknown_share
+from fastproto.devices import chunk_size
 from fastproto.episodes.checkpoint import Checkpoint
 from fastproto.episodes.held_out import choose_head
-from fastproto.episodes.inputs import Examples, Inputs, RowEncoder, inputs_of
+from fastproto.episodes.inputs import Examples, Inputs, RowEncoder, inputs_of, placed
 from fastproto.episodes.loading import settle
 from fastproto.episodes.options import at_least, progress_bar, refuse_nan
 from fastproto.episodes.processes import Team
@@ -26,6 +26,7 @@ from fastproto.models.untrained import Untrained
 
 _NUMBERS_AT_ONCE = 1 << 21  # in a batch of episodes: their encoded sentences, or their attention logits
 _NUMBERS_OF_QUERIES = 1 << 24  # of one large episode's queries
+_ANSWERS_UNREAD = 1 << 24  # that a GPU may hold
 _EPISODES_TO_CHOOSE_BY = 20
 
 
@@ -48,6 +49,7 @@ def evaluate(
     top_k: int = 5,
     shortlist: int | None = None,
     distributed: bool = False,
+    precision: str | None = None,
 ) -> Report:
     """Scores a checkpoint, or its folder, or a head that needs no training, on episodes from `EpisodeSampler`.
 
@@ -59,6 +61,7 @@ def evaluate(
         top_k: also report how often the class is among this many, if there are more classes than that.
         shortlist: for MLMAN, score only this many nearest classes, which is approximate.
         distributed: share the episodes among the processes of PyTorch's default group, which all get the report.
+        precision: "bfloat16" runs a pretrained encoder under autocast.
     """
     at_least(1, episodes=episodes, queries=queries, top_k=top_k)
     pool = examples if support is None else support
@@ -70,7 +73,7 @@ def evaluate(
         examples = _answerable(examples, support, sampler)
         number = {label: i for i, label in enumerate(sampler.classes)}
         truth = torch.tensor([number[example.label] for example in examples])
-    checkpoint = settle(pool, checkpoint, encoder, model, shortlist, device)
+    checkpoint = settle(pool, checkpoint, encoder, model, shortlist, device, precision)
     seen = set(sampler.classes) & set(checkpoint.training.get("classes", []))
     if seen:
         warnings.warn(f"the model was trained on {len(seen)} of these {len(sampler.classes)} classes", stacklevel=2)
@@ -124,7 +127,9 @@ def score(
     backend, k = backend_for(device), min(top_k, shortlist or top_k) if top_k < sampler.way else 1
     try:
         with torch.no_grad():
-            run = _Run(model.eval(), sentences.to(device), sampler, episodes, truth, progress and team.rank == 0)
+            run = _Run(
+                model.eval(), placed(sentences, model.encoder), sampler, episodes, truth, progress and team.rank == 0
+            )
             tally = functools.reduce(Tally.merge, team.gather(run.tally(k, shortlist, team)))
     finally:
         model.train(was_training)
@@ -148,6 +153,14 @@ def score(
         shortlist=shortlist,
         shortlist_recall=tally.listed / tally.queries if shortlist else None,
     )
+
+
+class _Ranking(NamedTuple):
+    """A batch's answers, on the model's device."""
+
+    peaks: Tensor  # the largest logit of each run of queries, which is NaN if any of them is
+    best: Tensor  # (B, Q, k), classes within the episode
+    candidates: Tensor | None  # (Q, shortlist), for a batch of one episode
 
 
 class _Run:
@@ -176,30 +189,49 @@ class _Run:
         asked = torch.isin(self.truth, classes).nonzero().T
         return support, asked + self.count - len(self.truth), classes, self.truth[asked]
 
-    def _ranked(self, support: Tensor, query: Tensor, k: int, shortlist: int | None) -> Iterator[tuple[Tensor, Any]]:
-        """For runs of the queries: their best classes, and their shortlists."""
+    def _rank(self, support: Tensor, query: Tensor, k: int, shortlist: int | None) -> _Ranking:
+        """Queues a batch's work on the device."""
         alone = len(support) == 1  # without a leading dimension, a head can prune
         (classes,) = self.model.prepare_groups([(self.encode(support[0] if alone else support), None)], shortlist)
-        for rows in query.split(max(1, _NUMBERS_OF_QUERIES // self.encode.numbers), -1):
+        size = max(1, chunk_size(_NUMBERS_OF_QUERIES, self.model.encoder.device) // self.encode.numbers)
+        peaks, best, candidates = [], [], []
+        for rows in query.split(size, -1):
             asked = self.model.as_query(self.encode(rows[0] if alone else rows))
             logits, ranked = classes.topk(asked, k)
-            refuse_nan(logits)
-            listed = classes.candidates(asked).cpu()[None] if isinstance(classes, Shortlist) else None
-            yield ranked.view(*rows.shape, k).cpu(), listed
+            peaks.append(logits.max())
+            best.append(ranked.view(*rows.shape, k))
+            if isinstance(classes, Shortlist):
+                candidates.append(classes.candidates(asked))
+        return _Ranking(torch.stack(peaks), torch.cat(best, 1), torch.cat(candidates) if candidates else None)
 
     def tally(self, k: int, shortlist: int | None, team: Team) -> Tally:
+        """A GPU's answers stay there until the last batch, or until they take much room."""
+        device = self.model.encoder.device
         numbers = max(
             (self.shots + self.queries) * self.encode.numbers, self.shots * self.queries, self.model.workspace
         )
-        size = max(1, _NUMBERS_AT_ONCE // numbers) if self.truth is None and not shortlist else 1
+        size = max(1, chunk_size(_NUMBERS_AT_ONCE, device) // numbers) if self.truth is None and not shortlist else 1
+        answers_a_batch = size * max(1, self.queries) * (k + (shortlist or 0))
+        most_unread = 1 if device.type == "cpu" else max(1, _ANSWERS_UNREAD // answers_a_batch)
         tally = Tally(len(self.sampler.classes))
+        unread: list[tuple[int, Tensor, Tensor, _Ranking]] = []
         with progress_bar(self.episodes, "episode", self.progress) as bar:
             for start in range(team.rank * size, self.episodes, team.size * size):
                 support, query, classes, truth = self._batch(start, min(size, self.episodes - start))
                 if query.numel():
-                    ranked, lists = zip(*self._ranked(support, query, k, shortlist), strict=True)
-                    listed = int((classes[0][torch.cat(lists, 1)] == truth[..., None]).sum()) if shortlist else 0
-                    best = classes.gather(1, torch.cat(ranked, 1).flatten(1)).view(*truth.shape, k)
-                    tally.add(start, truth.numpy(), best.numpy(), listed)
+                    unread.append((start, classes, truth, self._rank(support, query, k, shortlist)))
+                if len(unread) == most_unread:
+                    _read_into(tally, unread)
                 bar.update(min(team.size * size, self.episodes - start))
+        _read_into(tally, unread)
         return tally
+
+
+def _read_into(tally: Tally, unread: list[tuple[int, Tensor, Tensor, _Ranking]]) -> None:
+    """Empties the list, whose batches each have their first episode, classes, queries' classes, and ranking."""
+    for start, classes, truth, ranking in unread:
+        refuse_nan(ranking.peaks)
+        best = classes.gather(1, ranking.best.cpu().flatten(1)).view(ranking.best.shape)
+        listed = 0 if ranking.candidates is None else int((classes[0][ranking.candidates.cpu()] == truth.T).sum())
+        tally.add(start, truth.numpy(), best.numpy(), listed)
+    unread.clear()

@@ -1,6 +1,7 @@
 """The training loop: it steps, reports and saves, and takes up a run where it was last saved."""
 
 import dataclasses
+import math
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -38,6 +39,7 @@ class Fit:
         self.metrics = Metrics(out, overwrite) if out is not None and stepper.team.rank == 0 else None
         self.history: list[Entry] = []
         self.losses: list[float] = []  # since the last report
+        self.unread_losses: list[Tensor] = []  # of the steps after those, still on the device
         self.best: dict[str, Tensor] = {}
 
     def resume(self, stored: Checkpoint, state: dict[str, Tensor]) -> None:
@@ -51,7 +53,9 @@ class Fit:
         steps, saves = self.checkpoint.training["steps"], self.out is not None
         with self._saying_what_is_saved(), _interruptions(saves and self.stepper.team.size == 1) as interrupted:
             for step in range(self.stepper.done + 1, steps + 1):
-                self.losses.append(self.stepper.step(rate(step - 1)))
+                self.unread_losses.append(self.stepper.step(rate(step - 1)))
+                if self.unread_losses[0].is_cpu:
+                    self._read_losses()
                 advance()
                 if step % report_every == 0 or step == steps:
                     self._report()
@@ -68,7 +72,21 @@ class Fit:
     def _best_step(self) -> int:
         return int(max(self.history, key=lambda entry: entry["val_accuracy"])["step"])
 
+    def _read_losses(self) -> None:
+        """This waits for a GPU, so there it is left until a report or a save."""
+        if not self.unread_losses:
+            return
+        first_step = self.stepper.done - len(self.unread_losses) + 1
+        of_each_process = self.stepper.team.gather(torch.stack(self.unread_losses).tolist())
+        self.unread_losses.clear()
+        for step, shares in enumerate(zip(*of_each_process, strict=True), first_step):
+            loss = sum(shares)
+            if not math.isfinite(loss):
+                raise ValueError(f"the loss became {loss} at step {step}; try a lower --learning-rate")
+            self.losses.append(loss)
+
     def _report(self) -> None:
+        self._read_losses()
         step, loss = self.stepper.done, sum(self.losses) / len(self.losses)
         with self.stepper.optimizer.caught_up():
             self._refuse_nan()
@@ -93,6 +111,7 @@ class Fit:
         }
 
     def _save_unfinished(self) -> None:
+        self._read_losses()
         self._refuse_nan()
         state = self.stepper.state() | {"losses": torch.tensor(self.losses, dtype=torch.float64)}
         with self.stepper.optimizer.caught_up():

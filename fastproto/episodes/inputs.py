@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from fastproto.data import Embedded, Example, Sentences, Vocabulary
 from fastproto.data.vocabulary import unknown_share
+from fastproto.devices import chunk_size, upload
 from fastproto.models import CNNEncoder, Model, PretrainedEncoder
 from fastproto.models.base_encoder import Encoder, Vectors
 from fastproto.models.model import Encoded
@@ -89,13 +90,21 @@ def _token_ids(examples: Sequence[Example], encoder: PretrainedEncoder) -> tuple
     return Sentences(torch.from_numpy(ids), torch.from_numpy(mask)), unknown
 
 
+def placed(inputs: Inputs, encoder: Encoder) -> Inputs:
+    """The inputs where the encoder reads them, without a wait. A pretrained one sorts them on the CPU."""
+    if isinstance(encoder, PretrainedEncoder):
+        return inputs
+    return type(inputs)(*(x if x is None else upload(x, encoder.device) for x in inputs))
+
+
 @torch.no_grad()
 def encode_all(model: Model, inputs: Inputs, advance: Callable[[int], Any] = int) -> Encoded:
     """A few at a time. A pretrained encoder gets the longest first, so that a batch is of about one length."""
     if isinstance(inputs, Vectors):
         return model.for_reuse(model.encode(inputs))  # type: ignore[arg-type]
     (count, T), pretrained = inputs.words.shape, isinstance(model.encoder, PretrainedEncoder)
-    size = max(1, _TOKENS_AT_ONCE * (4 if pretrained else 1) // T)
+    tokens = max(chunk_size(_TOKENS_AT_ONCE, model.encoder.device), 4 * _TOKENS_AT_ONCE if pretrained else 0)
+    size = max(1, tokens // T)
     runs: Any = [slice(start, start + size) for start in range(0, count, size)]
     if pretrained and count > size:
         runs = inputs.mask.sum(1).argsort(descending=True, stable=True).split(size)
@@ -107,7 +116,7 @@ def encode_all(model: Model, inputs: Inputs, advance: Callable[[int], Any] = int
             return parts
         encoded = encoded or tuple(x.new_empty(count, *x.shape[1:]) for x in parts)
         for whole, part in zip(encoded, parts, strict=True):
-            whole[rows] = part
+            whole[rows if isinstance(rows, slice) else upload(rows, whole.device)] = part
     return encoded
 
 
@@ -122,9 +131,10 @@ class RowEncoder:
             self.whole = encode_all(model, inputs, bar or int)
 
     def __call__(self, rows: Tensor) -> Encoded:
-        rows = rows.to(self.inputs[0].device)
         if self.whole:
+            rows = upload(rows, self.whole[0].device)
             return tuple(rows_of(x, rows) for x in self.whole)
+        rows = upload(rows, self.inputs[0].device)
         return tuple(x.unflatten(0, rows.shape) for x in encode_all(self.model, self.inputs.select(rows.flatten())))
 
 

@@ -26,6 +26,16 @@ def encoder_for(examples: Examples, name: str | None, **options: object) -> Enco
     return VectorEncoder(len(examples[0].vector))
 
 
+def set_precision(encoder: Encoder, precision: str | None) -> None:
+    """None leaves it as it is."""
+    if precision is None:
+        return
+    if isinstance(encoder, PretrainedEncoder):
+        encoder.precision = precision
+    elif precision != "float32":
+        raise ValueError(f"precision must be float32 unless the encoder is a pretrained one; got {precision!r}")
+
+
 def settle(
     examples: Examples,
     checkpoint: Checkpoint | PathLike | None,
@@ -33,6 +43,7 @@ def settle(
     model: str | None,
     shortlist: int | None,
     device: torch.device | str | None,
+    precision: str | None = None,
 ) -> Checkpoint:
     """With neither a checkpoint nor a model, the result is an `Untrained` whose head is still to be chosen."""
     if model is not None and model not in MODEL_NAMES:
@@ -62,4 +73,5 @@ def settle(
         warnings.warn(f"training stopped after {done} of {steps} steps; `train --resume` finishes it", stacklevel=3)
     if device is not None:
         checkpoint.model.to(usable_device(device))
+    set_precision(checkpoint.model.encoder, precision)
     return checkpoint

@@ -8,6 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fastproto.devices import upload
+from fastproto.episodes.processes import Team
+
 
 class LazySGD:
     """Gives the weights of `torch.optim.SGD`, within rounding.
@@ -16,17 +19,22 @@ class LazySGD:
     decay is put off until `catch_up` is called for it. The table's gradient should be sparse.
 
     A gradient whose norm exceeds `max_norm` is scaled down to it, unless that is 0. The parameters of `others`,
-    a PyTorch optimiser, count toward that norm and are left to it.
+    a PyTorch optimiser, count toward that norm and are left to it. A `team` averages the table's gradient, by
+    sending the rows that the step read.
     """
 
     def __init__(
-        self, model: nn.Module, table: Tensor, weight_decay: float, max_norm: float = 0, others: Any = None
+        self,
+        model: nn.Module,
+        table: Tensor,
+        weight_decay: float,
+        max_norm: float = 0,
+        others: Any = None,
+        team: Team | None = None,
     ) -> None:
         self.table, self.weight_decay, self.max_norm = table, weight_decay, max_norm
-        self.others, self.theirs = (
-            others,
-            [p for group in others.param_groups for p in group["params"]] if others else [],
-        )
+        self.others, self.team = others, team or Team()
+        self.theirs = [p for group in others.param_groups for p in group["params"]] if others else []
         self.dense = [p for p in model.parameters() if not any(p is x for x in (table, *self.theirs))]
         self.decay = 0.0  # the logarithm of all the decay so far
         self.applied = torch.zeros(len(table), dtype=torch.float64)  # and how much of it each row has had
@@ -40,12 +48,13 @@ class LazySGD:
             self.table.mul_(self._owed(self.applied))
             self.applied.fill_(self.decay)
         else:
-            index = rows.to(self.table.device)
+            index = upload(rows, self.table.device)
             self.table.index_copy_(0, index, self.table.index_select(0, index).mul_(self._owed(self.applied[rows])))
             self.applied.index_fill_(0, rows, self.decay)
 
     def _owed(self, applied: Tensor) -> Tensor:
-        return (self.decay - applied).exp().to(self.table).unsqueeze(1)
+        factors = (self.decay - applied).exp().to(self.table.dtype)
+        return upload(factors, self.table.device).unsqueeze(1)
 
     @contextmanager
     def caught_up(self) -> Iterator[None]:
@@ -58,11 +67,12 @@ class LazySGD:
 
     @torch.no_grad()
     def step(self, rate: float, rows: Tensor) -> None:
-        """Applies and clears the gradients. `rows` are those of the table that the step read."""
+        """Applies and clears the gradients. `rows` are those of the table that any process read, in order."""
         dense = [(p, p.grad) for p in self.dense if p.grad is not None]
-        sparse = None if self.table.grad is None else _summed_rows(self.table.grad)
+        index = upload(rows, self.table.device)
+        of_rows = None if self.table.grad is None else self.team.average(_summed_rows(self.table.grad, index))
         if self.max_norm:
-            gradients = [grad for _, grad in dense] + ([] if sparse is None else [sparse[1]])
+            gradients = [grad for _, grad in dense] + ([] if of_rows is None else [of_rows])
             gradients += [p.grad for p in self.theirs if p.grad is not None]
             scale = (self.max_norm / nn.utils.get_total_norm(gradients)).clamp(max=1)
             for grad in gradients:
@@ -73,17 +83,19 @@ class LazySGD:
         if self.others:
             self.others.step()
             self.others.zero_grad()
-        if sparse is not None:
+        if of_rows is not None:
             self.decay += math.log1p(-rate * self.weight_decay)
             self.catch_up(rows)
-            touched, grad = sparse
-            self.table.index_copy_(0, touched, self.table.index_select(0, touched).sub_(grad, alpha=rate))
+            self.table.index_copy_(0, index, self.table.index_select(0, index).sub_(of_rows, alpha=rate))
             self.table.grad = None
 
 
-def _summed_rows(grad: Tensor) -> tuple[Tensor, Tensor]:
-    """A sparse gradient's distinct rows and their sums, in a third of the time of `coalesce`."""
-    grad = grad if grad.is_sparse else grad.to_sparse(1)
-    rows, order = grad._indices()[0].sort(stable=True)
-    rows, counts = rows.unique_consecutive(return_counts=True)
-    return rows, nn.functional.embedding_bag(order, grad._values(), counts.cumsum(0) - counts, mode="sum")
+def _summed_rows(grad: Tensor, rows: Tensor) -> Tensor:
+    """A sparse gradient's sum for each of the ascending `rows`, which include all that it has.
+
+    The host knows the result's size, as it would not for `coalesce`, and the order of each sum is fixed.
+    """
+    if not grad.is_sparse:
+        return grad.index_select(0, rows)
+    words, order = grad._indices()[0].sort(stable=True)
+    return nn.functional.embedding_bag(order, grad._values(), torch.searchsorted(words, rows), mode="sum")

@@ -14,7 +14,7 @@ from fastproto.data.text import PathLike
 from fastproto.episodes.checkpoint import Checkpoint
 from fastproto.episodes.grouped import Grouped
 from fastproto.episodes.held_out import Scale, choose_head, measure_scale
-from fastproto.episodes.inputs import Examples, encode_all, inputs_of
+from fastproto.episodes.inputs import Examples, encode_all, inputs_of, placed
 from fastproto.episodes.loading import settle
 from fastproto.episodes.options import at_least, progress_bar, refuse_nan
 from fastproto.models import MLMAN
@@ -28,7 +28,7 @@ def encode(checkpoint: Checkpoint, examples: Examples, progress: bool = False) -
     model = checkpoint.model.eval()
     inputs, _ = inputs_of(examples, model.encoder, checkpoint.vocabulary)
     with progress_bar(len(examples), "text", progress and model.encoder.kind == "pretrained") as bar:
-        return encode_all(model, inputs.to(model.encoder.device), bar.update)
+        return encode_all(model, placed(inputs, model.encoder), bar.update)
 
 
 class Predictor:
@@ -79,6 +79,7 @@ def predict(
     shortlist: int | None = None,
     device: torch.device | str | None = None,
     progress: bool = False,
+    precision: str | None = None,
 ) -> Iterator[dict[str, Any]]:
     """One row of results for each query, in order, reading a few thousand queries at a time.
 
@@ -86,6 +87,7 @@ def predict(
         queries: examples, whose labels are ignored. A None, for an empty text, gets a row with no label.
         top_k: the classes to give; those after the first are in `label_2`, `score_2`, `example_2` and so on.
         reject_below: a query whose best score is lower gets `reject_label`. Scores run from 0 to 1.
+        precision: "bfloat16" runs a pretrained encoder under autocast.
     """
     at_least(1, top_k=top_k)
     if not 0 <= reject_below <= 1:
@@ -93,7 +95,7 @@ def predict(
     labels = sorted({example.label for example in support})
     if reject_below and reject_label in labels:
         raise ValueError(f"{reject_label!r} is a class of the support set; choose another --reject-label")
-    checkpoint = settle(support, checkpoint, encoder, model, shortlist, device)
+    checkpoint = settle(support, checkpoint, encoder, model, shortlist, device, precision)
     number = {label: i for i, label in enumerate(labels)}
     classes = torch.tensor([number[example.label] for example in support])
     predictor = Predictor(checkpoint, encode(checkpoint, support, progress), classes, shortlist)

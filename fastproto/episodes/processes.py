@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
-from torch import distributed
+from torch import Tensor, distributed
 
 
 class Team(NamedTuple):
@@ -26,6 +26,12 @@ class Team(NamedTuple):
         if self.size > 1:
             distributed.all_gather_object(values, value)
         return values
+
+    def average(self, x: Tensor) -> Tensor:
+        """Replaces `x` by its mean over the processes. NCCL queues this on the GPU, so the host does not wait."""
+        if self.size > 1:
+            distributed.all_reduce(x.div_(self.size))
+        return x
 
 
 def is_first() -> bool:

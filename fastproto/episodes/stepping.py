@@ -1,13 +1,13 @@
 """One training step: draw episodes, take the loss's gradient, update."""
 
-import math
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from fastproto.devices import upload
 from fastproto.episodes.checkpoint import storable
-from fastproto.episodes.inputs import Inputs
+from fastproto.episodes.inputs import Inputs, placed
 from fastproto.episodes.optimizer import LazySGD
 from fastproto.episodes.processes import Team
 from fastproto.episodes.sampler import EpisodeSampler
@@ -51,16 +51,21 @@ class Stepper:
         tuned = [] if self.words is not None else list(encoder.parameters())
         self.adam = torch.optim.AdamW(tuned) if tuned else None
         table = torch.empty(0, 0) if self.words is None else self.words.weight
-        self.optimizer = LazySGD(model, table, WEIGHT_DECAY, max_grad_norm, self.adam)
+        self.optimizer = LazySGD(model, table, WEIGHT_DECAY, max_grad_norm, self.adam, self.team)
         if self.words is not None:
-            self.words.sparse = self.team.size == 1 or table.is_cpu  # NCCL takes no sparse tensor
+            self.words.sparse = True
         self.loss: nn.Module = _Loss(model)
         if self.team.size > 1:
+            # NCCL takes no sparse tensor, so the optimiser shares the table's gradient. DDP skips what is frozen now.
+            is_learnt = table.requires_grad
+            table.requires_grad_(False)
             self.loss = nn.parallel.DistributedDataParallel(self.loss, find_unused_parameters=bool(tuned))
+            table.requires_grad_(is_learnt)
 
-    def step(self, rate: float) -> float:
-        """Returns the loss."""
-        device, episodes = self.model.encoder.device, self.sampler.sample(self.batch, self.done * self.batch)
+    def step(self, rate: float) -> Tensor:
+        """Returns this process's share of the loss. It stays on the device, so nothing here waits for a GPU."""
+        encoder = self.model.encoder
+        episodes = self.sampler.sample(self.batch, self.done * self.batch)
         support, query = self.sentences.select(episodes.support), self.sentences.select(episodes.query)
         rows = torch.empty(0, dtype=torch.long)
         if self.words is not None:
@@ -68,19 +73,15 @@ class Stepper:
             rows = torch.zeros(self.words.num_embeddings, dtype=torch.bool).index_fill_(0, words, True).nonzero()[:, 0]
             self.optimizer.catch_up(rows)
         mine = slice(self.team.rank, None, self.team.size)
-        labels = episodes.labels[mine].to(device)
-        loss = self.loss(support.select(mine).to(device), query.select(mine).to(device), labels) * (
-            len(labels) / self.batch
-        )
+        labels = upload(episodes.labels[mine], encoder.device)
+        mean_loss = self.loss(placed(support.select(mine), encoder), placed(query.select(mine), encoder), labels)
+        share = mean_loss * (len(labels) / self.batch)
         self.done += 1
-        value = sum(self.team.gather(loss.item()))
-        if not math.isfinite(value):
-            raise ValueError(f"the loss became {value} at step {self.done}; try a lower --learning-rate")
-        (loss * self.team.size).backward()  # the processes' gradients are averaged
+        (share * self.team.size).backward()  # the processes' gradients are averaged
         for group in self.adam.param_groups if self.adam else []:
             group["lr"] = rate * self.encoder_ratio
         self.optimizer.step(rate, rows)
-        return value
+        return share.detach()
 
     def state(self) -> dict[str, Tensor]:
         """All that later steps depend on, to the last bit. Every process of the team must call it."""

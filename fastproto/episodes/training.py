@@ -20,6 +20,7 @@ from fastproto.episodes.checkpoint import MANIFEST, Checkpoint, check_destinatio
 from fastproto.episodes.evaluation import score
 from fastproto.episodes.fitting import Fit, stored_run
 from fastproto.episodes.inputs import Examples, Inputs, inputs_of
+from fastproto.episodes.loading import set_precision
 from fastproto.episodes.options import at_least, progress_bar, usable_device
 from fastproto.episodes.processes import Team
 from fastproto.episodes.sampler import EpisodeSampler
@@ -80,6 +81,7 @@ def train(
     resume: bool = False,
     keep: Literal["last", "best"] = "last",
     val_noise: float = 0.0,
+    precision: str | None = None,
 ) -> Checkpoint:
     """Trains a model from `MODELS` and returns it.
 
@@ -96,6 +98,7 @@ def train(
         progress: show a progress bar and the reports on standard error.
         encoder: a Hugging Face model or its folder, in place of the CNN. It stays frozen unless `finetune`.
         encoder_learning_rate: the first rate of AdamW, for that.
+        precision: "bfloat16" runs that encoder under autocast.
         distributed: share each step's episodes among the processes of PyTorch's default group. The first one saves.
 
     The episodes' arguments are those of `EpisodeSampler`.
@@ -137,6 +140,7 @@ def train(
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         torch.manual_seed(seed % 2**64)
         network, vocabulary = build(MODELS[model], examples, shot, settings or {}, vectors, encoder, finetune)
+        set_precision(network.encoder, precision)
         sentences, unknown = inputs_of(examples, network.encoder, vocabulary)
         val_sentences = None if val is None else inputs_of(val, network.encoder, vocabulary)[0]
         if val_sentences is not None:

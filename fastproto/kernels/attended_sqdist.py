@@ -17,7 +17,7 @@ from fastproto.kernels.common.indexing import (
     element_of,
     flag,
     kept,
-    load_columns,
+    load_wide,
     place_of_gradient,
     row_pointers,
     rows_inside,
@@ -78,7 +78,7 @@ def _shots(
     shots = ()
     for i in tl.static_range(HELD):
         keep = kept(Mask, first + i, first + i < K)
-        shots += (load_columns(Shots + tl.cast(first + i, tl.int64) * D, d, D, BLOCK_D, keep).to(ACC),)
+        shots += (load_wide(Shots + tl.cast(first + i, tl.int64) * D, d, D, BLOCK_D, ACC, keep),)
     return shots
 
 
@@ -121,10 +121,10 @@ def _distances(
     weights = _weights(Logits, softmax, Mask, 0, K, HELD)
     total = tl.zeros((BLOCK_Q, BLOCK_D), ACC)
     for d in range(0, D, BLOCK_D):
-        query = load_columns(Query, d, D, BLOCK_D).to(ACC)
+        query = load_wide(Query, d, D, BLOCK_D, ACC)
         shots = _shots(Shots, Mask, 0, d, K, D, HELD, ACC, BLOCK_D)
         gap = _gap(query, shots, weights, Shots, Logits, softmax, Mask, d, K, D)
-        total += gap * (gap if Scores is None else gap * load_columns(Scores, d, D, BLOCK_D).to(ACC))
+        total += gap * (gap if Scores is None else gap * load_wide(Scores, d, D, BLOCK_D, ACC))
 
     Out = row_pointers(Out + number.to(tl.int64) * Q * N + n, q, Q, N.to(tl.int64), BLOCK_Q)
     tl.store(Out, tl.where(present, tl.sum(total, 1, keep_dims=True), float("inf")), rows_inside(q, Q, BLOCK_Q))
@@ -164,10 +164,10 @@ def _logit_gradient(
     if GradLogits is not None:
         sums = (tl.zeros((BLOCK_Q, BLOCK_D), ACC),) * HELD
         for d in range(0, D, BLOCK_D):
-            query = load_columns(Query, d, D, BLOCK_D).to(ACC)
+            query = load_wide(Query, d, D, BLOCK_D, ACC)
             shots = _shots(Shots, Mask, 0, d, K, D, HELD, ACC, BLOCK_D)
             gap = _gap(query, shots, weights, Shots, Logits, softmax, Mask, d, K, D)
-            pull = gap if Scores is None else gap * load_columns(Scores, d, D, BLOCK_D).to(ACC)
+            pull = gap if Scores is None else gap * load_wide(Scores, d, D, BLOCK_D, ACC)
             own_shots = _shots(Shots, Mask, first, d, K, D, HELD, ACC, BLOCK_D)
             updated = ()
             for i in tl.static_range(HELD):
@@ -200,7 +200,7 @@ def _query_gradient(
     number, piece, q, d = place_of_gradient(Q, pieces, D, BLOCK_Q, BLOCK_D, program)
     batch = (number, layout[0], layout[1], layout[2])
     start = piece * piece_length
-    query = load_columns(row_pointers(Query + element_of(batch, 0) * Q * D, q, Q, D, BLOCK_Q), d, D, BLOCK_D).to(ACC)
+    query = load_wide(row_pointers(Query + element_of(batch, 0) * Q * D, q, Q, D, BLOCK_Q), d, D, BLOCK_D, ACC)
     Shots += (element_of(batch, 1) * N + start) * K * D
     if Scores is not None:
         Scores += (element_of(batch, 3) * N + start) * D
@@ -216,7 +216,7 @@ def _query_gradient(
         shots = _shots(Shots, Mask, 0, d, K, D, HELD, ACC, BLOCK_D)
         pull = _gap(query, shots, _weights(Weights, None, Mask, 0, K, HELD), Shots, Weights, None, Mask, d, K, D)
         if Scores is not None:
-            pull *= load_columns(Scores, d, D, BLOCK_D, present).to(ACC)
+            pull *= load_wide(Scores, d, D, BLOCK_D, ACC, present)
             Scores += D
         total += tl.load(Grad, present, other=0.0) * pull
         Shots += K * D
@@ -252,7 +252,7 @@ def _class_gradients(
     gaps = (tl.zeros((1, BLOCK_D), ACC),) * HELD
     squares = tl.zeros((1, BLOCK_D), ACC)
     for _ in tl.range(tl.minimum(piece_length, Q - start), loop_unroll_factor=UNROLL):
-        query = load_columns(Query, d, D, BLOCK_D).to(ACC)
+        query = load_wide(Query, d, D, BLOCK_D, ACC)
         gap = _gap(query, shots, _weights(Weights, None, Mask, 0, K, HELD), Shots, Weights, None, Mask, d, K, D)
         pull = tl.load(Grad) * gap
         squares += pull * gap
@@ -269,7 +269,7 @@ def _class_gradients(
     if GradShots is not None:
         factor = tl.full((1, BLOCK_D), -2, ACC)
         if Scores is not None:
-            factor *= load_columns(Scores + (element_of(batch, 3) * N + n) * D, d, D, BLOCK_D).to(ACC)
+            factor *= load_wide(Scores + (element_of(batch, 3) * N + n) * D, d, D, BLOCK_D, ACC)
         for i in tl.static_range(HELD):
             gradient = tl.where(kept(Mask, first + i, first + i < K), factor * gaps[i], 0)
             store_columns(GradShots + (row * K + first + i) * D, d, gradient, D, first + i < K)

@@ -78,7 +78,7 @@ def _pool(
 @triton.jit(do_not_specialize=[*LAYOUT, "Logits", "Mask", "T"])
 def _spread(
     X: tl.tensor, Logits: tl.tensor, Mask: tl.tensor, Grad: tl.tensor, Means: tl.tensor, Statistics: tl.tensor,
-    GradX: tl.tensor, GradLogits: tl.tensor,
+    GradX: tl.tensor, GradLogits: tl.tensor, Weights: tl.tensor,
     middle: tl.tensor, inner: tl.tensor, varies: tl.tensor, T: tl.tensor, D: tl.constexpr,
     ACC: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_D: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -107,6 +107,7 @@ def _spread(
     if GradLogits is not None:
         grad_logits = weights * tl.sum(products, 1, keep_dims=True)
         tl.store(GradLogits + number * T + start + t, tl.where(keep, grad_logits, 0), inside)
+        tl.store(Weights + number * T + start + t, tl.where(keep, weights, 0), inside)
 
 
 def _forward(
@@ -140,8 +141,14 @@ def _backward(
     options = tiles("attention_pool_backward", x)
     grad_x = new_token_gradient(batch, x) if needs[0] else None
     grad_logits = new_gradient(batch, logits, 1) if needs[1] else None
+    weights = new_gradient(batch, logits, 1) if needs[1] else None
     programs = batch.size * cdiv(T, options["BLOCK_T"])
-    _spread[(programs,)](x, logits, mask, grad, *saved, grad_x, grad_logits, *batch.layout, T, D, **options)
+    _spread[(programs,)](x, logits, mask, grad, *saved, grad_x, grad_logits, weights, *batch.layout, T, D, **options)
+    if grad_logits is not None and weights is not None:
+        # The true gradients add up to 0. What these add up to is the saved result's rounding, which would swamp the
+        # gradient of a token that has nearly all the weight.
+        excess = grad_logits.sum(-1, keepdim=True).nan_to_num_(0, 0, 0)
+        grad_logits.addcmul_(weights, excess, value=-1)
     return grad_x, grad_logits, None
 
 

@@ -62,7 +62,7 @@ def _convolve_and_pool(
     top = tl.zeros((BLOCK_D,), BITS)
     winner = tl.full((BLOCK_D,), -1, tl.int64)
     offsets = tl.arange(0, BLOCK_T)
-    for first in range(start, tl.minimum(T, start + piece_length), BLOCK_T):
+    for first in tl.range(start, tl.minimum(T, start + piece_length), BLOCK_T, disable_licm=True):
         states = tl.zeros((BLOCK_D, BLOCK_T), ACC)
         for step in range(W * tl.cdiv(E, BLOCK_E)):
             w, embedding_tile = divide(step, tl.cdiv(E, BLOCK_E))

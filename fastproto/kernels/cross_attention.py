@@ -5,7 +5,8 @@ in D. Sentences fit in one tile. For longer sequences a program goes through a r
 softmax-weighted means in memory, as FlashAttention keeps them in registers.
 
 A tile's rows are the support's tokens, and its columns are the query's. The helpers work for the side that is along
-the rows of what they are given, so the query's side gets them transposed.
+the rows of what they are given, so the query's side gets them transposed. The loops over tiles forbid the compiler to
+hoist what does not change in them (LICM), since the hoisted addresses would not fit in the registers.
 """
 
 from collections.abc import Sequence
@@ -143,8 +144,10 @@ def _attention(
     query_start = query_piece * query_piece_length
     support_start = support_piece * support_piece_length
     factor = tl.full((), scale, ACC)
-    for q in range(query_start, tl.minimum(Tq, query_start + query_piece_length), BLOCK_Q):
-        for s in range(support_start, tl.minimum(Ts, support_start + support_piece_length), BLOCK_S):
+    for q in tl.range(query_start, tl.minimum(Tq, query_start + query_piece_length), BLOCK_Q, disable_licm=True):
+        for s in tl.range(
+            support_start, tl.minimum(Ts, support_start + support_piece_length), BLOCK_S, disable_licm=True
+        ):
             query = _tokens(QueryMask, element_of(batch, 2), q, Tq, BLOCK_Q)
             support = _tokens(SupportMask, element_of(batch, 3), s, Ts, BLOCK_S)
             products = _products(Support, support, Query, query, D, PRECISION, ACC, BLOCK_D)
@@ -195,8 +198,10 @@ def _statistics(
     query_start = query_piece * query_piece_length
     support_start = support_piece * support_piece_length
     factor = tl.full((), scale, ACC)
-    for q in range(query_start, tl.minimum(Tq, query_start + query_piece_length), BLOCK_Q):
-        for s in range(support_start, tl.minimum(Ts, support_start + support_piece_length), BLOCK_S):
+    for q in tl.range(query_start, tl.minimum(Tq, query_start + query_piece_length), BLOCK_Q, disable_licm=True):
+        for s in tl.range(
+            support_start, tl.minimum(Ts, support_start + support_piece_length), BLOCK_S, disable_licm=True
+        ):
             query = _tokens(QueryMask, element_of(batch, 2), q, Tq, BLOCK_Q)
             support = _tokens(SupportMask, element_of(batch, 3), s, Ts, BLOCK_S)
             products = _products(Support, support, Query, query, D, PRECISION, ACC, BLOCK_D)
@@ -263,8 +268,10 @@ def _gradients(
     query_start = query_piece * query_piece_length
     support_start = support_piece * support_piece_length
     factor = tl.full((), scale, ACC)
-    for q in range(query_start, tl.minimum(Tq, query_start + query_piece_length), BLOCK_Q):
-        for s in range(support_start, tl.minimum(Ts, support_start + support_piece_length), BLOCK_S):
+    for q in tl.range(query_start, tl.minimum(Tq, query_start + query_piece_length), BLOCK_Q, disable_licm=True):
+        for s in tl.range(
+            support_start, tl.minimum(Ts, support_start + support_piece_length), BLOCK_S, disable_licm=True
+        ):
             query = _tokens(QueryMask, element_of(batch, 2), q, Tq, BLOCK_Q)
             support = _tokens(SupportMask, element_of(batch, 3), s, Ts, BLOCK_S)
             products = _products(Support, support, Query, query, D, PRECISION, ACC, BLOCK_D)

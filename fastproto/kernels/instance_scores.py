@@ -16,7 +16,7 @@ from fastproto.kernels.common.indexing import (
     divide,
     element_of,
     flag,
-    load_columns,
+    load_wide,
     place_of_gradient,
     row_pointers,
     rows_inside,
@@ -45,10 +45,10 @@ def _scores(
 
     sums = (tl.zeros((BLOCK_M, BLOCK_D), ACC),) * BLOCK_Q
     for d in range(0, D, BLOCK_D):
-        shots = load_columns(Shots, d, D, BLOCK_D).to(ACC)
+        shots = load_wide(Shots, d, D, BLOCK_D, ACC)
         updated = ()
         for i in tl.static_range(BLOCK_Q):
-            query = load_columns(Query + i * D, d, D, BLOCK_D, q + i < Q).to(ACC)
+            query = load_wide(Query + i * D, d, D, BLOCK_D, ACC, q + i < Q)
             updated += (sums[i] + tanh(query * shots),)
         sums = updated
 
@@ -70,7 +70,7 @@ def _gradient(
     batch = (number, middle, inner, varies)
     start = piece * piece_length
     Own = row_pointers(Own + element_of(batch, SIDE) * rows * D, first, rows, D, BLOCK_ROWS)
-    own = load_columns(Own, d, D, BLOCK_D).to(ACC)
+    own = load_wide(Own, d, D, BLOCK_D, ACC)
     Other += (element_of(batch, 1 - SIDE) * others + start) * D
     Grad += number.to(tl.int64) * rows * others
     if SIDE == 0:
@@ -80,7 +80,7 @@ def _gradient(
 
     total = tl.zeros((BLOCK_ROWS, BLOCK_D), ACC)
     for _ in tl.range(tl.minimum(piece_length, others - start), loop_unroll_factor=UNROLL):
-        other = load_columns(Other, d, D, BLOCK_D).to(ACC)
+        other = load_wide(Other, d, D, BLOCK_D, ACC)
         total += tl.load(Grad) * other * tanh_slope(own * other)
         Other += D
         Grad += 1 if SIDE == 0 else rows

@@ -53,8 +53,13 @@ def _hidden_layer(
     D: tl.constexpr, H: tl.constexpr, PRECISION: tl.constexpr,
     ACC: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Without Grad, Out gets the scores (Q, M). With it, Out gets the gradient of what tanh takes, (Q, M, H)."""
-    number, q, m, query_offsets, shot_offsets, inside = _pairs(tl.program_id(0), Q, M, BLOCK_Q, BLOCK_M)
+    """Without Grad, Out gets the scores (Q, M), and a program walks all the hidden units.
+
+    With it, Out gets the gradient of what tanh takes, (Q, M, H), and a program has one tile of them.
+    """
+    UNITS: tl.constexpr = H if Grad is None else BLOCK_H
+    tile, unit_tile = divide(tl.program_id(0), tl.cdiv(H, UNITS))
+    number, q, m, query_offsets, shot_offsets, inside = _pairs(tile, Q, M, BLOCK_Q, BLOCK_M)
     batch = (number, middle, inner, varies)
     Query = Query + (element_of(batch, 0) * Q + q) * D + query_offsets * D
     Shots = Shots + (element_of(batch, 1) * M + m) * D + shot_offsets * D
@@ -65,7 +70,8 @@ def _hidden_layer(
     pair = (number.to(tl.int64) * Q + q + query_offsets) * M + m + shot_offsets
 
     scores = tl.zeros((BLOCK_Q * BLOCK_M, 1), ACC)
-    for h in range(0, H, BLOCK_H):
+    for offset in tl.range(0, UNITS, BLOCK_H, disable_licm=True):
+        h = unit_tile * UNITS + offset
         GapRows = row_pointers(GapWeights, h, H, D, BLOCK_H)
         ProductRows = row_pointers(ProductWeights, h, H, D, BLOCK_H)
         hidden = tl.zeros((BLOCK_Q * BLOCK_M, BLOCK_H), ACC)
@@ -160,10 +166,12 @@ def _sizes(inputs: Sequence[Tensor]) -> tuple[int, int, int, int, str]:
 
 
 def _run_hidden_layer(batch: Batch, inputs: Sequence[Tensor], grad: Tensor | None, out: Tensor) -> None:
-    Q, M, *constants = _sizes(inputs)
+    Q, M, D, H, product_precision = _sizes(inputs)
     options = tiles("multi_cross_hidden_layer", inputs[2])
     programs = batch.size * cdiv(Q, options["BLOCK_Q"]) * cdiv(M, options["BLOCK_M"])
-    _hidden_layer[(programs,)](*inputs, grad, out, *batch.layout, Q, M, *constants, **options)
+    if grad is not None:
+        programs *= cdiv(H, options["BLOCK_H"])
+    _hidden_layer[(programs,)](*inputs, grad, out, *batch.layout, Q, M, D, H, product_precision, **options)
 
 
 def _forward(batch: Batch, *operands: Tensor) -> None:

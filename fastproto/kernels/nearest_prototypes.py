@@ -134,7 +134,7 @@ def _search(
     classes = tl.broadcast_to(length + slots, (BLOCK_Q, SLOTS))
     worst, worst_class = _worst(best, classes, slots < k)
     columns = tl.arange(0, BLOCK_N)[None, :]
-    for first in range(0, length, BLOCK_N):
+    for first in tl.range(0, length, BLOCK_N, disable_licm=True):
         ScoreRows = None if Scores is None else row_pointers(Scores, first, length, D, BLOCK_N)
         PrototypeRows = row_pointers(Prototypes, first, length, D, BLOCK_N)
         bounds = _lower_bounds(Query, PrototypeRows, ScoreRows, Prototypes, D, ACC, BLOCK_D)

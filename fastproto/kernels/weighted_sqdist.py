@@ -15,7 +15,7 @@ from fastproto.kernels.common.indexing import (
     divide,
     element_of,
     flag,
-    load_columns,
+    load_wide,
     place_of_gradient,
     row_pointers,
     rows_inside,
@@ -44,11 +44,26 @@ def add_sums(sums: tl.tensor) -> tl.tensor:
     return sums
 
 
+@triton.jit
+def _add_features(
+    sums: tl.tuple, Query: tl.tensor, queries: tl.tensor, Prototypes: tl.tensor, Scores: tl.tensor, d: tl.tensor,
+    END: tl.constexpr, D: tl.constexpr, ACC: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """Adds the terms of SUMS features, from d on and before END, to each query's sums."""
+    prototypes = load_wide(Prototypes, d, END, SUMS, ACC)
+    scores = None if Scores is None else load_wide(Scores, d, END, SUMS, ACC)
+    updated = ()
+    for i in tl.static_range(len(sums)):
+        query = load_wide(Query + tl.minimum(i, queries - 1) * D, d, END, SUMS, ACC)
+        updated += (add_term(sums[i], query, prototypes, scores),)
+    return updated
+
+
 @triton.jit(do_not_specialize=[*LAYOUT, "Q", "N"])
 def _distances(
     Query: tl.tensor, Prototypes: tl.tensor, Scores: tl.tensor, Out: tl.tensor,
     middle: tl.tensor, inner: tl.tensor, varies: tl.tensor, Q: tl.tensor, N: tl.tensor, D: tl.constexpr,
-    ACC: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_N: tl.constexpr,
+    ACC: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_N: tl.constexpr, UNROLL: tl.constexpr,
 ) -> None:  # fmt: skip
     """The threads share out the classes and the sums, and each one keeps all of the program's queries in registers."""
     rest, query_tile = divide(tl.program_id(0), tl.cdiv(Q, BLOCK_Q))
@@ -62,14 +77,11 @@ def _distances(
         Scores = row_pointers(Scores + element_of(batch, 2) * N * D, n, N, D, BLOCK_N)
 
     sums = (tl.zeros((BLOCK_N, SUMS), ACC),) * BLOCK_Q
-    for d in range(0, D, SUMS):
-        prototypes = load_columns(Prototypes, d, D, SUMS).to(ACC)
-        scores = None if Scores is None else load_columns(Scores, d, D, SUMS).to(ACC)
-        updated = ()
-        for i in tl.static_range(BLOCK_Q):
-            query = load_columns(Query + i * D, d, D, SUMS, q + i < Q).to(ACC)
-            updated += (add_term(sums[i], query, prototypes, scores),)
-        sums = updated
+    WHOLE: tl.constexpr = D // SUMS * SUMS  # these features need no mask
+    for d in tl.range(0, WHOLE, SUMS, loop_unroll_factor=UNROLL):
+        sums = _add_features(sums, Query, Q - q, Prototypes, Scores, d, WHOLE, D, ACC)
+    if WHOLE < D:
+        sums = _add_features(sums, Query, Q - q, Prototypes, Scores, WHOLE, D, D, ACC)
 
     Out += (number.to(tl.int64) * Q + q) * N + n + tl.arange(0, BLOCK_N)[:, None]
     for i in tl.static_range(BLOCK_Q):
@@ -88,7 +100,7 @@ def _query_gradient(
     number, piece, q, d = place_of_gradient(Q, pieces, D, BLOCK_Q, BLOCK_D)
     batch = (number, middle, inner, varies)
     start = piece * piece_length
-    query = load_columns(row_pointers(Query + element_of(batch, 0) * Q * D, q, Q, D, BLOCK_Q), d, D, BLOCK_D).to(ACC)
+    query = load_wide(row_pointers(Query + element_of(batch, 0) * Q * D, q, Q, D, BLOCK_Q), d, D, BLOCK_D, ACC)
     Prototypes += (element_of(batch, 1) * N + start) * D
     if Scores is not None:
         Scores += (element_of(batch, 2) * N + start) * D
@@ -96,9 +108,9 @@ def _query_gradient(
 
     total = tl.zeros((BLOCK_Q, BLOCK_D), ACC)
     for _ in tl.range(tl.minimum(piece_length, N - start), loop_unroll_factor=UNROLL):
-        pull = query - load_columns(Prototypes, d, D, BLOCK_D).to(ACC)
+        pull = query - load_wide(Prototypes, d, D, BLOCK_D, ACC)
         if Scores is not None:
-            pull *= load_columns(Scores, d, D, BLOCK_D).to(ACC)
+            pull *= load_wide(Scores, d, D, BLOCK_D, ACC)
             Scores += D
         total += tl.load(Grad) * pull
         Prototypes += D
@@ -120,14 +132,14 @@ def _class_gradients(
     start = piece * piece_length
     Query += (element_of(batch, 0) * Q + start) * D
     Prototypes = row_pointers(Prototypes + element_of(batch, 1) * N * D, n, N, D, BLOCK_N)
-    prototypes = load_columns(Prototypes, d, D, BLOCK_D).to(ACC)
+    prototypes = load_wide(Prototypes, d, D, BLOCK_D, ACC)
     Grad += (number.to(tl.int64) * Q + start) * N + n
     inside = rows_inside(n, N, BLOCK_N)
 
     gaps = tl.zeros((BLOCK_N, BLOCK_D), ACC)
     squares = tl.zeros((BLOCK_N, BLOCK_D), ACC)
     for _ in tl.range(tl.minimum(piece_length, Q - start), loop_unroll_factor=UNROLL):
-        gap = load_columns(Query, d, D, BLOCK_D).to(ACC) - prototypes
+        gap = load_wide(Query, d, D, BLOCK_D, ACC) - prototypes
         weighted_gap = tl.load(Grad + tl.arange(0, BLOCK_N)[:, None], inside) * gap
         gaps += weighted_gap
         squares += weighted_gap * gap
@@ -136,7 +148,7 @@ def _class_gradients(
 
     if Scores is not None:
         Scores = row_pointers(Scores + element_of(batch, 2) * N * D, n, N, D, BLOCK_N)
-        gaps *= load_columns(Scores, d, D, BLOCK_D).to(ACC)
+        gaps *= load_wide(Scores, d, D, BLOCK_D, ACC)
     if GradPrototypes is not None:
         store_gradient(GradPrototypes, number, piece, pieces, n, N, d, -2 * gaps, D)
     if GradScores is not None:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from fastproto.devices import chunk_size
 from fastproto.models import pruning
 from fastproto.models.checks import check_features
 from fastproto.models.feature_attention import FeatureAttention
@@ -18,6 +19,8 @@ from fastproto.models.prototypes import MeanPrototypes, kept_shots, shot_weights
 from fastproto.ops.attended_sqdist import attended_sqdist
 
 _QUERIES_AT_ONCE, _BOUNDS_AT_ONCE = 1024, 1 << 24
+# Pruning reads its bounds back, and so waits for a GPU. There it is kept for searches this many times as large.
+_WORTH_A_WAIT = 1024
 
 
 class Keyed(NamedTuple):
@@ -94,16 +97,17 @@ class AttendedPrototypes(PreparedClasses):
     def search(self, query: Tensor | Keyed, k: int) -> tuple[Tensor, Tensor]:
         """Among many classes, scores only those that the distance to their shots' affine hull does not rule out."""
         query = self.keyed(query)
-        shape = query.vectors.shape[:-1]
+        shape, device = query.vectors.shape[:-1], query.vectors.device
+        least_pairs = self.head.least_pairs * (1 if device.type == "cpu" else _WORTH_A_WAIT)
         if (
             torch.compiler.is_compiling()
             or not self.shot_numbers
             or len(shape) == 0
             or self.count < 8 * (k + 1) * self.head.pair_cost
-            or shape.numel() * self.count < self.head.least_pairs
+            or shape.numel() * self.count < least_pairs
         ):
             return super().search(query, k)
-        size = max(1, min(_QUERIES_AT_ONCE, _BOUNDS_AT_ONCE // self.count))
+        size = max(1, chunk_size(min(_QUERIES_AT_ONCE, _BOUNDS_AT_ONCE // self.count), device))
         parts = list(self.split(map_query(lambda x: x.flatten(0, -2), query), size))
         return self.with_gradient(query, *(x.view(*shape, k) for x in joined(lambda x: self._pruned(x, k), parts)))
 

@@ -115,4 +115,9 @@ class CNNEncoder(Encoder):
         return self.convolve(embedded if dropout is None else dropout(embedded))
 
     def forward(self, sentences: "Sentences") -> Tensor:
-        return conv_max_pool(self.look_up(sentences), self.conv.weight, self.conv.bias, sentences.mask)
+        embedded, weight = self.look_up(sentences), self.conv.weight
+        if embedded.is_cuda and torch.is_autocast_enabled("cuda"):  # as autocast treats nn.Conv1d; an op ignores it
+            dtype = torch.get_autocast_dtype("cuda")
+            embedded, weight = embedded.to(dtype), weight.to(dtype)
+            return conv_max_pool(embedded, weight, cast(Tensor, self.conv.bias).to(dtype), sentences.mask)
+        return conv_max_pool(embedded, weight, self.conv.bias, sentences.mask)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from fastproto.devices import chunk_size
 from fastproto.models.checks import check_positive
 from fastproto.ops.feature_scores import feature_scores
 from fastproto.ops.masked_pool import masked_avg_pool
@@ -54,7 +55,8 @@ class FeatureAttention(nn.Module):
 
     def _in_chunks(self, groups: Tensor) -> Tensor:
         K, D = groups.shape[-2:]
-        flat, size = groups.reshape(-1, K, D), max(1, _ELEMENTS_AT_ONCE // (64 * K * D))
+        flat = groups.reshape(-1, K, D)
+        size = max(1, chunk_size(_ELEMENTS_AT_ONCE, groups.device) // (64 * K * D))
         if len(flat) <= size:
             scores = self._scores(flat)
         elif torch.is_grad_enabled():  # without recomputation, autograd would keep every chunk's layers

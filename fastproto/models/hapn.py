@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
 
+from fastproto.devices import upload
 from fastproto.models.attended import AttentionHead, AttentionModel
 from fastproto.models.base_encoder import Encoder
 from fastproto.models.checks import check_features, check_positive
@@ -109,5 +110,6 @@ class HAPN(AttentionModel):
             hidden, _, score = self.word_scores
             return word_attention(encoder.look_up(sentences), encoder.conv, hidden, score, mask)
         states = encoder.states(sentences).relu() if isinstance(encoder, CNNEncoder) else encoder.states(sentences)
+        mask = upload(mask, states.device)
         pooled = attention_pool(states, self.word_scores(states).squeeze(-1), mask)
         return encoder.finish(pooled), encoder.finish(masked_max_pool(states, mask))

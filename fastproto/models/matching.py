@@ -2,13 +2,15 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from fastproto.devices import chunk_size
+from fastproto.models.padded_lstm import padded_lstm
 from fastproto.models.prototypes import shot_weights
 from fastproto.ops.bilstm_pool import bilstm_pool
 from fastproto.ops.cross_attention import cross_attention
@@ -55,7 +57,9 @@ class Matcher:
         in backward, so that memory is bounded in training too."""
         ranks = (2, 1, 3, 2, 1)
         cost = tensors[1].shape[-1] + math.prod(tensors[3].shape[-2:])
-        limit = TOKENS_AT_ONCE * (FUSED_SAVING if self.fused and torch.is_grad_enabled() else 1)
+        limit = chunk_size(TOKENS_AT_ONCE, tensors[0].device)
+        if self.fused and torch.is_grad_enabled():
+            limit *= FUSED_SAVING
 
         def solve(parts: list[Tensor], whole: bool) -> Match:
             pairs = torch.broadcast_shapes(*(x.shape[:-rank] for x, rank in zip(parts, ranks, strict=True)))
@@ -107,26 +111,12 @@ class Matcher:
         return total
 
     def summarise(self, x: Tensor, mask: Tensor) -> Tensor:
-        """The BiLSTM's states for ReLU(x), pooled: (..., T, hidden) → (..., 4 · hidden).
-
-        Without the fused op, each direction is run on its own, over sentences that start with their real tokens; a
-        packed sequence's backward is many times slower on the CPU. Pooling ignores order, so reversed states stay so.
-        """
+        """The BiLSTM's states for ReLU(x), pooled: (..., T, hidden) → (..., 4 · hidden)."""
         leading, T = x.shape[:-2], x.shape[-2]
         if x.numel() == 0:
             return x.sum(-2).tile(4)
         if self.fused:
             return bilstm_pool(x, self.lstm, self.dropout, mask)
         mask = mask.expand(*leading, T).flatten(0, -2)
-        x = self.dropout(x.relu()).flatten(0, -3)
-        backwards = (mask.sum(-1, keepdim=True) - 1 - torch.arange(T, device=x.device)) % T
-        rows = (backwards + T * torch.arange(len(x), device=x.device).unsqueeze(1)).flatten()
-        inputs = x, x.flatten(0, 1).index_select(0, rows).view_as(x)
-        start = x.new_zeros(1, len(x), self.lstm.hidden_size)
-        pooled = []
-        weights: Any
-        for sequence, weights in zip(inputs, self.lstm.all_weights, strict=True):
-            keeps_history = self.lstm.training or torch.is_grad_enabled()  # cuDNN has no backward without it
-            states = torch.lstm(sequence, (start, start), weights, True, 1, 0.0, keeps_history, False, True)[0]
-            pooled.append(masked_max_avg_pool(states, mask).unflatten(-1, (2, -1)))
-        return torch.cat(pooled, -1).view(*leading, -1)
+        states = padded_lstm(self.lstm, self.dropout(x.relu()).flatten(0, -3), mask)
+        return masked_max_avg_pool(states, mask).view(*leading, -1)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from fastproto.devices import upload
 from fastproto.models.base_encoder import Encoder
 from fastproto.models.encoder import CNNEncoder, encoder_of
 from fastproto.models.head import SUPPORT
@@ -89,7 +90,8 @@ class MLMAN(Model):
 
     def encode(self, sentences: "Sentences") -> Encoded:
         states = self.encoder.states(sentences, self.dropout)
-        mask, order = (sentences.mask != 0).to(torch.uint8).sort(dim=-1, descending=True, stable=True)
+        kept = upload(sentences.mask != 0, states.device)
+        mask, order = kept.to(torch.uint8).sort(dim=-1, descending=True, stable=True)
         rows = torch.arange(mask.numel(), device=mask.device).view(mask.shape).gather(-1, order)
         states = states.flatten(0, -2).index_select(0, rows.flatten()).view_as(states)
         return torch.where(mask.bool().unsqueeze(-1), states, 0), mask.bool()

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from fastproto.devices import chunk_size
 from fastproto.models.checks import check_features
 
 _NUMBERS_AT_ONCE = 1 << 23  # that `topk` holds
@@ -45,7 +46,8 @@ class PreparedClasses(ABC):
         def best(part: Any) -> tuple[Tensor, Tensor]:
             return best_of(self(part), k)
 
-        parts = list(self.split(query, max(1, _NUMBERS_AT_ONCE // (self.count * self.shots))))
+        numbers = chunk_size(_NUMBERS_AT_ONCE, device_of(query))
+        parts = list(self.split(query, max(1, numbers // (self.count * self.shots))))
         if len(parts) == 1:
             return best(parts[0])
         if torch.is_grad_enabled() and not self.shot_numbers:  # autograd would keep every part's scores
@@ -68,7 +70,7 @@ class PreparedClasses(ABC):
         def score(rows: Tensor, classes: Tensor) -> Tensor:
             return self.select(classes[:, None])(map_query(lambda x: rows_of(x, rows[:, None]), query)).flatten()
 
-        size = max(1, _GATHERED_AT_ONCE // max(1, self.shot_numbers))
+        size = max(1, chunk_size(_GATHERED_AT_ONCE, rows.device) // max(1, self.shot_numbers))
         run = functools.partial(checkpoint, score, use_reentrant=False) if torch.is_grad_enabled() else score
         return torch.cat(list(map(run, rows.split(size), classes.split(size))))
 
@@ -121,6 +123,12 @@ def numbers_of_a_class(support: Tensor, *others: tuple[Tensor | None, int]) -> i
 def map_query(function: Callable[[Tensor], Tensor], query: Any) -> Any:
     """Queries are a tensor, or a named tuple of tensors."""
     return function(query) if isinstance(query, Tensor) else type(query)(*map(function, query))
+
+
+def device_of(query: Any) -> torch.device:
+    """Of a tensor or a named tuple of tensors. Anything else is left for `split` to refuse."""
+    first = query[0] if isinstance(query, tuple) and query else query
+    return first.device if isinstance(first, Tensor) else torch.device("cpu")
 
 
 def rows_of(x: Tensor, index: Tensor) -> Tensor:

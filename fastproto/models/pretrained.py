@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from fastproto.devices import chunk_size, upload
 from fastproto.models import hub
 from fastproto.models.base_encoder import Encoder
 from fastproto.models.checks import check_positive
@@ -19,11 +21,14 @@ if TYPE_CHECKING:
     from fastproto.data import Sentences
 
 DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
-_TOKENS_AT_ONCE = 1 << 11
+PRECISIONS = ("float32", "bfloat16")
+_TOKENS_AT_ONCE = 1 << 11  # on a CPU
 
 
 class PretrainedEncoder(Encoder):
     """`Sentences` of the model's own token ids, real tokens first → vectors, by its own pooling and normalisation.
+
+    The sentences are best left on the CPU, where they are sorted by length. The vectors are on the encoder's device.
 
     Args:
         name: a folder, or a model on the hub.
@@ -31,6 +36,7 @@ class PretrainedEncoder(Encoder):
             results are cached on disk.
         max_length: tokens a text; by default the model's own limit.
         fingerprint: refuse a model with any other content.
+        precision: "bfloat16" runs the model under autocast. Its weights and results stay float32.
     """
 
     kind = "pretrained"
@@ -41,8 +47,10 @@ class PretrainedEncoder(Encoder):
         finetune: bool = False,
         max_length: int | None = None,
         fingerprint: str | None = None,
+        precision: str = "float32",
     ) -> None:
         super().__init__()
+        self.precision = precision
         name = os.fspath(name)
         folder = hub.locate(name)
         self.name, self.finetune = os.path.abspath(name) if os.path.isdir(name) else name, finetune
@@ -71,49 +79,76 @@ class PretrainedEncoder(Encoder):
     def settings(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("name", "finetune", "max_length", "fingerprint")}
 
+    @property
+    def precision(self) -> str:
+        """It says how the model runs and not what it is, so like the device it is no part of `settings`."""
+        return self._precision
+
+    @precision.setter
+    def precision(self, name: str) -> None:
+        if name not in PRECISIONS:
+            raise ValueError(f"precision must be one of {', '.join(PRECISIONS)}; got {name!r}")
+        self._precision = name
+
+    def _autocast(self) -> AbstractContextManager[Any]:
+        """A caller's own autocast reaches a model that is being tuned, but must not change what is cached."""
+        if self.precision == "bfloat16":
+            return torch.autocast(self.device.type, torch.bfloat16)
+        return nullcontext() if self.cache is None else torch.autocast(self.device.type, enabled=False)
+
     def _run(self, ids: Tensor, lengths: Tensor) -> dict[str, Tensor]:
-        mask = torch.arange(ids.shape[1], device=ids.device) < lengths.to(ids.device).unsqueeze(1)
+        """Takes tensors on the CPU."""
+        mask = torch.arange(ids.shape[1]) < lengths.unsqueeze(1)
         padded = ids.masked_fill(~mask, self.tokenizer.pad_token_id or 0)
-        return self._held[0].to(ids.device)({"input_ids": padded, "attention_mask": mask.long()})
+        features = {"input_ids": upload(padded, self.device), "attention_mask": upload(mask.long(), self.device)}
+        with self._autocast():
+            return self._held[0].to(self.device)(features)
 
     def _by_length(self, ids: Tensor, lengths: Tensor, what: str) -> Iterator[tuple[Tensor, Tensor]]:
         """Runs batches of about equal lengths, and gives each one's row numbers and results."""
+        tokens = chunk_size(_TOKENS_AT_ONCE, self.device)
         order = lengths.argsort(descending=True, stable=True)
         while len(order):
             longest = max(1, int(lengths[order[0]]))
-            alike = int((lengths[order[: max(1, _TOKENS_AT_ONCE // longest)]] >= longest * 3 // 4).sum())
+            alike = int((lengths[order[: max(1, tokens // longest)]] >= longest * 3 // 4).sum())
             rows, order = order[: max(1, alike)], order[max(1, alike) :]
             self.encoded += len(rows)
             yield rows, self._run(ids[rows, :longest], lengths[rows].clamp(min=1))[what]
 
+    @torch.no_grad()
     def _through_cache(
         self, cache: VectorCache, ids: Tensor, lengths: Tensor, what: str, shape: tuple[int, ...]
     ) -> Tensor:
+        """All batches are queued before any is read back, and the cache is written once."""
+        kind = what if self.precision == "float32" else f"{what} in {self.precision}"
         sizes = lengths.tolist()
-        keys = [key_of(what, row[:size]) for row, size in zip(ids.cpu().numpy(), sizes, strict=True)]
+        keys = [key_of(kind, row[:size]) for row, size in zip(ids.numpy(), sizes, strict=True)]
         known = cache.get(keys)
         missing = list({key: i for i, key in enumerate(keys) if key not in known}.values())
-        with torch.no_grad(), torch.autocast(ids.device.type, enabled=False):
-            for rows, results in self._by_length(ids[missing], lengths[missing], what):
-                pairs = zip((missing[row] for row in rows), results.cpu().numpy(), strict=True)
-                fresh = {keys[i]: (x[: sizes[i]] if x.ndim > 1 else x).flatten() for i, x in pairs}
-                cache.put(fresh)
-                known |= fresh
+        fresh = {}
+        for rows, results in list(self._by_length(ids[missing], lengths[missing], what)):
+            for row, result in zip(rows.tolist(), results.float().cpu().numpy(), strict=True):
+                text = missing[row]
+                fresh[keys[text]] = (result[: sizes[text]] if result.ndim > 1 else result).flatten()
+        if fresh:
+            cache.put(fresh)
+        known |= fresh
         out = np.zeros((len(keys), math.prod(shape)), np.float32)
-        for row, key in zip(out, keys, strict=True):
-            row[: len(known[key])] = known[key]
-        return torch.from_numpy(out).to(ids.device)
+        for out_row, key in zip(out, keys, strict=True):
+            out_row[: len(known[key])] = known[key]
+        return upload(torch.from_numpy(out), self.device)
 
     def _encode(self, sentences: "Sentences", what: str, shape: tuple[int, ...]) -> Tensor:
-        words, mask = sentences.words, sentences.mask != 0
+        words, mask = sentences.words.cpu(), sentences.mask.cpu() != 0
         if (mask[..., 1:] > mask[..., :-1]).any():
             raise ValueError("sentences.mask must have the real tokens first for a pretrained encoder")
-        ids, lengths = words.reshape(-1, words.shape[-1]), mask.sum(-1).flatten().cpu()
+        ids, lengths = words.reshape(-1, words.shape[-1]), mask.sum(-1).flatten()
         if self.cache is not None:
-            return self._through_cache(self.cache, ids, lengths, what, shape).view(*words.shape[:-1], *shape)
-        out = torch.zeros(len(ids), *shape, device=ids.device)
-        for rows, results in self._by_length(ids, lengths, what):
-            out[rows, : results.shape[1]] = results.to(out.dtype)
+            out = self._through_cache(self.cache, ids, lengths, what, shape)
+        else:
+            out = torch.zeros(len(ids), *shape, device=self.device)
+            for rows, results in self._by_length(ids, lengths, what):
+                out[upload(rows, self.device), : results.shape[1]] = results.to(out.dtype)
         return out.view(*words.shape[:-1], *shape)
 
     def forward(self, sentences: "Sentences") -> Tensor:

@@ -13,6 +13,17 @@ def _is_nvidia() -> bool:
 
 
 @triton.jit
+def widen(x: tl.tensor, ACC: tl.constexpr) -> tl.tensor:
+    """x.to(ACC). Two bfloat16 numbers in a register take two instructions this way, and Triton spends three."""
+    if _is_nvidia() and x.dtype == tl.bfloat16:
+        unpack: tl.constexpr = "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;"
+        result = tl.inline_asm_elementwise(unpack, "=&r,=r,r", [x], tl.float32, True, 2).to(ACC)
+    else:
+        result = x.to(ACC)
+    return result
+
+
+@triton.jit
 def reciprocal(x: tl.tensor) -> tl.tensor:
     """1 / x for a normal x. NVIDIA's division guards against subnormal results, at seven more instructions."""
     if _is_nvidia() and x.dtype == tl.float32:

@@ -7,6 +7,8 @@ grid has one axis, since the other two end at 65,535.
 import triton
 import triton.language as tl
 
+from fastproto.kernels.common.arithmetic import widen
+
 
 @triton.jit
 def divide(number: tl.tensor, by: tl.tensor) -> tl.tuple:
@@ -38,20 +40,32 @@ def element_of(batch: tl.tuple, INPUT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def row_pointers(Matrix: tl.tensor, first: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+def row_pointers(
+    Matrix: tl.tensor, first: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tensor:
     """A column of pointers to BLOCK rows from `first` on. Past the end they repeat the last row, so they need no mask."""
     offsets = tl.minimum(tl.arange(0, BLOCK), rows - 1 - first)
     return Matrix + tl.cast(first, tl.int64) * WIDTH + offsets[:, None] * WIDTH
 
 
 @triton.jit
-def load_columns(Rows: tl.tensor, first: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, keep: tl.tensor = None) -> tl.tensor:
+def load_columns(
+    Rows: tl.tensor, first: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, keep: tl.tensor = None
+) -> tl.tensor:
     """BLOCK columns from `first` on, of one row or of a column of rows. Zero past WIDTH, and where `keep` is false."""
     columns = first + tl.arange(0, BLOCK)[None, :]
     keep = None if keep is None else flag(keep)
     if tl.constexpr(WIDTH) % BLOCK != 0:
         keep = columns < WIDTH if keep is None else keep & (columns < WIDTH)
     return tl.load(Rows + columns) if keep is None else tl.load(Rows + columns, keep, other=0.0)
+
+
+@triton.jit
+def load_wide(
+    Rows: tl.tensor, first: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, ACC: tl.constexpr, keep: tl.tensor = None
+) -> tl.tensor:  # fmt: skip
+    """`load_columns`, in the dtype of the sums."""
+    return widen(load_columns(Rows, first, WIDTH, BLOCK, keep), ACC)
 
 
 @triton.jit

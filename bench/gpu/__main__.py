@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import torch
 
+from bench.gpu.options import ROOT, add_place_options, parse, workers
 from fastproto.csrc.cuda.build import find_nvcc
 
-ROOT = Path(__file__).parents[1]
 PYTHON = sys.executable
 # Named, so that tests which download a model are not even imported.
 OP_TESTS = [
@@ -35,10 +35,8 @@ def parts(out: Path, rehearse: bool) -> dict[str, Part]:
     triton, cuda = ("triton-interpreter", "cuda-emulated") if rehearse else ("triton-gpu", "cuda-gpu")
     capabilities = [torch.cuda.get_device_capability(i) for i in range(torch.cuda.device_count())] or [(9, 0)]
     architectures = os.environ.get("TORCH_CUDA_ARCH_LIST") or " ".join(f"{a}.{b}" for a, b in capabilities)
-    memory = torch.cuda.get_device_properties(0).total_memory if torch.cuda.is_available() else 1 << 40
-    workers = max(1, min(16, len(os.sched_getaffinity(0)), memory // (5 << 30)))
 
-    def pytest(files: list[str], chosen: str, processes: int = workers) -> list[str]:
+    def pytest(files: list[str], chosen: str, processes: int = workers()) -> list[str]:
         return [PYTHON, "-m", "pytest", "-q", "--tb=short", f"-n{processes}", *files, "-k", chosen]
 
     def sanitized(tool: str, chosen: str, *options: str) -> Part:
@@ -55,9 +53,15 @@ def parts(out: Path, rehearse: bool) -> dict[str, Part]:
         command = [PYTHON, "-m", module, *where, *few * rehearse, *options, "--json", str(out / f"{name}.json")]
         return name, Part(command, {"FASTPROTO_BACKEND": "" if rehearse else backend}, table=True)
 
+    def timed(module: str, *few: str) -> Part:
+        options = ["--out", str(out), *(["--rehearse", *few] if rehearse else [])]
+        return Part([PYTHON, "-m", f"bench.gpu.{module}", *options], table=True)
+
     build = {"FASTPROTO_REQUIRE_NATIVE": "1", "TORCH_CUDA_ARCH_LIST": architectures}
     own_kernels = ("--kernel-name", "kns=fastproto")
     return {
+        "first": timed("first", "--ops", "attention_pool", "--models", "proto"),
+        "sweep": timed("sweep", "--rows", "distances", "--features", "16"),
         "build": Part([PYTHON, "setup.py", "--quiet", "build_ext", "--inplace"], build),
         "check": Part([PYTHON, "-m", "fastproto", "check"], table=True),
         "test-cuda": Part(pytest(OP_TESTS, cuda)),
@@ -99,15 +103,15 @@ def main() -> int:
     names = list(parts(Path(), rehearse=True))
     parser = argparse.ArgumentParser("python -m bench.gpu", description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=names, default=names, metavar="PART", help=", ".join(names))
-    parser.add_argument("--out", type=Path, default=ROOT / "runs/gpu", metavar="DIR", help="for logs and tables")
-    parser.add_argument("--rehearse", action="store_true", help="without a GPU, run what can be run")
-    args = parser.parse_args()
-    if args.rehearse == torch.cuda.is_available():
-        parser.error("there is a GPU to run on" if args.rehearse else "PyTorch sees no GPU; --rehearse runs the rest")
-    args.out.mkdir(parents=True, exist_ok=True)
-    all_parts = parts(args.out.resolve(), args.rehearse)
-    passed = [run(name, all_parts[name], args.out) for name in names if name in args.parts]
-    print(f"{sum(passed)} of {len(passed)} parts passed; the logs and tables are in {args.out}")
+    add_place_options(parser)
+    args = parse(parser)
+    out = args.out.resolve()
+    passed = []
+    for name, part in parts(out, args.rehearse).items():
+        if name in args.parts:
+            passed.append(run(name, part, out))
+            archive = shutil.make_archive(str(out), "gztar", out)
+    print(f"{sum(passed)} of {len(passed)} parts passed; the logs and tables are in {args.out}, and in {archive}")
     return 0 if all(passed) else 1
 
 

@@ -1,0 +1,107 @@
+"""One op at one size: its inputs, its true results, and the contenders that compute it."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from bench.suite import ALL_WORKLOADS
+from bench.workload import Function, Shape
+from fastproto.ops.execute import as_tuple
+
+Record = dict[str, Any]
+
+# A larger error, as a share of the largest true value, marks a contender as inexact. This catches a contender that
+# computes something else; `fastproto check` is the test of accuracy.
+LARGEST_ERROR = {"float32": 1e-3, "tf32": 2e-2, "bfloat16": 5e-2}
+
+
+class Group(NamedTuple):
+    op: str
+    size: str
+    device: str
+    backward: bool
+    precision: str = "float32"  # or bfloat16; or tf32, which is float32 with PyTorch's TF32 switches on
+
+
+def allow_tf32(allowed: bool) -> None:
+    """Sets both switches, for fastproto and the baselines alike. By default cuDNN's is on and cuBLAS's is off."""
+    torch.backends.cuda.matmul.allow_tf32 = allowed
+    torch.backends.cudnn.allow_tf32 = allowed
+
+
+def contenders(group: Group) -> dict[str, Function]:
+    """By name, which is a kind, and after a colon the number of a form."""
+    workload = ALL_WORKLOADS[group.op]
+    return {
+        "fastproto": workload.fused,
+        "plain": workload.plain,
+        **{f"algebra:{number}": function for number, function in enumerate(workload.algebra)},
+        **{f"compile:{number}": torch.compile(form, dynamic=False) for number, form in enumerate(workload.compiled)},
+    }
+
+
+def failure(error: BaseException) -> Record:
+    """What a record holds, in place of a time, for a contender that raised."""
+    return {"mark": "failed", "problem": f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"}
+
+
+class Arena:
+    """`shape` replaces some of the sizes that the group names."""
+
+    def __init__(self, group: Group, shape: Shape | None = None) -> None:
+        torch.manual_seed(0)
+        torch.compiler.reset()
+        allow_tf32(group.precision == "tf32")
+        self.group = group
+        self.workload = ALL_WORKLOADS[group.op]
+        self.shape = self.workload.shapes[group.size] | (shape or {})
+        dtype = torch.bfloat16 if group.precision == "bfloat16" else torch.float32
+        self.args = in_dtype([x.to(group.device) for x in self.workload.make(**self.shape)], dtype)
+        # With no storage, the op only says what it would return.
+        outputs = as_tuple(self.workload.fused(*(x.to("meta") for x in self.args)))
+        self.grads = [torch.randn(y.shape, device=group.device).to(y.dtype) for y in outputs]
+
+    def describe(self) -> Record:
+        traffic = self.workload.traffic
+        return {
+            **self.group._asdict(),
+            "shape": self.shape,
+            "flops": self.workload.flops(*self.args),
+            "traffic": traffic(*self.args) if traffic else sum(x.nbytes for x in [*self.args, *self.grads]),
+        }
+
+    def bind(self, function: Function, args: Sequence[Tensor], grads: Sequence[Tensor]) -> Callable[[], Any]:
+        """The call to time. It returns the outputs, or with backward the gradients."""
+        if not self.group.backward:
+            return functools.partial(function, *args)
+        args = [x.detach().requires_grad_(x.is_floating_point()) for x in args]
+        leaves = [x for x in args if x.requires_grad]
+        return lambda: torch.autograd.grad(function(*args), leaves, grads)
+
+    def judge(self, function: Function) -> Record:
+        """A contender's error against float64, and its mark if that is large."""
+        results = as_tuple(self.bind(function, self.args, self._decided_grads)())
+        errors = [(x - exact).abs().max() / exact.abs().max() for x, exact in zip(results, self._exact, strict=True)]
+        error = torch.stack(errors).max().item()
+        return {"error": error, "mark": None if error < LARGEST_ERROR[self.group.precision] else "inexact"}
+
+    @functools.cached_property
+    def _decided_grads(self) -> list[Tensor]:
+        """Zero for an output whose winner rounding could change, since either winner's gradient is right."""
+        if self.workload.is_decided is None or not self.group.backward:
+            return self.grads
+        return [self.grads[0] * self.workload.is_decided(*in_dtype(self.args, torch.float64))]
+
+    @functools.cached_property
+    def _exact(self) -> tuple[Tensor, ...]:
+        function = self.workload.exact or self.workload.algebra[0]
+        args, grads = in_dtype(self.args, torch.float64), in_dtype(self._decided_grads, torch.float64)
+        return as_tuple(self.bind(function, args, grads)())
+
+
+def in_dtype(tensors: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    """Masks stay as they are."""
+    return [x.to(dtype) if x.is_floating_point() else x for x in tensors]

@@ -1,0 +1,63 @@
+"""Checks each op once, and times each op and each model's step, in under nine minutes.
+
+Everything is compiled first, on all cores. The timing then has the machine to itself.
+"""
+
+import argparse
+import itertools
+import sys
+import time
+from collections.abc import Callable, Iterable
+
+from bench.gpu import report, tasks
+from bench.gpu.options import add_run_options, parse, workers
+from bench.gpu.processes import Task, run_tasks
+from bench.models.plain import PLAIN
+from bench.suite import ALL_WORKLOADS
+from fastproto.check.cases import SPECS
+
+SECONDS = 500  # this leaves 40 of the nine minutes for starting, the tables and the archive
+SHARE_FOR_COMPILING = 0.5
+
+
+def _each(function: Callable[..., None], names: Iterable[str], precisions: Iterable[str]) -> list[Task]:
+    return [Task(function, args) for args in itertools.product(names, precisions)]
+
+
+def main() -> int:
+    started = time.monotonic()
+    parser = argparse.ArgumentParser("python -m bench.gpu.first", description=__doc__)
+    add_run_options(parser, SECONDS)
+    parser.add_argument("--ops", nargs="+", choices=ALL_WORKLOADS, default=list(ALL_WORKLOADS), metavar="OP")
+    parser.add_argument("--models", nargs="*", choices=PLAIN, default=list(PLAIN))
+    parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
+    args = parse(parser)
+    for name in ("machine", "checks", "ops", "models"):
+        (args.out / f"{name}.jsonl").unlink(missing_ok=True)
+    device, sizes = ("cpu", ("5-way",)) if args.rehearse else ("cuda", ("large", "5-way"))
+    run = tasks.Run(args.out, device, sizes, compiled_sizes=() if args.no_compile else sizes[:1])
+
+    dtypes = dict.fromkeys("float32" if precision == "tf32" else precision for precision in args.precisions)
+    checks = _each(tasks.check_op, [spec.name for spec in SPECS if spec.name in args.ops], dtypes)
+    own_kernels = _each(tasks.compile_op, args.ops, args.precisions)
+    own_kernels += _each(tasks.compile_model, args.models, args.precisions)
+    baselines = [] if args.no_compile else _each(tasks.compile_baselines, args.ops, args.precisions)
+    preparing = [*checks, *own_kernels, *baselines]
+    unprepared = run_tasks(preparing, run, workers(), started + SHARE_FOR_COMPILING * args.seconds)
+    print(f"checked and compiled in {time.monotonic() - started:.0f} s", file=sys.stderr)
+
+    # A check that could not finish, perhaps for lack of memory beside the others, gets a second chance alone.
+    measuring = [Task(tasks.describe_machine, ()), *(task for task in checks if task in unprepared)]
+    for precision in args.precisions:
+        measuring += _each(tasks.time_op, args.ops, [precision]) + _each(tasks.time_model, args.models, [precision])
+    uncompiled = frozenset(task.args for task in baselines if task in unprepared)
+    troubles = run_tasks(measuring, run._replace(uncompiled=uncompiled), 1, started + args.seconds)
+
+    print(report.markdown(args.out))
+    for task, reason in troubles.items():
+        print(f"- {task.function.__name__} {' '.join(task.args)} {reason}")
+    return 1 if troubles or report.own_faults(args.out) else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
