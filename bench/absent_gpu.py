@@ -11,6 +11,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
+from fastproto import devices
 from fastproto.backends import triton as backend
 
 TARGETS = {
@@ -61,6 +62,7 @@ def install(target: str) -> None:
     """Makes the `triton` back end take CPU tensors for this GPU, for the rest of the process."""
     triton.runtime.driver.set_active(IdleDriver(target))
     backend.obstacle = lambda device_type: None
+    devices.gpu_memory = lambda device: 80_000_000_000
 
 
 def record_launches(compiles: bool = True) -> list[Launch]:

@@ -18,7 +18,7 @@ from bench import absent_gpu
 from fastproto.check.accuracy import evaluate, is_float
 from fastproto.check.cases import SPECS
 from fastproto.ops.execute import as_tuple
-from tests import sass
+from tests import sass, thresholds
 
 DTYPES = ["float32", "tf32", "bfloat16", "float16", "float64"]  # tf32 is float32 with PyTorch's switches on
 WITH_TF32 = ("cross_attention", "multi_cross_scores", "conv_max_pool")
@@ -63,7 +63,9 @@ def survey(spec, dtype, D, launches):
     precision = "tf32" if dtype == "tf32" else "ieee"
     torch.backends.cuda.matmul.fp32_precision = torch.backends.cudnn.conv.fp32_precision = precision
     kind = torch.float32 if dtype == "tf32" else getattr(torch, dtype)
-    args = spec.make(episode(spec, D), (2,), kind, optional=dtype != "float16")
+    sizes = episode(spec, D)
+    common = {"op": spec.name, "dtype": dtype, "D": D, "row_bytes": sizes.get("E", D) * kind.itemsize}
+    args = spec.make(sizes, (2,), kind, optional=dtype != "float16")
     leaves = [x.requires_grad_() for x in args if is_float(x)]
     launches.clear()
     outputs = as_tuple(spec.op(*args))
@@ -71,7 +73,7 @@ def survey(spec, dtype, D, launches):
     torch.autograd.grad(outputs, leaves, [torch.ones_like(x) for x in outputs])
     for number, launch in enumerate(launches):
         phase = "forward" if number < forward_launches else "backward"
-        yield {"op": spec.name, "phase": phase, "kernel": launch.kernel, "dtype": dtype, "D": D, **facts(launch.binary)}
+        yield {**common, "phase": phase, "kernel": launch.kernel, **facts(launch.binary)}
 
 
 def compilations(specs, episodes):
@@ -94,18 +96,6 @@ def compilations(specs, episodes):
     return counts
 
 
-def main_loops(row):
-    """The loops that do a kernel's work, or all of its code where the compiler has unrolled them."""
-
-    def work(code):
-        return code["multiply_adds"] if row["products"] else code["float"] + code["bytes"]
-
-    most = max(map(work, row["loops"]), default=0)
-    if most < work(row["whole"]) / 16:
-        return [row["whole"]]
-    return [loop for loop in row["loops"] if work(loop) > (0 if row["products"] else most / 2)]
-
-
 def describe(loop):
     size, floats = loop["instructions"], max(loop["float"], 1)
     if loop["wgmma"]:
@@ -121,7 +111,9 @@ def print_row(row):
         line += f" SPILLS {row['spilled']}"
     if "loops" in row:
         line += f" {row['warps']:>2} warps {row['whole']['widest']:>3} bits | "
-        line += " | ".join(map(describe, main_loops(row)))
+        line += " | ".join(map(describe, thresholds.main_loops(row)))
+        if missed := thresholds.misses(row):
+            line += f" | MISSES {', '.join(missed)}"
     print(line, flush=True)
 
 

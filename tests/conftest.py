@@ -12,6 +12,8 @@ os.environ["PATH"] += os.pathsep + str(Path(sys.executable).parent)  # for ninja
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
+torch.backends.cudnn.allow_tf32 = False  # the tolerances are those of float32
+
 pytest.register_assert_rewrite("tests.accuracy", "tests.backends")
 
 from tests.backends import ALL, FAST, running_on  # noqa: E402

@@ -16,6 +16,7 @@ KINDS = {
     "load": "LDG LD",
     "async_load": "LDGSTS",
     "store": "STG ST",
+    "spill": "LDL STL",
     "shuffle": "SHFL REDUX",
     "barrier": "BAR",
 }

@@ -1,11 +1,13 @@
 """Which back end runs, and what happens when one cannot."""
 
 import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import fastproto
+from fastproto import backends
 from fastproto.backends import BackendError, cpp
 from tests.backends import python, running_on
 
@@ -77,3 +79,30 @@ def test_the_instruction_set_can_be_capped():
 def test_importing_and_calling_load_nothing_slow():
     slow = "{'triton', 'torch._dynamo', 'sympy', 'fastproto.models', 'safetensors'}"
     assert python("-c", f"{CALL}; import sys; print({slow} & set(sys.modules))").stdout == "12.0\nset()\n"
+
+
+@pytest.mark.parametrize(
+    ("generation", "message"),
+    [((7, 5), "need compute capability 8.0, and Some GPU has 7.5"), ((9, 0), r"cannot build its launcher \(Python.h")],
+)
+def test_a_gpu_that_triton_cannot_use_gets_one_warning(monkeypatch, generation, message):
+    triton = pytest.importorskip("triton")
+
+    def fail_to_compile():
+        raise RuntimeError("Python.h: No such file or directory")
+
+    gpu = SimpleNamespace(name="Some GPU", major=generation[0], minor=generation[1])
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: gpu)
+    monkeypatch.setattr(backends.cuda, "obstacle", lambda _: "it is not built")
+    monkeypatch.setattr(
+        triton.runtime, "driver", SimpleNamespace(active=SimpleNamespace(get_current_target=fail_to_compile))
+    )
+    backends.pick.cache_clear()
+    try:
+        with pytest.warns(UserWarning, match=message) as caught:
+            assert [fastproto.backend_for("cuda") for _ in range(2)] == ["reference"] * 2
+    finally:
+        backends.pick.cache_clear()
+    assert len(caught) == 1

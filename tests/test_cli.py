@@ -91,3 +91,10 @@ def test_errors_are_one_line(run, line, message):
     code, out, err = run(line)
     assert (code, out, err.count("\n")) == (1, "", 1)
     assert message in err
+
+
+@pytest.mark.parametrize("has_gpu", [False, True])
+def test_an_unused_gpu_is_mentioned_once(tmp_path, monkeypatch, capsys, has_gpu):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: has_gpu)
+    main(["evaluate", str(tmp_path / "missing.csv")])
+    assert capsys.readouterr().err.count("although there is a GPU; --device cuda uses it\n") == has_gpu

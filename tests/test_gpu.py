@@ -4,11 +4,13 @@ import pytest
 import torch
 
 import fastproto
+from bench.models import corpus
 from fastproto.check.accuracy import evaluate
 from fastproto.check.cases import SPECS
 from fastproto.data import synthetic_sample
 from fastproto.episodes import evaluate as accuracy
-from fastproto.episodes import train
+from fastproto.episodes import EpisodeSampler, train
+from fastproto.episodes.stepping import Stepper
 from fastproto.models import MODELS
 from tests.accuracy import check, label
 from tests.backends import GPU, running_on
@@ -60,7 +62,8 @@ def test_graph_capture(gpu, spec):
 
 
 @every_op
-def test_memory_is_bounded(gpu, spec):
+def test_memory_is_bounded(gpu, spec, monkeypatch):
+    monkeypatch.setattr("fastproto.devices.gpu_memory", lambda device: 0)  # the smallest chunks
     sizes = spec.sizes[0] | {axis: 1000 for axis in spec.axes if axis in "QN"} | {"D": 230}
     args = spec.make(sizes, device=gpu)
     evaluate(spec.op, args)  # cuBLAS takes a workspace on its first call
@@ -94,3 +97,16 @@ def test_a_model_learns(name, backend):
         report = accuracy(unseen, train(seen, name, device="cuda", **options), episodes=40)
     assert (report.backend, report.device[:4]) == (backend, "cuda")
     assert report.accuracy > 0.7
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_step_does_not_synchronise(name):
+    data = corpus.synthetic(20, 10)
+    stepper = Stepper(MODELS[name](corpus.WORDS).cuda(), data.sentences, EpisodeSampler(data.labels), 1, 10)
+    stepper.step(0.01)  # it compiles
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        loss = stepper.step(0.01)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert loss.isfinite()

@@ -37,23 +37,29 @@ def _limit_emulation(count):
 
 
 def _limit_triton(patch, count):
-    from triton.runtime.interpreter import InterpretedFunction
+    from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder
 
-    from fastproto.kernels.launch import MOST_PROGRAMS
+    from fastproto.kernels.common import batch
 
-    grids, whole = [], InterpretedFunction.__getitem__
+    patch.setattr("fastproto.devices.gpu_memory", lambda device: 80_000_000_000)
+    patch.setattr(batch, "_describe", batch._describe.__wrapped__)  # its cache knows the CPU's own memory
+    grids, run_all = [], InterpretedFunction.__getitem__
 
-    def some(kernel, grid):
-        def run(work, *args, **kwargs):
+    def run_ends(kernel, grid):
+        def run(*args, **kwargs):
             grids.append(grid[0])
-            first = (work[1][-1] - 3) // 2
-            in_the_middle = first > 0 and grid[0] == MOST_PROGRAMS
-            for start in {first, first + max(0, grid[0] - count)} if count and not in_the_middle else ():
-                whole(kernel, (min(count, grid[0]),))((work[0], (*work[1][:-1], 2 * start + 3)), *args, **kwargs)
+            chosen = sorted({*range(min(count, grid[0])), *range(max(0, grid[0] - count), grid[0])})
+            patch.setattr(
+                InterpreterBuilder,
+                "set_grid_idx",
+                lambda builder, x, *_: setattr(builder, "grid_idx", (chosen[x], 0, 0)),
+            )
+            if chosen:
+                run_all(kernel, (len(chosen),))(*args, **kwargs)
 
         return run
 
-    patch.setattr(InterpretedFunction, "__getitem__", some)
+    patch.setattr(InterpretedFunction, "__getitem__", run_ends)
     return lambda: grids
 
 

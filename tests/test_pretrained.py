@@ -9,7 +9,7 @@ import torch
 
 from fastproto import FewShotClassifier
 from fastproto.cli import main
-from fastproto.data import Example, Vocabulary, example_of, synthetic_sample
+from fastproto.data import Example, Sentences, Vocabulary, example_of, synthetic_sample, write_fewrel
 from fastproto.episodes import Checkpoint, evaluate, train
 from fastproto.episodes.inputs import inputs_of
 from fastproto.models import MODELS, PretrainedEncoder, hub
@@ -140,3 +140,47 @@ def test_the_default_encoder():
     assert fitted.predict(["is it sunny outside", "I can't find my Visa"]).tolist() == ["weather", "card"]
     with pytest.warns(UserWarning, match="multilingual"):
         fitted.predict(["카드를 잃어버렸어요"])
+
+
+@pytest.mark.parametrize("finetune", [False, True])
+def test_bfloat16_runs_under_autocast_and_has_a_cache_of_its_own(folder, finetune):
+    encoder, dtypes = PretrainedEncoder(folder, finetune).eval(), set()
+    layer = next(module for module in encoder._held[0].modules() if isinstance(module, torch.nn.Linear))
+    layer.register_forward_hook(lambda _, __, output: dtypes.add(output.dtype))
+    encoder.precision = "bfloat16"
+    rough = encode(encoder, TEXTS)
+    assert (dtypes, rough.dtype) == ({torch.bfloat16}, torch.float32)
+    encoder.precision = "float32"
+    exact = encode(encoder, TEXTS)
+    assert 0 < (rough - exact).abs().max() < 0.05
+
+
+def test_the_commands_take_a_precision(folder, tmp_path, monkeypatch, capsys):
+    write_fewrel(data := tmp_path / "data.json", SEEN)
+    used, run = [], PretrainedEncoder._by_length
+    monkeypatch.setattr(
+        PretrainedEncoder, "_by_length", lambda self, *rest: used.append(self.precision) or run(self, *rest)
+    )
+    episodes = [str(data), "--way=2", "--shot=1", "--queries=1", "--precision=bfloat16", "--quiet"]
+    for command in (
+        ["train", *episodes, "--steps=1", "--finetune", f"--out={tmp_path / 'out'}"],
+        ["evaluate", *episodes, "--episodes=2"],
+        ["predict", str(data), f"--support={data}", "--precision=bfloat16"],
+    ):
+        used.clear()
+        assert main([*command, f"--encoder={folder}"]) == 0
+        assert set(used) == {"bfloat16"}
+    assert main(["train", *episodes, f"--out={tmp_path / 'cnn'}"]) == 1
+    assert "precision must be float32 unless the encoder is a pretrained one" in capsys.readouterr().err
+    with pytest.raises(ValueError, match="precision must be one of float32, bfloat16"):
+        FewShotClassifier(encoder=folder, precision="half").fit(TEXTS, [0, 0, 1, 1])
+
+
+@pytest.mark.parametrize(("gigabytes", "batches"), [(0, 4), (80, 1)])
+def test_batches_follow_the_memory_and_the_cache_is_written_once(folder, monkeypatch, gigabytes, batches):
+    encoder, calls = PretrainedEncoder(folder), []
+    monkeypatch.setattr("fastproto.devices.gpu_memory", lambda device: gigabytes * 10**9)
+    monkeypatch.setattr(encoder.cache, "put", lambda values: calls.append(len(values)))
+    encoder._held[0].register_forward_hook(lambda *_: calls.append("batch"))
+    encoder(Sentences(torch.randint(5, 30, (256, 32)), torch.ones(256, 32, dtype=torch.bool)))
+    assert calls == ["batch"] * batches + [256]

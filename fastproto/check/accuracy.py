@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -13,6 +14,11 @@ from fastproto.ops.execute import as_tuple
 
 def is_float(x: Any) -> bool:
     return isinstance(x, Tensor) and x.is_floating_point()
+
+
+def without_tf32() -> AbstractContextManager[None]:
+    """PyTorch allows TF32 in a convolution by default, and the tolerance is that of float32."""
+    return torch.backends.cudnn.flags(enabled=torch.backends.cudnn.enabled, allow_tf32=False)
 
 
 def evaluate(

@@ -7,7 +7,7 @@ import torch
 
 from fastproto import backends
 from fastproto.backends import cuda
-from fastproto.check.accuracy import worst
+from fastproto.check.accuracy import without_tf32, worst
 from fastproto.check.cases import SPECS, Spec
 from fastproto.info import kernel_of
 
@@ -36,7 +36,6 @@ def targets() -> list[tuple[str, str]]:
 def _judge(spec: Spec, backend: str, device: str, dtype: torch.dtype) -> tuple[str, str]:
     if backend == "cuda" and not cuda.covers(kernel_of(spec.name), dtype):
         return "absent", ""
-    # Every case has the same ranks and layout, so that Triton compiles each kernel once.
     shared = [(2,) if i == 0 else (1,) for i in range(len(spec.args))]
     cases = [(sizes, [(2,)] * len(shared), 0.0) for sizes in (*spec.sizes[:4], spec.large[0])]
     cases += [(spec.sizes[0], shared, mean) for mean in ([0.0, 1000.0] if spec.name.endswith("sqdist") else [0.0])]
@@ -44,7 +43,11 @@ def _judge(spec: Spec, backend: str, device: str, dtype: torch.dtype) -> tuple[s
     for sizes, batch, mean in cases:
         case = " ".join(f"{axis}={size}" for axis, size in sizes.items()) + f", mean {mean:g}" * bool(mean)
         try:
-            with backends.use_backend(backend), torch.random.fork_rng([device] if device != "cpu" else []):
+            with (
+                backends.use_backend(backend),
+                without_tf32(),
+                torch.random.fork_rng([device] if device != "cpu" else []),
+            ):
                 torch.manual_seed(0)
                 share, what = worst(spec, spec.make(sizes, batch, dtype, device, mean=mean))
         except Exception as error:  # whatever a driver or a compiler raises belongs in the report

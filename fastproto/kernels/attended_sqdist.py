@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fastproto.kernels.common.arithmetic import inverse_or_zero, softmax_shift
-from fastproto.kernels.common.batch import LAYOUT, Batch, Launchers, new_gradient
+from fastproto.kernels.common.batch import LAYOUT, Batch, Launchers, accumulator, new_gradient
 from fastproto.kernels.common.indexing import (
     divide,
     element_of,
@@ -102,7 +102,7 @@ def _distances(
     Query: tl.tensor, Shots: tl.tensor, Logits: tl.tensor, Scores: tl.tensor, Mask: tl.tensor, Out: tl.tensor,
     middle: tl.tensor, inner: tl.tensor, varies: tl.tensor, Q: tl.tensor, N: tl.tensor,
     K: tl.constexpr, D: tl.constexpr, HELD: tl.constexpr,
-    ACC: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_D: tl.constexpr,
+    ACC: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_D: tl.constexpr, UNROLL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program owns a tile of the queries and one class, and walks the features."""
     rest, query_tile = divide(tl.program_id(0), tl.cdiv(Q, BLOCK_Q))
@@ -120,7 +120,7 @@ def _distances(
     softmax, present = _softmax(Logits, Mask, K, ACC)
     weights = _weights(Logits, softmax, Mask, 0, K, HELD)
     total = tl.zeros((BLOCK_Q, BLOCK_D), ACC)
-    for d in range(0, D, BLOCK_D):
+    for d in tl.range(0, D, BLOCK_D, loop_unroll_factor=UNROLL):
         query = load_wide(Query, d, D, BLOCK_D, ACC)
         shots = _shots(Shots, Mask, 0, d, K, D, HELD, ACC, BLOCK_D)
         gap = _gap(query, shots, weights, Shots, Logits, softmax, Mask, d, K, D)
@@ -136,9 +136,12 @@ def _logit_gradient(
     Weights: tl.tensor, GradLogits: tl.tensor,
     middle: tl.tensor, inner: tl.tensor, varies: tl.tensor, Q: tl.tensor, N: tl.tensor,
     K: tl.constexpr, D: tl.constexpr, HELD: tl.constexpr,
-    ACC: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_D: tl.constexpr,
+    ACC: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_D: tl.constexpr, UNROLL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program owns a tile of the queries and HELD shots of a class. It leaves their weights for the next launch."""
+    """A program owns a tile of the queries and HELD shots of a class.
+
+    It leaves Weights for the next launch, as (N, Q, K + 1): each pair's weights, and then its distance's gradient.
+    """
     rest, query_tile = divide(tl.program_id(0), tl.cdiv(Q, BLOCK_Q))
     rest, group = divide(rest, tl.cdiv(K, HELD))
     number, n = divide(rest, N)
@@ -155,15 +158,18 @@ def _logit_gradient(
     pair = (number.to(tl.int64) * Q + q + tl.arange(0, BLOCK_Q)[:, None]) * N + n
     inside = rows_inside(q, Q, BLOCK_Q)
 
-    softmax, _ = _softmax(Logits, Mask, K, ACC)
+    Weights += ((number.to(tl.int64) * N + n) * Q + q + tl.arange(0, BLOCK_Q)[:, None]) * (K + 1)
+    softmax, present = _softmax(Logits, Mask, K, ACC)
+    grad = tl.load(Grad + pair, inside & flag(present), other=0.0)
+    tl.store(Weights + K, grad, inside & flag(group == 0))
     weights = _weights(Logits, softmax, Mask, 0, K, HELD)
     own_weights = _weights(Logits, softmax, Mask, first, K, HELD)
     for i in tl.static_range(HELD):
-        tl.store(Weights + pair * K + first + i, own_weights[i], inside & flag(first + i < K))
+        tl.store(Weights + first + i, own_weights[i], inside & flag(first + i < K))
 
     if GradLogits is not None:
         sums = (tl.zeros((BLOCK_Q, BLOCK_D), ACC),) * HELD
-        for d in range(0, D, BLOCK_D):
+        for d in tl.range(0, D, BLOCK_D, loop_unroll_factor=UNROLL):
             query = load_wide(Query, d, D, BLOCK_D, ACC)
             shots = _shots(Shots, Mask, 0, d, K, D, HELD, ACC, BLOCK_D)
             gap = _gap(query, shots, weights, Shots, Logits, softmax, Mask, d, K, D)
@@ -173,7 +179,6 @@ def _logit_gradient(
             for i in tl.static_range(HELD):
                 updated += (sums[i] + pull * (query - own_shots[i] - gap),)
             sums = updated
-        grad = tl.load(Grad + pair, inside)
         for i in tl.static_range(HELD):
             gradient = 2 * grad * own_weights[i] * tl.sum(sums[i], 1, keep_dims=True)
             gradient = tl.where(kept(Mask, first + i, first + i < K), gradient, 0)
@@ -191,7 +196,7 @@ def _has_shot(Mask: tl.tensor, K: tl.constexpr, HELD: tl.constexpr) -> tl.tensor
 
 @triton.jit
 def _query_gradient(
-    program: tl.tensor, Query: tl.tensor, Shots: tl.tensor, Scores: tl.tensor, Mask: tl.tensor, Grad: tl.tensor,
+    program: tl.tensor, Query: tl.tensor, Shots: tl.tensor, Scores: tl.tensor, Mask: tl.tensor,
     Weights: tl.tensor, GradQuery: tl.tensor, layout: tl.tuple, Q: tl.tensor, N: tl.tensor,
     pieces: tl.tensor, piece_length: tl.tensor, K: tl.constexpr, D: tl.constexpr, HELD: tl.constexpr,
     ACC: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_D: tl.constexpr,
@@ -206,22 +211,20 @@ def _query_gradient(
         Scores += (element_of(batch, 3) * N + start) * D
     if Mask is not None:
         Mask += (element_of(batch, 4) * N + start) * K
-    pair = number.to(tl.int64) * Q * N + start
-    Grad = row_pointers(Grad + pair, q, Q, N.to(tl.int64), BLOCK_Q)
-    Weights = row_pointers(Weights + pair * K, q, Q, N.to(tl.int64) * K, BLOCK_Q)
+    Weights += ((number.to(tl.int64) * N + start) * Q + q) * (K + 1)
+    offsets = tl.arange(0, BLOCK_Q)[:, None] * (K + 1)  # past the last query, they read numbers that are not used
 
     total = tl.zeros((BLOCK_Q, BLOCK_D), ACC)
     for _ in range(tl.minimum(piece_length, N - start)):
-        present = _has_shot(Mask, K, HELD)
+        Rows = Weights + offsets
         shots = _shots(Shots, Mask, 0, d, K, D, HELD, ACC, BLOCK_D)
-        pull = _gap(query, shots, _weights(Weights, None, Mask, 0, K, HELD), Shots, Weights, None, Mask, d, K, D)
+        pull = _gap(query, shots, _weights(Rows, None, Mask, 0, K, HELD), Shots, Rows, None, Mask, d, K, D)
         if Scores is not None:
-            pull *= load_wide(Scores, d, D, BLOCK_D, ACC, present)
+            pull *= load_wide(Scores, d, D, BLOCK_D, ACC, _has_shot(Mask, K, HELD))
             Scores += D
-        total += tl.load(Grad, present, other=0.0) * pull
+        total += tl.load(Rows + K) * pull
         Shots += K * D
-        Weights += K
-        Grad += 1
+        Weights += Q.to(tl.int64) * (K + 1)
         if Mask is not None:
             Mask += K
     store_gradient(GradQuery, number, piece, pieces, q, Q, d, 2 * total, D)
@@ -229,7 +232,7 @@ def _query_gradient(
 
 @triton.jit
 def _class_gradients(
-    program: tl.tensor, Query: tl.tensor, Shots: tl.tensor, Scores: tl.tensor, Mask: tl.tensor, Grad: tl.tensor,
+    program: tl.tensor, Query: tl.tensor, Shots: tl.tensor, Scores: tl.tensor, Mask: tl.tensor,
     Weights: tl.tensor, GradShots: tl.tensor, GradScores: tl.tensor, layout: tl.tuple, Q: tl.tensor, N: tl.tensor,
     pieces: tl.tensor, piece_length: tl.tensor, K: tl.constexpr, D: tl.constexpr, HELD: tl.constexpr,
     ACC: tl.constexpr, BLOCK_D: tl.constexpr, UNROLL: tl.constexpr,
@@ -244,9 +247,7 @@ def _class_gradients(
     Shots += (element_of(batch, 1) * N + n) * K * D
     if Mask is not None:
         Mask += (element_of(batch, 4) * N + n) * K
-    pair = (number.to(tl.int64) * Q + start) * N + n
-    Grad += pair
-    Weights += pair * K
+    Weights += ((number.to(tl.int64) * N + n) * Q + start) * (K + 1)
 
     shots = _shots(Shots, Mask, 0, d, K, D, HELD, ACC, BLOCK_D)
     gaps = (tl.zeros((1, BLOCK_D), ACC),) * HELD
@@ -254,7 +255,7 @@ def _class_gradients(
     for _ in tl.range(tl.minimum(piece_length, Q - start), loop_unroll_factor=UNROLL):
         query = load_wide(Query, d, D, BLOCK_D, ACC)
         gap = _gap(query, shots, _weights(Weights, None, Mask, 0, K, HELD), Shots, Weights, None, Mask, d, K, D)
-        pull = tl.load(Grad) * gap
+        pull = tl.load(Weights + K) * gap
         squares += pull * gap
         own_weights = _weights(Weights, None, Mask, first, K, HELD)
         updated = ()
@@ -262,8 +263,7 @@ def _class_gradients(
             updated += (gaps[i] + own_weights[i] * pull,)
         gaps = updated
         Query += D
-        Grad += N
-        Weights += N.to(tl.int64) * K
+        Weights += K + 1
 
     row = (number.to(tl.int64) * pieces + piece) * N + n
     if GradShots is not None:
@@ -279,12 +279,12 @@ def _class_gradients(
 
 @triton.jit(
     do_not_specialize=[
-        *LAYOUT, "Mask", "Grad", "Q", "N", "query_programs",
+        *LAYOUT, "Mask", "Q", "N", "query_programs",
         "class_pieces", "class_piece_length", "query_pieces", "query_piece_length",
     ]
 )  # fmt: skip
 def _vector_gradients(
-    Query: tl.tensor, Shots: tl.tensor, Scores: tl.tensor, Mask: tl.tensor, Grad: tl.tensor, Weights: tl.tensor,
+    Query: tl.tensor, Shots: tl.tensor, Scores: tl.tensor, Mask: tl.tensor, Weights: tl.tensor,
     GradQuery: tl.tensor, GradShots: tl.tensor, GradScores: tl.tensor,
     middle: tl.tensor, inner: tl.tensor, varies: tl.tensor, Q: tl.tensor, N: tl.tensor, query_programs: tl.tensor,
     class_pieces: tl.tensor, class_piece_length: tl.tensor, query_pieces: tl.tensor, query_piece_length: tl.tensor,
@@ -296,12 +296,12 @@ def _vector_gradients(
     layout = (middle, inner, varies)
     if program >= query_programs:
         _class_gradients(
-            program - query_programs, Query, Shots, Scores, Mask, Grad, Weights, GradShots, GradScores,
+            program - query_programs, Query, Shots, Scores, Mask, Weights, GradShots, GradScores,
             layout, Q, N, query_pieces, query_piece_length, K, D, HELD, ACC, BLOCK_D, UNROLL,
         )  # fmt: skip
     elif GradQuery is not None:
         _query_gradient(
-            program, Query, Shots, Scores, Mask, Grad, Weights, GradQuery,
+            program, Query, Shots, Scores, Mask, Weights, GradQuery,
             layout, Q, N, class_pieces, class_piece_length, K, D, HELD, ACC, BLOCK_Q, BLOCK_D,
         )  # fmt: skip
 
@@ -328,8 +328,9 @@ def _backward(
     held = min(K, MOST_HELD)
     groups = batch.size * N * cdiv(K, held)
 
+    spare_rows = tiles("attended_vector_gradients", support)["BLOCK_Q"]  # so that it may read whole tiles
+    weights = grad.new_empty(batch.size * N * Q + spare_rows, K + 1, dtype=accumulator(grad.dtype))
     options = tiles("attended_logit_gradient", support)
-    weights = new_gradient(batch, logits, 3)
     grad_logits = new_gradient(batch, logits, 3) if needs[2] else None
     _logit_gradient[(groups * cdiv(Q, options["BLOCK_Q"]),)](
         query, support, logits, scores, mask, grad, weights, grad_logits, *batch.layout, Q, N, K, D, held, **options
@@ -347,7 +348,7 @@ def _backward(
     class_programs = groups * feature_tiles * query_pieces.number if needs[1] or needs[3] else 0
     if query_programs or class_programs:
         _vector_gradients[(query_programs + class_programs,)](
-            query, support, scores, mask, grad, weights, grad_query, grad_support, grad_scores,
+            query, support, scores, mask, weights, grad_query, grad_support, grad_scores,
             *batch.layout, Q, N, query_programs, *class_pieces, *query_pieces, K, D, held, **options,
         )  # fmt: skip
     return grad_query, grad_support, grad_logits, grad_scores, None
