@@ -79,5 +79,5 @@ def record_launches(compiles: bool = True) -> list[Launch]:
     if not compiles:
         triton.knobs.runtime.jit_cache_hook = lambda **_: True
     # No kernel fills the results, and some of them are used as indices.
-    torch.Tensor.new_empty = torch.Tensor.new_zeros  # type: ignore[method-assign, assignment]
+    torch.Tensor.new_empty = torch.Tensor.new_zeros  # type: ignore[method-assign]
     return launches

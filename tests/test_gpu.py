@@ -8,8 +8,8 @@ from bench.models import corpus
 from fastproto.check.accuracy import evaluate
 from fastproto.check.cases import SPECS
 from fastproto.data import synthetic_sample
-from fastproto.episodes import evaluate as accuracy
 from fastproto.episodes import EpisodeSampler, train
+from fastproto.episodes import evaluate as accuracy
 from fastproto.episodes.stepping import Stepper
 from fastproto.models import MODELS
 from tests.accuracy import check, label

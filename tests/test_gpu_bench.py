@@ -103,5 +103,5 @@ def test_a_rehearsal_leaves_tables_in_one_archive(tmp_path):
         first, swept = (archive.extractfile(f"./{name}.md").read().decode() for name in ("first", "sweep"))
     assert first.count("| attention_pool ") == 2 + 4
     assert first.count("| proto ") == 2
-    assert swept.count("| distances ") == 2
+    assert swept.count("| distances_query_gradient ") == 2
     assert len(read_records(tmp_path / "out/sweep.jsonl")) > 10

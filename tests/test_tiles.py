@@ -1,4 +1,4 @@
-"""The Triton kernels in the interpreter, beyond one tile: loops cut into pieces, batches in chunks, and growth with D."""
+"""The Triton kernels in the interpreter, beyond one tile: loops in pieces, batches in chunks, and growth with D."""
 
 import pytest
 import torch
@@ -10,10 +10,10 @@ from tests.backends import running_on
 
 pytest.importorskip("triton")
 
-from triton.runtime.interpreter import InterpreterBuilder  # noqa: E402
+from triton.runtime.interpreter import InterpreterBuilder
 
-from fastproto.kernels import tiles  # noqa: E402
-from fastproto.kernels.common import batch, pieces  # noqa: E402
+from fastproto.kernels import tiles
+from fastproto.kernels.common import batch, pieces
 
 BY_NAME = {spec.name: spec for spec in SPECS}
 

@@ -1,4 +1,4 @@
-"""What a kernel's compiled code must show on sm_90 if it is to be fast. The counts can prove a kernel slow, not fast."""
+"""What a kernel's compiled code must show on sm_90 if it is to be fast. Counts can prove it slow, not fast."""
 
 import math
 

@@ -60,8 +60,8 @@ def parts(out: Path, rehearse: bool) -> dict[str, Part]:
     build = {"FASTPROTO_REQUIRE_NATIVE": "1", "TORCH_CUDA_ARCH_LIST": architectures}
     own_kernels = ("--kernel-name", "kns=fastproto")
     return {
-        "first": timed("first", "--ops", "attention_pool", "--models", "proto"),
-        "sweep": timed("sweep", "--rows", "distances", "--features", "16"),
+        "first": timed("first", "--ops", "attention_pool", "--models", "proto", "--no-compile"),
+        "sweep": timed("sweep", "--rows", "distances_query_gradient", "--features", "2"),
         "build": Part([PYTHON, "setup.py", "--quiet", "build_ext", "--inplace"], build),
         "check": Part([PYTHON, "-m", "fastproto", "check"], table=True),
         "test-cuda": Part(pytest(OP_TESTS, cuda)),

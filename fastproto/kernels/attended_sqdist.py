@@ -63,7 +63,7 @@ def _weight(Source: tl.tensor, softmax: tl.tuple, Mask: tl.tensor, k: tl.tensor,
 def _weights(
     Source: tl.tensor, softmax: tl.tuple, Mask: tl.tensor, first: tl.tensor, K: tl.constexpr, HELD: tl.constexpr
 ) -> tl.tuple:
-    weights = ()
+    weights: tl.tuple = ()
     for i in tl.static_range(HELD):
         weights += (_weight(Source, softmax, Mask, first + i, K),)
     return weights
@@ -75,7 +75,7 @@ def _shots(
     HELD: tl.constexpr, ACC: tl.constexpr, BLOCK_D: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """Features of HELD shots from `first` on. A masked shot reads as zeros."""
-    shots = ()
+    shots: tl.tuple = ()
     for i in tl.static_range(HELD):
         keep = kept(Mask, first + i, first + i < K)
         shots += (load_wide(Shots + tl.cast(first + i, tl.int64) * D, d, D, BLOCK_D, ACC, keep),)
@@ -175,7 +175,7 @@ def _logit_gradient(
             gap = _gap(query, shots, weights, Shots, Logits, softmax, Mask, d, K, D)
             pull = gap if Scores is None else gap * load_wide(Scores, d, D, BLOCK_D, ACC)
             own_shots = _shots(Shots, Mask, first, d, K, D, HELD, ACC, BLOCK_D)
-            updated = ()
+            updated: tl.tuple = ()
             for i in tl.static_range(HELD):
                 updated += (sums[i] + pull * (query - own_shots[i] - gap),)
             sums = updated
@@ -258,7 +258,7 @@ def _class_gradients(
         pull = tl.load(Weights + K) * gap
         squares += pull * gap
         own_weights = _weights(Weights, None, Mask, first, K, HELD)
-        updated = ()
+        updated: tl.tuple = ()
         for i in tl.static_range(HELD):
             updated += (gaps[i] + own_weights[i] * pull,)
         gaps = updated

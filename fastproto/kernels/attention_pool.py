@@ -54,8 +54,8 @@ def _pool(
     total = tl.zeros((), ACC)
     pooled = tl.zeros((1, BLOCK_D), ACC)
     for first in range(0, length, UNROLL):
-        keeps = ()
-        tokens = ()
+        keeps: tl.tuple = ()
+        tokens: tl.tuple = ()
         for i in tl.static_range(UNROLL):
             keeps += (kept(Mask if Mask is None else Mask + first, i, first + i < length),)
         for i in tl.static_range(UNROLL):

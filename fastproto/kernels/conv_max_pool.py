@@ -58,7 +58,7 @@ def _convolve_and_pool(
         Mask += element_of(batch, 3) * T
 
     # After ReLU the states are ordered as their bits are, with NaN above all, so the maximum is taken of the bits.
-    BITS: tl.constexpr = tl.int64 if ACC == tl.float64 else tl.int32
+    BITS: tl.constexpr = tl.int64 if ACC.primitive_bitwidth == 64 else tl.int32
     top = tl.zeros((BLOCK_D,), BITS)
     winner = tl.full((BLOCK_D,), -1, tl.int64)
     offsets = tl.arange(0, BLOCK_T)
@@ -126,7 +126,7 @@ def _filter_gradients(
     D: tl.constexpr, E: tl.constexpr, W: tl.constexpr, ACC: tl.constexpr, BLOCK_ROWS: tl.constexpr,
     BLOCK_E: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program owns some of the weight's D × W rows, and gathers their winning tokens from a piece of the sentences."""
+    """A program owns some of the weight's D × W rows, and gathers their winning tokens from a piece of the batch."""
     piece, _, first, e = place_of_gradient(D * W, 1, E, BLOCK_ROWS, BLOCK_E)
     filters, shifts = divide(first + tl.arange(0, BLOCK_ROWS)[:, None], W)
     start = piece * piece_length

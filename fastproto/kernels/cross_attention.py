@@ -73,7 +73,7 @@ def _masked_scores(products: tl.tensor, scale: tl.tensor, rows: Tokens, columns:
 
 @triton.jit
 def _running_softmax(scores: tl.tensor, Statistics: tl.tensor, rows: Tokens, is_later: tl.tensor) -> tl.tuple:
-    """Brings each row's largest score and denominator up to date. Returns this tile's weights, and the earlier tiles'."""
+    """Updates each row's largest score and denominator. Returns this tile's weights, and the earlier tiles'."""
     Top = _rows(Statistics, rows, 2)
     old_top = tl.load(Top, rows.inside & flag(is_later), other=float("-inf"))
     old_total = tl.load(Top + 1, rows.inside & flag(is_later), other=0.0)

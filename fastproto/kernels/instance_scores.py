@@ -46,7 +46,7 @@ def _scores(
     sums = (tl.zeros((BLOCK_M, BLOCK_D), ACC),) * BLOCK_Q
     for d in range(0, D, BLOCK_D):
         shots = load_wide(Shots, d, D, BLOCK_D, ACC)
-        updated = ()
+        updated: tl.tuple = ()
         for i in tl.static_range(BLOCK_Q):
             query = load_wide(Query + i * D, d, D, BLOCK_D, ACC, q + i < Q)
             updated += (sums[i] + tanh(query * shots),)

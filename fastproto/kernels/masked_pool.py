@@ -47,8 +47,8 @@ def _pool(
     # The walk goes backward, so that of equal maxima, or of NaNs, the first token has the last word.
     for step in range(tl.cdiv(length, UNROLL)):
         last = length - 1 - step * UNROLL
-        keeps = ()
-        tokens = ()
+        keeps: tl.tuple = ()
+        tokens: tl.tuple = ()
         for i in tl.static_range(UNROLL):
             keeps += (kept(Mask if Mask is None else Mask + last, -i, last >= i),)
         for i in tl.static_range(UNROLL):
@@ -108,7 +108,7 @@ def _spread(
         winner = load_columns(Winner + number * D, d, D, BLOCK_D) - start
     share = share.to(GradX.dtype.element_ty)
     for first in range(0, length, UNROLL):
-        keeps = ()
+        keeps: tl.tuple = ()
         for i in tl.static_range(UNROLL):
             keeps += (kept(Mask if Mask is None else Mask + first, i, first + i < length),)
         for i in tl.static_range(UNROLL):

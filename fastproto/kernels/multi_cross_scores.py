@@ -35,7 +35,7 @@ SHORTEST_PIECE = 4  # tiles of pairs, in the weights' gradient
 
 @triton.jit
 def _pairs(program: tl.tensor, Q: tl.tensor, M: tl.tensor, BLOCK_Q: tl.constexpr, BLOCK_M: tl.constexpr) -> tl.tuple:
-    """A tile's element, first query and first shot; then, as columns, each pair's offsets from them, and if it exists."""
+    """A tile's element, first query and first shot; then each pair's offsets from them, and whether it exists."""
     rest, query_tile = divide(program, tl.cdiv(Q, BLOCK_Q))
     number, shot_tile = divide(rest, tl.cdiv(M, BLOCK_M))
     q = query_tile * BLOCK_Q

@@ -29,9 +29,6 @@ from fastproto.kernels.weighted_sqdist import SUMS, add_sums, add_term
 from fastproto.reference import smallest
 
 FEW_SLOTS, MOST_SLOTS = 8, 32  # the two lengths of the list of the best, which is in registers
-TINY = tl.constexpr(2.0**-100)  # more than any one operation loses by underflow
-HUGE = tl.constexpr(1e30)  # beyond this, the exact sum may overflow where the bound did not
-INF = tl.constexpr(float("inf"))
 
 
 @triton.jit
@@ -56,6 +53,8 @@ def _lower_bounds(
     the exact distance itself lose under (8 D + 512) · 2⁻²⁴ S. Lowering each z by MARGIN |z| subtracts MARGIN · S.
     """
     MARGIN: tl.constexpr = 2.0**-11 + (32 * D + 512) * 2.0**-24
+    TINY: tl.constexpr = 2.0**-100  # more than any one operation loses by underflow
+    HUGE: tl.constexpr = 1e30  # beyond this, the exact sum may overflow where the bound did not
     total = tl.zeros((Query.shape[0], Prototypes.shape[0]), tl.float32)
     query_terms = tl.zeros((Query.shape[0], BLOCK_D), tl.float32)
     class_terms = tl.zeros((Prototypes.shape[0], BLOCK_D), tl.float32)
@@ -78,7 +77,7 @@ def _lower_bounds(
     else:
         squares = tl.sum(class_terms, 1)[None, :]
     bounds = squares - 2 * total - D * TINY
-    return tl.where(tl.abs(bounds) < HUGE, bounds, -INF)
+    return tl.where(tl.abs(bounds) < HUGE, bounds, float("-inf"))
 
 
 @triton.jit
@@ -98,13 +97,13 @@ def _exact_distances(
 @triton.jit
 def _rank(distances: tl.tensor) -> tl.tensor:
     """What distances are ordered by: NaN comes first."""
-    return tl.where(distances != distances, -INF, distances)
+    return tl.where(distances != distances, float("-inf"), distances)
 
 
 @triton.jit
 def _worst(best: tl.tensor, classes: tl.tensor, in_use: tl.tensor) -> tl.tuple:
     """The rank and the class of the entry that a better one would replace."""
-    rank = tl.max(tl.where(in_use, _rank(best), -INF), 1, keep_dims=True)
+    rank = tl.max(tl.where(in_use, _rank(best), float("-inf")), 1, keep_dims=True)
     return rank, tl.max(tl.where(in_use & (_rank(best) == rank), classes, -1), 1, keep_dims=True)
 
 
@@ -130,7 +129,7 @@ def _search(
 
     # The list is not sorted. It starts with classes past the end, at an infinite distance.
     slots = tl.arange(0, SLOTS)[None, :]
-    best = tl.full((BLOCK_Q, SLOTS), INF, ACC)
+    best = tl.full((BLOCK_Q, SLOTS), float("inf"), ACC)
     classes = tl.broadcast_to(length + slots, (BLOCK_Q, SLOTS))
     worst, worst_class = _worst(best, classes, slots < k)
     columns = tl.arange(0, BLOCK_N)[None, :]
@@ -138,9 +137,9 @@ def _search(
         ScoreRows = None if Scores is None else row_pointers(Scores, first, length, D, BLOCK_N)
         PrototypeRows = row_pointers(Prototypes, first, length, D, BLOCK_N)
         bounds = _lower_bounds(Query, PrototypeRows, ScoreRows, Prototypes, D, ACC, BLOCK_D)
-        bounds = tl.where(inside & (columns < length - first), bounds, INF)
+        bounds = tl.where(inside & (columns < length - first), bounds, float("inf"))
         lowest = tl.min(bounds, 1, keep_dims=True)
-        wanted = (lowest <= worst) & (lowest < INF)
+        wanted = (lowest <= worst) & (lowest < float("inf"))
         while tl.max(wanted.to(tl.int32)) > 0:  # every query measures its most promising class
             column = tl.min(tl.where(bounds == lowest, columns, BLOCK_N), 1, keep_dims=True)
             n = first + column
@@ -153,9 +152,9 @@ def _search(
             best = tl.where(replaced, distance, best)
             classes = tl.where(replaced, n, classes)
             worst, worst_class = _worst(best, classes, slots < k)
-            bounds = tl.where(columns == column, INF, bounds)
+            bounds = tl.where(columns == column, float("inf"), bounds)
             lowest = tl.min(bounds, 1, keep_dims=True)
-            wanted = (lowest <= worst) & (lowest < INF)
+            wanted = (lowest <= worst) & (lowest < float("inf"))
 
     places = ((number.to(tl.int64) * Q + q + tl.arange(0, BLOCK_Q)[:, None]) * pieces + piece) * k
     left = tl.broadcast_to(slots < k, (BLOCK_Q, SLOTS))
@@ -284,7 +283,9 @@ def _backward(
     if needs[1] or needs[2]:
         # Sorting the choices by class lets each class sum its own, in a fixed order and without atomics.
         classes, order = indices.view(batch.size, Q * k).sort(stable=True)
-        starts = torch.searchsorted(classes, torch.arange(N + 1, device=query.device).repeat(batch.size, 1))
+        starts = torch.searchsorted(
+            classes, torch.arange(N + 1, device=query.device).expand(batch.size, -1).contiguous()
+        )
         sorted_grad = grad.view(batch.size, Q * k).gather(1, order)
         _class_gradients[(programs_a_row * N,)](
             query, prototypes, scores, sorted_grad, order // k, starts, grad_prototypes, grad_scores, *sizes, **options

@@ -52,7 +52,7 @@ def _add_features(
     """Adds the terms of SUMS features, from d on and before END, to each query's sums."""
     prototypes = load_wide(Prototypes, d, END, SUMS, ACC)
     scores = None if Scores is None else load_wide(Scores, d, END, SUMS, ACC)
-    updated = ()
+    updated: tl.tuple = ()
     for i in tl.static_range(len(sums)):
         query = load_wide(Query + tl.minimum(i, queries - 1) * D, d, END, SUMS, ACC)
         updated += (add_term(sums[i], query, prototypes, scores),)

@@ -1,5 +1,6 @@
 """The s and q blocks of the weight are plain products, once a vector. A private op does what depends on the pair."""
 
+import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
@@ -36,9 +37,15 @@ def multi_cross_scores(query: Tensor, support: Tensor, weight: Tensor, bias: Ten
     dtype = checked(_SIGNATURE, (query, support, weight, bias)).dtypes[0]
     for_shots, for_query, gap_weights, product_weights = weight.unflatten(1, (4, query.shape[-1])).unbind(1)
     with without_autocast(query):
-        query_terms = linear(query.to(dtype), for_query.to(dtype), None if bias is None else bias.to(dtype))
-        shot_terms = linear(support.to(dtype), for_shots.to(dtype))
+        query_terms = _linear_in(dtype, query, for_query, bias)
+        shot_terms = _linear_in(dtype, support, for_shots, None)
     return _PAIRS(query, support, gap_weights, product_weights, query_terms, shot_terms)
+
+
+def _linear_in(dtype: torch.dtype, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if x.dtype == weight.dtype == dtype and (bias is None or bias.dtype == dtype):
+        return linear(x, weight, bias)  # even a `to` that does nothing costs a microsecond
+    return linear(x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
 
 
 def paired_cross_scores(query: Tensor, support: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -95,7 +95,7 @@ def nearest_prototypes(
     if k < 0 or k > N:
         raise ValueError(f"nearest_prototypes: k must be from 0 to the number of prototypes, {N}; got {k}")
     slots = torch.empty(k, dtype=torch.bool, device=query.device)
-    if not torch.compiler.is_compiling() and is_direct(tensors) and runs_cpp(query):
+    if not torch.compiler.is_compiling() and runs_cpp(query) and is_direct(tensors):
         busy = math.prod(queries[:-1]) * -(-queries[-1] // _QUERIES_A_THREAD)
         pieces = min(-(-torch.get_num_threads() // max(busy, 1)), N // max(_CLASSES_A_THREAD, k))
         if pieces > 1:

@@ -49,7 +49,7 @@ class Batch(NamedTuple):
 def new_gradient(batch: Batch, x: Tensor, rank: int, pieces: int = 1) -> Tensor:
     """Room for the gradient of `x`, in float32 or wider, for each element of the batch and each piece of a sum."""
     leading = batch.shape if pieces == 1 else (*batch.shape, pieces)
-    return x.new_empty(leading + x.shape[-rank:], dtype=accumulator(x.dtype))
+    return x.new_empty(*leading, *x.shape[-rank:], dtype=accumulator(x.dtype))  # PyTorch parses a tuple more slowly
 
 
 def accumulator(dtype: torch.dtype) -> torch.dtype:

@@ -43,7 +43,7 @@ def element_of(batch: tl.tuple, INPUT: tl.constexpr) -> tl.tensor:
 def row_pointers(
     Matrix: tl.tensor, first: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
 ) -> tl.tensor:
-    """A column of pointers to BLOCK rows from `first` on. Past the end they repeat the last row, so they need no mask."""
+    """A column of pointers to BLOCK rows from `first` on. Past the end they repeat the last, and need no mask."""
     offsets = tl.minimum(tl.arange(0, BLOCK), rows - 1 - first)
     return Matrix + tl.cast(first, tl.int64) * WIDTH + offsets[:, None] * WIDTH
 
@@ -52,7 +52,7 @@ def row_pointers(
 def load_columns(
     Rows: tl.tensor, first: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, keep: tl.tensor = None
 ) -> tl.tensor:
-    """BLOCK columns from `first` on, of one row or of a column of rows. Zero past WIDTH, and where `keep` is false."""
+    """BLOCK columns from `first` on, of a row or a column of rows. Zero past WIDTH, and where `keep` is false."""
     columns = first + tl.arange(0, BLOCK)[None, :]
     keep = None if keep is None else flag(keep)
     if tl.constexpr(WIDTH) % BLOCK != 0:
