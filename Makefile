@@ -45,6 +45,6 @@ bench: setup
 	$(BIN)/python -m bench.models
 	$(BIN)/python -m bench.classes
 
-# With the PyTorch that $(PYTHON) already has. ARGS="--parts build check" runs some of the parts.
+# With the PyTorch that $(PYTHON) already has. ARGS="--parts first" gives the figures in nine minutes.
 gpu:
 	$(PYTHON) -m bench.gpu $(ARGS)

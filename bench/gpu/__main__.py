@@ -21,7 +21,7 @@ OP_TESTS = [
     *(f"tests/test_{path.stem}.py" for path in sorted(ROOT.glob("fastproto/kernels/*.py"))),
 ]
 OP_TESTS = [name for name in OP_TESTS if (ROOT / name).exists()]
-OTHER_TESTS = ["tests/test_gpu.py", "tests/test_pytorch.py", "tests/test_compat.py"]
+OTHER_TESTS = ["tests/test_gpu.py", "tests/test_pytorch.py", "tests/test_compat.py", "tests/test_triton_training.py"]
 
 
 class Part(NamedTuple):

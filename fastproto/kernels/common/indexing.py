@@ -62,7 +62,8 @@ def load_columns(
 
 @triton.jit
 def load_wide(
-    Rows: tl.tensor, first: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, ACC: tl.constexpr, keep: tl.tensor = None
+    Rows: tl.tensor, first: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, ACC: tl.constexpr,
+    keep: tl.tensor = None,
 ) -> tl.tensor:  # fmt: skip
     """`load_columns`, in the dtype of the sums."""
     return widen(load_columns(Rows, first, WIDTH, BLOCK, keep), ACC)
