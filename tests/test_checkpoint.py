@@ -9,7 +9,7 @@ from fastproto.data import Example, Vocabulary
 from fastproto.episodes import Checkpoint, CheckpointError
 from fastproto.models import MODELS
 
-STORED = Path(__file__).parent / "checkpoints"
+STORED = Path(__file__).parent / "stored" / "checkpoints"
 
 
 def fresh(name="hatt"):

@@ -38,7 +38,7 @@ def test_probabilities_agree_with_predictions_after_saving_too(model, labels, tm
 
 
 def test_a_file_of_format_1_still_opens():
-    loaded = FewShotClassifier.load(Path(__file__).parent / "classifiers" / "1.safetensors")
+    loaded = FewShotClassifier.load(Path(__file__).parent / "stored" / "classifiers" / "1.safetensors")
     assert loaded.predict(np.eye(8)[:3]).tolist() == ["zebra", "apple", "mango"]
 
 

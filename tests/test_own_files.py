@@ -80,7 +80,7 @@ def test_heads_train_on_vectors(run, name):
 
 
 def test_a_checkpoint_of_format_2_still_opens():
-    folder = Path(__file__).parent / "checkpoints" / "2" / "hatt"
+    folder = Path(__file__).parent / "stored" / "checkpoints" / "2" / "hatt"
     logits = Checkpoint.load(folder).model.head(torch.eye(4).view(2, 2, 4), torch.eye(4)[:1])
     torch.testing.assert_close(logits, torch.tensor(json.loads((folder / "logits.json").read_text())))
 
