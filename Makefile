@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 DEMO := runs/demo
 
-.PHONY: setup demo test test-slow lint bench gpu
+.PHONY: setup demo test test-quick test-slow lint bench gpu
 setup: $(VENV)/installed
 	@$(MAKE) --silent $(VENV)/built
 
@@ -28,10 +28,16 @@ demo: setup
 	@echo "The sample is synthetic: this accuracy says nothing about real text."
 
 # Waiting threads must sleep, not spin: the test processes share the cores.
-test: setup
-	OMP_WAIT_POLICY=passive $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4 --dist worksteal --benchmark-disable
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4 --dist worksteal
 
-# The C++ kernels built anew, and the slowest tests of the interpreter.
+test: setup
+	$(PYTEST) --benchmark-disable
+
+# For use while editing.
+test-quick: setup
+	$(PYTEST) -m "not slow and not lengthy and not gpu" -rfE
+
+# The C++ kernels built anew, the remaining compilations for GPUs, and the slowest tests of the interpreter.
 test-slow: setup
 	OMP_WAIT_POLICY=passive $(BIN)/pytest --quiet -m slow
 

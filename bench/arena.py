@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+import fastproto
 from bench.suite import ALL_WORKLOADS
 from bench.workload import Function, Shape
-from fastproto.ops.execute import as_tuple
+from fastproto.ops.core.execute import as_tuple
 
 Record = dict[str, Any]
 
@@ -61,7 +62,8 @@ class Arena:
         dtype = torch.bfloat16 if group.precision == "bfloat16" else torch.float32
         self.args = in_dtype([x.to(group.device) for x in self.workload.make(**self.shape)], dtype)
         # With no storage, the op only says what it would return.
-        outputs = as_tuple(self.workload.fused(*(x.to("meta") for x in self.args)))
+        with fastproto.use_backend("reference"):  # only the shapes are wanted, whichever back end is forced
+            outputs = as_tuple(self.workload.fused(*(x.to("meta") for x in self.args)))
         self.grads = [torch.randn(y.shape, device=group.device).to(y.dtype) for y in outputs]
 
     def describe(self) -> Record:

@@ -19,7 +19,7 @@ from bench.options import devices
 from bench.suite import ALL_WORKLOADS
 from bench.table import OWN, rows_of
 from fastproto.data.writing import replacing
-from fastproto.ops.execute import as_tuple
+from fastproto.ops.core.execute import as_tuple
 
 SECONDS_A_VISIT = 0.1
 SLOW_CALL = 0.4  # a contender that takes longer than this gets two visits only

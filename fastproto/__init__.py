@@ -6,7 +6,7 @@ Q queries, N classes, K shots, T tokens, D features. `...` is any number of lead
 import importlib
 from typing import Any
 
-from fastproto import reference
+from fastproto import moved, reference
 from fastproto.backends import backend_for, use_backend
 from fastproto.ops.attended_sqdist import attended_sqdist
 from fastproto.ops.attention_pool import attention_pool
@@ -20,6 +20,8 @@ from fastproto.ops.nearest_prototypes import nearest_prototypes
 from fastproto.ops.weighted_sqdist import weighted_sqdist
 
 __version__ = "0.1.0"
+
+moved.install()
 
 __all__ = [
     "attended_sqdist",
@@ -45,5 +47,5 @@ def __getattr__(name: str) -> Any:
     if name in ("compat", "data", "episodes", "models"):
         return importlib.import_module(f"{__name__}.{name}")
     if name == "FewShotClassifier":
-        return importlib.import_module(f"{__name__}.episodes.classifier").FewShotClassifier
+        return importlib.import_module(f"{__name__}.episodes.prediction.classifier").FewShotClassifier
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

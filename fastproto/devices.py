@@ -24,3 +24,13 @@ def upload(x: Tensor, device: torch.device) -> Tensor:
     if device.type == "cuda":
         x = x.contiguous().pin_memory()  # a copy from pageable memory may wait, even when it is asked not to
     return x.to(device, non_blocking=True)
+
+
+def usable_device(device: torch.device | str) -> torch.device:
+    """The device with its index, once a tensor has been made and read there."""
+    try:
+        probe = torch.zeros(1, device=device)
+        probe.item()
+    except (RuntimeError, AssertionError, ImportError) as error:  # PyTorch raises each of these for some device
+        raise ValueError(f"device {str(device)!r} cannot be used: {str(error).splitlines()[0][:200]}") from None
+    return probe.device

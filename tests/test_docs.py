@@ -34,3 +34,9 @@ def test_the_program_that_classifies_a_csv(monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", ["", str(ROOT / "examples/tickets.csv"), *texts])
     runpy.run_path(str(ROOT / "examples/classify_csv.py"))
     assert re.findall(r": '(\w+)'", capsys.readouterr().out) == ["delivery", "account"]
+
+
+def test_the_program_with_its_own_head(capsys):
+    runpy.run_path(str(ROOT / "examples/own_head.py"), run_name="__main__")
+    results = re.findall(r"(\w+): accuracy ([\d.]+)%, and \2% after reloading", capsys.readouterr().out)
+    assert [name for name, accuracy in results if float(accuracy) > 90] == ["ProtoHead", "CosineHead"]

@@ -16,9 +16,9 @@ from bench.machine import peak_bytes
 from bench.table import number
 from fastproto.data import Embedded, read_examples
 from fastproto.episodes import EpisodeSampler, evaluate, predict, train
-from fastproto.episodes.loading import settle
-from fastproto.episodes.predictor import encode
-from fastproto.models import PreparedClasses
+from fastproto.episodes.encoding import encode_examples
+from fastproto.episodes.resolving import resolve_model
+from fastproto.models import Model, PreparedClasses
 from fastproto.models.untrained import CANDIDATES
 
 EPISODES = 3
@@ -28,7 +28,9 @@ class Sets:
     """Each is encoded when it is first asked for."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self.source, self.held = folder, None, dict[Any, list[Embedded]]()
+        self.folder = folder
+        self.model: Model | None = None
+        self.held: dict[Any, list[Embedded]] = {}
 
     def __call__(self, name: str, split: str | None = None) -> list[Embedded]:
         if (name, split) not in self.held:
@@ -38,8 +40,8 @@ class Sets:
                 for example in examples:
                     labels[example.text].add(example.label)
                 examples = [example for example in examples if len(labels[example.text]) == 1]
-            self.source = self.source or settle(examples, None, None, None, None, None)  # type: ignore[assignment]
-            (vectors,) = encode(self.source, examples)  # type: ignore[arg-type]
+            self.model = self.model or resolve_model(examples).model
+            (vectors,) = encode_examples(self.model, examples)
             self.held[name, split] = [
                 Embedded(x, e.label, e.text) for x, e in zip(vectors.numpy(), examples, strict=True)
             ]

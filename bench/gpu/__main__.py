@@ -17,11 +17,16 @@ from fastproto.csrc.cuda.build import find_nvcc
 PYTHON = sys.executable
 # Named, so that tests which download a model are not even imported.
 OP_TESTS = [
-    "tests/test_ops.py",
-    *(f"tests/test_{path.stem}.py" for path in sorted(ROOT.glob("fastproto/kernels/*.py"))),
+    "tests/ops/test_ops.py",
+    *(f"tests/ops/test_{path.stem}.py" for path in sorted(ROOT.glob("fastproto/kernels/*.py"))),
 ]
 OP_TESTS = [name for name in OP_TESTS if (ROOT / name).exists()]
-OTHER_TESTS = ["tests/test_gpu.py", "tests/test_pytorch.py", "tests/test_compat.py", "tests/test_triton_training.py"]
+OTHER_TESTS = [
+    "tests/ops/test_gpu.py",
+    "tests/ops/test_pytorch.py",
+    "tests/compat",
+    "tests/kernels/test_triton_training.py",
+]
 
 
 class Part(NamedTuple):

@@ -14,7 +14,7 @@ from bench.gpu.options import add_run_options, parse, workers
 from bench.gpu.processes import Task, run_tasks
 from bench.models.plain import PLAIN
 from bench.suite import ALL_WORKLOADS
-from fastproto.check.cases import SPECS
+from fastproto.diagnostics.cases import SPECS
 
 SECONDS = 500  # this leaves 40 of the nine minutes for starting, the tables and the archive
 SHARE_FOR_COMPILING = 0.5
@@ -53,6 +53,7 @@ def main() -> int:
     uncompiled = frozenset(task.args for task in baselines if task in unprepared)
     troubles = run_tasks(measuring, run._replace(uncompiled=uncompiled), 1, started + args.seconds)
 
+    troubles = {task: unprepared[task] for task in own_kernels if task in unprepared} | troubles
     print(report.markdown(args.out))
     for task, reason in troubles.items():
         print(f"- {task.function.__name__} {' '.join(task.args)} {reason}")

@@ -13,8 +13,8 @@ from bench.arena import Arena, Group, allow_tf32, contenders, failure
 from bench.gpu.processes import append_record
 from bench.gpu.timing import cold_calls, measure
 from bench.models import corpus, jobs
-from fastproto.check.accuracy import worst
-from fastproto.check.cases import SPECS
+from fastproto.diagnostics.accuracy import worst
+from fastproto.diagnostics.cases import SPECS
 
 
 class Run(NamedTuple):

@@ -12,14 +12,14 @@ from bench.models.corpus import WORDS, Corpus
 from bench.models.plain import PLAIN, Plain
 from fastproto.data import Sentences
 from fastproto.devices import upload
-from fastproto.episodes import EpisodeSampler
+from fastproto.episodes import EpisodeSampler, TrainingConfig
 from fastproto.episodes.evaluation import score
-from fastproto.episodes.inputs import placed
-from fastproto.episodes.stepping import WEIGHT_DECAY, Stepper
+from fastproto.episodes.training.stepper import Stepper
 from fastproto.models import MODELS, Model
 from fastproto.models.model import cross_entropy
 
 RATE = 0.01
+WEIGHT_DECAY = TrainingConfig().weight_decay
 
 
 class Job(NamedTuple):
@@ -54,12 +54,13 @@ def contenders(job: Job, corpus: Corpus, device: str, compiled: bool, baseline_s
         torch.compiler.reset()
         forms["compile:"] = torch.compile(next(iter(forms.values())), dynamic=False)
     if job.training:
-        stepper = Stepper(copy.deepcopy(model), corpus.sentences, sampler, job.episodes, max_grad_norm=10)
+        config = TrainingConfig(batch=job.episodes, learning_rate=RATE)
+        stepper = Stepper(copy.deepcopy(model), corpus.sentences, sampler, config)
         steps = {
             name: Contender(plain_step(form, copy.deepcopy(model), corpus.sentences, sampler, job.episodes))
             for name, form in forms.items()
         }
-        return {"fastproto:": Contender(lambda: stepper.step(RATE)), **steps}
+        return {"fastproto:": Contender(stepper.step), **steps}
     result = {"fastproto:": Contender(lambda: score(model, corpus.sentences, sampler, job.episodes).accuracy)}
     for (name, form), batch in itertools.product(forms.items(), [1] if job.model == "mlman" else [1, 4]):
         count = batch * max(1, round(job.episodes * baseline_share / batch))
@@ -71,7 +72,7 @@ def contenders(job: Job, corpus: Corpus, device: str, compiled: bool, baseline_s
 def _run(form: Plain, model: Model, sentences: Sentences, sampler: EpisodeSampler, batch: int, start: int) -> Any:
     support, query, labels = sampler.sample(batch, start)
     encoder = model.encoder
-    results = form(model, placed(sentences.select(support), encoder), placed(sentences.select(query), encoder))
+    results = form(model, encoder.placed(sentences.select(support)), encoder.placed(sentences.select(query)))
     return *results, upload(labels, encoder.device)
 
 

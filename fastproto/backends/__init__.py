@@ -1,7 +1,7 @@
 """The one place that picks a back end.
 
 `cpp` runs CPU tensors, `triton` CUDA tensors, and `reference` everything else. `cuda`, the optional extension,
-runs on request or where Triton is missing.
+runs on request or where Triton cannot.
 """
 
 import functools
@@ -55,7 +55,7 @@ def stand_in(device_type: str) -> str:
 
 @functools.cache
 def pick(device_type: str, wanted: str | None) -> str:
-    """Being cached, it gives each warning once."""
+    """The back end for this kind of device, where `wanted` is a forced one. The cache makes each warning come once."""
     if wanted is not None and wanted not in NAMES:
         raise BackendError(f"FASTPROTO_BACKEND must be one of {', '.join(NAMES)}; got {wanted!r}")
     name = wanted or {"cpu": "cpp", "cuda": "triton"}.get(device_type, "reference")

@@ -10,31 +10,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastproto.torch_internals import EXTENSION_FILE
+
 INSTRUCTION_SETS = ("portable", "avx2", "avx512")
 
 # In the order of DType in csrc/cpu/kernel.h.
 DTYPE_CODES = {
-    dtype: code
-    for code, dtypes in enumerate(
-        [
-            [torch.float32],
-            [torch.float64],
-            [torch.bfloat16],
-            [torch.float16],
-            [torch.bool, torch.int8, torch.uint8],
-            [torch.int16, torch.uint16],
-            [torch.int32, torch.uint32],
-            [torch.int64, torch.uint64],
-        ]
-    )
-    for dtype in dtypes
+    torch.float32: 0,
+    torch.float64: 1,
+    torch.bfloat16: 2,
+    torch.float16: 3,
+    **dict.fromkeys([torch.bool, torch.int8, torch.uint8], 4),
+    **dict.fromkeys([torch.int16, torch.uint16], 5),
+    **dict.fromkeys([torch.int32, torch.uint32], 6),
+    **dict.fromkeys([torch.int64, torch.uint64], 7),
 }
 
 
 def _find_parallel_for() -> int:
     """The address of torch_parallel_for, or 0. A second OpenMP of our own would ignore torch.set_num_threads."""
-    # A handle to torch._C finds the symbols of the libraries that it links, wherever a distribution put them.
-    for path in [torch._C.__file__, *Path(torch.__file__).with_name("lib").glob("*torch_cpu.*")]:
+    for path in [EXTENSION_FILE, *Path(torch.__file__).with_name("lib").glob("*torch_cpu.*")]:
         try:
             return ctypes.cast(ctypes.CDLL(str(path)).torch_parallel_for, ctypes.c_void_p).value or 0
         except (OSError, AttributeError):
@@ -42,7 +37,8 @@ def _find_parallel_for() -> int:
     return 0
 
 
-def _capped(available: Sequence[str]) -> int:
+def _chosen_level(available: Sequence[str]) -> int:
+    """The position of the best instruction set that the CPU has and FASTPROTO_ISA allows."""
     cap = os.environ.get("FASTPROTO_ISA") or INSTRUCTION_SETS[-1]
     if cap not in INSTRUCTION_SETS:
         raise ValueError(f"FASTPROTO_ISA must be one of {', '.join(INSTRUCTION_SETS)}; got {cap!r}")
@@ -51,7 +47,7 @@ def _capped(available: Sequence[str]) -> int:
 
 native: Any = None
 available: list[str] = []  # the instruction sets that this CPU runs, slowest first
-level = 0  # the one in use
+level = 0  # the position of the one in use
 threaded = False
 _kernels: dict[str, int] = {}
 _failure: str | None = None
@@ -59,9 +55,10 @@ try:
     native = importlib.import_module("fastproto._cpu")
     _parallel_for = _find_parallel_for()
     native.configure(_parallel_for, DTYPE_CODES)
-    available, threaded = native.instruction_sets(), _parallel_for != 0
+    available = native.instruction_sets()
+    threaded = _parallel_for != 0
     _kernels = {name: index for index, name in enumerate(native.kernels())}
-    level = _capped(available)
+    level = _chosen_level(available)
 except ImportError as error:
     _failure = (
         f"the C++ extension is not built ({error}); install GCC or Clang, then reinstall fastproto with "

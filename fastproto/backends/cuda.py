@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fastproto.backends.cpp import DTYPE_CODES
 from fastproto.kernels.chunks import in_chunks
+from fastproto.torch_internals import current_stream_handle
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 MOST_RANK = 9  # of a result; see MOST_LEADING in csrc/cuda/work.h
@@ -25,7 +26,8 @@ class Library:
         for function in (handle.fastproto_kernels, handle.fastproto_architectures, handle.fastproto_error):
             function.restype = c_char_p
         self.run = handle.fastproto_run
-        self.run.argtypes, self.run.restype = (c_int, c_void_p, c_int, c_float, c_int, c_void_p, c_void_p), c_int64
+        self.run.argtypes = (c_int, c_void_p, c_int, c_float, c_int, c_void_p, c_void_p)
+        self.run.restype = c_int64
         self.kernels = {name: number for number, name in enumerate(handle.fastproto_kernels().decode().split())}
         self.architectures: list[str] = handle.fastproto_architectures().decode().split("/")
 
@@ -68,7 +70,7 @@ def covers(kernel: str, dtype: torch.dtype = torch.float32, rank: int = 1) -> bo
 def place_of(x: Tensor) -> tuple[int, int]:
     """The device's number, and its current stream."""
     number = x.get_device()
-    return number, torch._C._cuda_getCurrentRawStream(number)
+    return number, current_stream_handle(number)
 
 
 def launch(kernel: str, operands: Sequence[Tensor | None], scalar: float = 0.0) -> None:
@@ -79,8 +81,11 @@ def launch(kernel: str, operands: Sequence[Tensor | None], scalar: float = 0.0) 
 
 
 def _run(kernel: str, operands: Sequence[Tensor | None], scalar: float) -> None:
-    built, first, words = library(), operands[0], array("q")
+    """A kernel that needs workspace returns its size in bytes instead of running, and is then called again."""
+    built = library()
+    first = operands[0]
     assert first is not None
+    words = array("q")  # the description of the operands that library.cu reads
     for x in operands:
         words.extend((-1,) if x is None else (x.dim(), x.data_ptr(), DTYPE_CODES[x.dtype], *x.shape, *x.stride()))
     with torch.cuda.device_of(first):

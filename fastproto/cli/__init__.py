@@ -13,12 +13,16 @@ from contextlib import contextmanager
 import torch
 
 import fastproto
+from fastproto.arguments import spelled_by
 from fastproto.backends import BackendError
 from fastproto.cli import check, evaluate, info, predict, sample, train
+from fastproto.cli.models import OWN_CLASS
 from fastproto.cli.options import with_lists_joined
+from fastproto.cli.spelling import spelling_for
 from fastproto.data.text import printable
-from fastproto.episodes.processes import is_first
-from fastproto.models.vector_cache import DamagedCacheWarning
+from fastproto.episodes.checkpoint.errors import ModelNeededError
+from fastproto.episodes.distributed import is_first
+from fastproto.models.encoders.cache import DamagedCacheWarning
 
 
 def _tell(kind: str, message: object) -> None:
@@ -32,10 +36,12 @@ class _Notes(logging.Handler):
 
 
 @contextmanager
-def _telling() -> Iterator[None]:
+def _messages_on_stderr() -> Iterator[None]:
     """Sends warnings and the library's notes to standard error, a line each."""
-    logger, notes = logging.getLogger("fastproto"), _Notes()
-    before = logger.level, logger.propagate
+    logger = logging.getLogger("fastproto")
+    notes = _Notes()
+    earlier_level = logger.level
+    propagated = logger.propagate
     logger.addHandler(notes)
     logger.setLevel(logging.INFO)
     logger.propagate = False
@@ -46,8 +52,8 @@ def _telling() -> Iterator[None]:
             yield
     finally:
         logger.removeHandler(notes)
-        logger.setLevel(before[0])
-        logger.propagate = before[1]
+        logger.setLevel(earlier_level)
+        logger.propagate = propagated
 
 
 def _mention_unused_gpu(args: argparse.Namespace) -> None:
@@ -55,7 +61,7 @@ def _mention_unused_gpu(args: argparse.Namespace) -> None:
         _tell("note", "this runs on the CPU, although there is a GPU; --device cuda uses it")
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("fastproto", description="Fast attention-based prototypical networks.")
     parser.add_argument("--version", action="version", version=f"fastproto {fastproto.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -64,11 +70,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         module.add_arguments(command)
         command.set_defaults(run=module.run)
-    args = parser.parse_args(with_lists_joined(sys.argv[1:] if argv is None else argv))
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(with_lists_joined(sys.argv[1:] if argv is None else argv))
     if isinstance(sys.stdout, io.TextIOWrapper):  # a locale may lack a user's characters
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
     try:
-        with _telling():
+        with _messages_on_stderr(), spelled_by(spelling_for(args)):
             _mention_unused_gpu(args)
             args.run(args)
     except BrokenPipeError:  # the reader, such as `head`, has had enough
@@ -76,6 +86,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 141
     except OSError as error:
         _tell("error", f"{error.filename}: {error.strerror}" if error.filename else error.strerror or error)
+        return 1
+    except ModelNeededError as error:
+        _tell("error", f"{error.problem}; name its class with --model {OWN_CLASS}")
         return 1
     except (ValueError, BackendError, DamagedCacheWarning) as error:
         _tell("error", error)

@@ -3,13 +3,14 @@
 import argparse
 from collections import Counter
 
-from fastproto.check.cases import SPECS
-from fastproto.check.survey import HEADER, survey
-from fastproto.info import describe
+from fastproto.diagnostics.cases import SPECS
+from fastproto.diagnostics.info import describe
+from fastproto.diagnostics.survey import HEADER, survey
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    ops, dtypes = [spec.name for spec in SPECS], ["float32", "bfloat16", "float16", "float64"]
+    ops = [spec.name for spec in SPECS]
+    dtypes = ["float32", "bfloat16", "float16", "float64"]
     parser.add_argument("--ops", nargs="+", choices=ops, default=ops, metavar="OP", help=f"of {', '.join(ops)} (all)")
     parser.add_argument("--dtypes", nargs="+", choices=dtypes, default=dtypes[:2], help="(float32 bfloat16)")
 

@@ -4,16 +4,17 @@ import argparse
 import dataclasses
 import json
 
-from fastproto.cli.options import add_classifier, add_option, add_shared, examples_of, keywords_for, support_of
+from fastproto.cli.files import in_chosen_classes, read_data, read_support
+from fastproto.cli.options import add_classifier, add_episodes, add_option, keywords_for
 from fastproto.data.writing import check_new, write_rows
-from fastproto.episodes import Report, evaluate, processes
-from fastproto.episodes.sweep import check_plot, plot, sweep
+from fastproto.episodes import Report, distributed, evaluate
+from fastproto.episodes.evaluation.sweep import check_plot, plot, sweep
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_classifier(parser, "draw the shots from here, and score every row of DATA", required=False)
     add_option(parser, evaluate, "episodes", "episodes to run")
-    add_shared(parser, evaluate, several=True)
+    add_episodes(parser, evaluate, several=True)
     add_option(parser, evaluate, "top_k", "also report how often the class is among this many")
     parser.add_argument("--json", action="store_true", help="print each report as one JSON object")
     parser.add_argument("--per-class", metavar="FILE", help="write each class's results: .csv, .tsv, .jsonl or .json")
@@ -26,20 +27,19 @@ def run(args: argparse.Namespace) -> None:
         check_plot(args.plot, len(args.way) * len(args.shot) * len(args.noise))
     for path in filter(None, [args.plot, args.per_class]):
         check_new(path, args.overwrite)
-    examples, support = examples_of(args, support_of(args))
+    examples, support = in_chosen_classes(args, read_data(args), read_support(args))
     keywords = keywords_for(evaluate, args)
     keywords["support"] = support if args.support else None
     reports: list[Report] = []
-    with processes.joined(args.device) as team:
-        for report in sweep(examples, **keywords | team):
-            if processes.is_first():
-                print(
-                    json.dumps(dataclasses.asdict(report)) if args.json else "\n" * bool(reports) + str(report),
-                    flush=True,
-                )
+    with distributed.joined(args.device) as for_this_process:
+        for report in sweep(examples, **keywords | for_this_process):
+            if distributed.is_first():
+                if reports and not args.json:
+                    print()
+                print(json.dumps(dataclasses.asdict(report)) if args.json else report, flush=True)
             reports.append(report)
-    if args.per_class is not None and processes.is_first():
+    if args.per_class is not None and distributed.is_first():
         rows = ({**row, "way": x.way, "shot": x.shot, "noise": x.noise} for x in reports for row in x.per_class)
         write_rows(args.per_class, rows)
-    if args.plot is not None and processes.is_first():
+    if args.plot is not None and distributed.is_first():
         plot(reports, args.plot)

@@ -2,7 +2,7 @@
 
 import argparse
 
-from fastproto.info import describe
+from fastproto.diagnostics.info import describe
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -4,16 +4,8 @@ import argparse
 import logging
 import sys
 
-from fastproto.cli.options import (
-    add_classifier,
-    add_files,
-    add_option,
-    add_running,
-    chosen,
-    keywords_for,
-    layout_of,
-    support_of,
-)
+from fastproto.cli.files import in_chosen_classes, read_options, read_support
+from fastproto.cli.options import add_classifier, add_files, add_option, add_running, keywords_for
 from fastproto.data.reading import stream_queries
 from fastproto.data.writing import check_new, write_rows
 from fastproto.episodes import predict
@@ -34,8 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if args.out is not None:
         check_new(args.out, args.overwrite)
-    queries = stream_queries(args.data, layout_of(args))
-    (support,) = chosen(args, support_of(args))
+    queries = stream_queries(args.data, read_options(args))
+    (support,) = in_chosen_classes(args, read_support(args))
     keywords = keywords_for(predict, args)
     keywords["support"] = support
     keywords["progress"] &= args.out is not None or not sys.stdout.isatty()  # a bar would break up the rows

@@ -21,18 +21,16 @@ class Embedding(nn.Module):
             rows, columns = shapes[f"{prefix}.{name}_embedding.weight"]
             return nn.Embedding(rows, columns, padding)
 
-        self.word_embedding, self.pos1_embedding, self.pos2_embedding = (
-            table("word", -1),
-            table("pos1", 0),
-            table("pos2", 0),
-        )
+        self.word_embedding = table("word", -1)
+        self.pos1_embedding = table("pos1", 0)
+        self.pos2_embedding = table("pos2", 0)
         self.dim = sum(x.embedding_dim for x in (self.word_embedding, self.pos1_embedding, self.pos2_embedding))
 
     def forward(self, batch: Batch) -> Tensor:
         return torch.cat([getattr(self, f"{name}_embedding")(batch[name]) for name in ("word", "pos1", "pos2")], -1)
 
 
-class Metrics:
+class LossAndAccuracy:
     """The two methods that the authors' training loops call."""
 
     def loss(self, logits: Tensor, label: Tensor) -> Tensor:
@@ -46,7 +44,8 @@ def count_episodes(support: Batch, query: Batch, N: int, K: int, Q: int) -> int:
     for name, batch in [("support", support), ("query", query)]:
         if not isinstance(batch, Mapping) or not {"word", "pos1", "pos2"} <= batch.keys():
             raise TypeError(f"{name} must be a dict of the tensors word, pos1, pos2 and mask")
-    shots, queries = len(support["word"]), len(query["word"])
+    shots = len(support["word"])
+    queries = len(query["word"])
     if min(N, K, Q) < 1 or shots % (N * K) or queries != shots // K * Q:
         raise ValueError(
             f"support and query must hold B·N·K and B·N·Q sentences; got {shots} and {queries} for N={N}, K={K}, Q={Q}"

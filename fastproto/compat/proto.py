@@ -2,8 +2,8 @@
 
 from torch import Tensor, nn
 
-from fastproto.compat.common import Batch, Embedding, Metrics, Shapes, count_episodes
-from fastproto.models.feature_attention import FeatureAttention
+from fastproto.compat.common import Batch, Embedding, LossAndAccuracy, Shapes, count_episodes
+from fastproto.models.heads.feature_attention import FeatureAttention
 from fastproto.ops.attended_sqdist import attended_sqdist
 from fastproto.ops.conv_max_pool import conv_max_pool
 from fastproto.ops.instance_scores import instance_scores
@@ -29,7 +29,7 @@ class SentenceEncoder(nn.Module):
         return self(support).unflatten(0, (B, N, K)), self(query).unflatten(0, (B, N * Q))
 
 
-class PublishedProto(Metrics, nn.Module):
+class PublishedProto(LossAndAccuracy, nn.Module):
     def __init__(self, shapes: Shapes) -> None:
         super().__init__()
         self.sentence_encoder = SentenceEncoder(shapes)
@@ -43,7 +43,7 @@ class PublishedProto(Metrics, nn.Module):
         return logits, logits.argmax(-1).flatten()
 
 
-class PublishedHATT(Metrics, FeatureAttention):
+class PublishedHATT(LossAndAccuracy, FeatureAttention):
     """It inherits the three convolutions, since the authors' names for them have no prefix."""
 
     def __init__(self, shapes: Shapes) -> None:

@@ -1,15 +1,14 @@
-"""File formats, vocabulary and word vectors. Nothing here imports the rest of fastproto."""
+"""Examples, file formats, vocabulary and word vectors. Nothing here depends on the ops or the models."""
 
 from fastproto.data.classes import select_classes
-from fastproto.data.embeddings import Embedded
-from fastproto.data.examples import Example
-from fastproto.data.fewrel import write_fewrel
+from fastproto.data.examples import Embedded, Example
+from fastproto.data.formats.fewrel import write_fewrel
 from fastproto.data.reading import read_examples
 from fastproto.data.sample import synthetic_sample
 from fastproto.data.text import DataError
-from fastproto.data.vectors import WordVectors, read_vectors
+from fastproto.data.tokenizer import example_of
 from fastproto.data.vocabulary import Sentences, Vocabulary
-from fastproto.data.words import example_of
+from fastproto.data.word_vectors import WordVectors, read_vectors
 
 __all__ = [
     "DataError",

@@ -33,6 +33,7 @@ def select_classes(
 
 
 def _resolve(items: Classes, known: set[str], what: str) -> set[str]:
+    """The labels that the items stand for. `known` are those of the data, and `what` names the items in messages."""
     labels = set()
     for item in [str(items)] if isinstance(items, str | os.PathLike) else map(str, items):
         if item in known:

@@ -1,14 +1,19 @@
-"""A labelled sentence, and how it is cut to a length."""
+"""The two kinds of labelled example: a sentence, and a ready-made vector."""
 
 from bisect import bisect_left
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
 
 Span = tuple[int, int]  # the first token, and one past the last
+Examples = Sequence[Any]  # all `Example`, or all `Embedded`
 
 
 @dataclass(frozen=True, slots=True)
 class Example:
-    """`head` and `tail` are a relation's two entities; plain text has neither."""
+    """A sentence. `head` and `tail` are a relation's two entities; plain text has neither."""
 
     tokens: tuple[str, ...]
     label: str
@@ -27,29 +32,61 @@ class Example:
             if span is not None and not 0 <= span[0] < span[1] <= len(self.tokens):
                 raise ValueError(f"the {name} entity is empty or lies outside the {len(self.tokens)} tokens")
 
+    def as_text(self) -> str:
+        """The text as it was written, or else the tokens joined by spaces."""
+        return self.text or " ".join(self.tokens)
+
     def cut(self, length: int) -> "Example":
-        """At most `length` tokens: the first ones if they hold both entities, else a window that does, else the
-        tokens nearest to either entity."""
+        """Keeps at most `length` tokens.
+
+        These are the first tokens if they hold both entities, else a window that does, else the tokens nearest to
+        either entity.
+        """
         if len(self.tokens) <= length:
             return self
         if self.head is None or self.tail is None:
             return Example(self.tokens[:length], self.label)
         spans = self.head, self.tail
-        first, end = min(self.head[0], self.tail[0]), max(self.head[1], self.tail[1])
+        first = min(start for start, _ in spans)
+        end = max(stop for _, stop in spans)
         if end - first <= length:
-            start = 0 if end <= length else min((first + end - length) // 2, len(self.tokens) - length)
-            kept = list(range(start, start + length))
-        else:
+            centred = (first + end - length) // 2
+            window_start = 0 if end <= length else min(centred, len(self.tokens) - length)
+            return self.keeping(list(range(window_start, window_start + length)))
 
-            def remoteness(i: int) -> tuple[int, int]:
-                return min((max(a - i, i - b + 1, 0), abs(i - a)) for a, b in spans)
+        def remoteness(i: int) -> tuple[int, int]:
+            """The distance to the nearer entity, and then to that entity's first token."""
+            return min((max(start - i, i - stop + 1, 0), abs(i - start)) for start, stop in spans)
 
-            kept = sorted(sorted(range(len(self.tokens)), key=remoteness)[:length])
-        return self.keeping(kept)
+        nearest = sorted(range(len(self.tokens)), key=remoteness)[:length]
+        return self.keeping(sorted(nearest))
 
     def keeping(self, positions: list[int]) -> "Example":
         """The tokens at these ascending positions, with the entities renumbered."""
-        head, tail = (
-            s and (bisect_left(positions, s[0]), bisect_left(positions, s[1])) for s in (self.head, self.tail)
-        )
-        return Example(tuple(self.tokens[i] for i in positions), self.label, head, tail)
+
+        def renumbered(span: Span | None) -> Span | None:
+            return span and (bisect_left(positions, span[0]), bisect_left(positions, span[1]))
+
+        tokens = tuple(self.tokens[i] for i in positions)
+        return Example(tokens, self.label, renumbered(self.head), renumbered(self.tail))
+
+
+class Embedded(NamedTuple):
+    """An example that is already a vector."""
+
+    vector: np.ndarray
+    label: str = ""
+    text: str | None = None
+
+    def as_text(self) -> str:
+        return self.text or ""
+
+
+def are_vectors(examples: Examples) -> bool:
+    """Whether these are ready-made vectors. They must all be of one kind."""
+    kinds = {isinstance(example, Embedded) for example in examples}
+    if not kinds:
+        raise ValueError("there are no examples")
+    if len(kinds) > 1:
+        raise ValueError("the examples mix texts with ready-made vectors")
+    return kinds.pop()

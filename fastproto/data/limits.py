@@ -22,13 +22,13 @@ def memory() -> int | None:
     return min(found, default=None)
 
 
-def check_memory(needed: int, what: str, remedy: str, there_is: int | None = None) -> None:
-    """`needed` must be a lower bound, so that nothing is refused that could have run."""
-    there_is = there_is or memory()
-    if there_is is not None and needed > there_is:
+def check_memory(needed: int, what: str, remedy: str, available: int | None = None) -> None:
+    """`needed` must be a lower bound in bytes, so that nothing is refused that could have run."""
+    available = available or memory()
+    if available is not None and needed > available:
         raise ValueError(
-            f"{what} would need at least {needed // 10**8 / 10:,.1f} GB of memory, and there is {there_is / 1e9:.1f}; "
-            f"{remedy}"
+            f"{what} would need at least {needed // 10**8 / 10:,.1f} GB of memory, and there is "
+            f"{available / 1e9:.1f}; {remedy}"
         )
 
 

@@ -39,14 +39,16 @@ def synthetic_sample(per_class: int = 60, seed: int = 0) -> tuple[list[Example],
     rng.shuffle(classes)
 
     def clause(action: str, thing: str) -> list[str]:
-        verb, noun = rng.choice(ACTIONS[action].split()), rng.choice(THINGS[thing].split())
+        verb = rng.choice(ACTIONS[action].split())
+        noun = rng.choice(THINGS[thing].split())
         return ["the", rng.choice(ACTORS), verb, "a", noun, *rng.sample(FILLERS, rng.randrange(3))]
 
     def sentence(action: str, thing: str) -> Example:
-        own, other = clause(action, thing), clause(*rng.choice(classes))
-        tokens, start = (
-            ([*own, "while", *other], 0) if rng.random() < 0.5 else ([*other, "while", *own], len(other) + 1)
-        )
+        own = clause(action, thing)
+        other = clause(*rng.choice(classes))
+        own_comes_first = rng.random() < 0.5
+        tokens = [*own, "while", *other] if own_comes_first else [*other, "while", *own]
+        start = 0 if own_comes_first else len(other) + 1
         return Example((*tokens, "."), f"{action}-{thing}", (start + 1, start + 2), (start + 4, start + 5))
 
     examples = [sentence(*pair) for pair in classes for _ in range(per_class)]

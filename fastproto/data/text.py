@@ -14,7 +14,7 @@ from fastproto.data import limits
 
 PathLike = str | os.PathLike[str]
 
-_MARKS = [
+_BYTE_ORDER_MARKS = [
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
     (codecs.BOM_UTF16_LE, "utf-16"),
@@ -29,7 +29,7 @@ class DataError(ValueError):
     """A file cannot be read. The message names it, and the line where there is one."""
 
 
-class Written(float):
+class NumberAsWritten(float):
     """A number that prints as it was written, so that the label 1.10 stays 1.10."""
 
     def __init__(self, text: str) -> None:
@@ -49,16 +49,18 @@ def _encoding(path: PathLike, start: bytes) -> str:
         if start.startswith(magic):
             workbook = str(path).lower().endswith((".xlsx", ".ods"))
             raise DataError(f"{path} is " + ("a workbook; save it as CSV" if workbook else f"{kind}; unpack it first"))
-    return next((name for mark, name in _MARKS if start.startswith(mark)), "utf-8")
+    return next((name for mark, name in _BYTE_ORDER_MARKS if start.startswith(mark)), "utf-8")
 
 
-def _bounded(path: PathLike, file: IO[str]) -> Iterator[str]:
-    """A line that is too long is refused before more of it is read."""
+def _lines_within_limit(path: PathLike, file: IO[str]) -> Iterator[str]:
+    """The file's lines. One that is too long is refused before more of it is read."""
     for number in itertools.count(1):
-        line, limit = file.readline(limits.LINE + 1), limits.LINE
+        limit = limits.LINE
+        line = file.readline(limit + 1)
         if len(line) > limit and line[-1] != "\n" and "\0" not in line:
             if line[:1000].lstrip("\ufeff \t").startswith(("{", "[")):
-                line, limit = line + file.readline(limits.JSON_LINE - limit), limits.JSON_LINE
+                line += file.readline(limits.JSON_LINE - limit)
+                limit = limits.JSON_LINE
             if len(line) > limit and line[-1] != "\n":
                 raise DataError(f"{path}, line {number} is longer than the limit of {limit:,} characters")
         if not line:
@@ -71,8 +73,9 @@ def read_lines(path: PathLike) -> Iterator[str]:
     warned = False
     with open(path, "rb") as file:
         encoding = _encoding(path, file.peek(8))
+        decoded = io.TextIOWrapper(file, encoding, "surrogateescape")
         try:
-            for number, line in enumerate(_bounded(path, io.TextIOWrapper(file, encoding, "surrogateescape")), 1):
+            for number, line in enumerate(_lines_within_limit(path, decoded), 1):
                 if "\0" in line:
                     raise DataError(
                         f"{path}, line {number}: this is binary data, or UTF-16 without a byte-order mark; "
@@ -96,7 +99,8 @@ def read_lines(path: PathLike) -> Iterator[str]:
 
 def first_and_all(path: PathLike) -> tuple[str, Iterator[str]]:
     """The first line that is not blank, stripped, and all the lines. The file is read once, so it may be a pipe."""
-    lines, seen = read_lines(path), []
+    lines = read_lines(path)
+    seen = []
     for line in lines:
         seen.append(line)
         if line.strip():
@@ -104,7 +108,9 @@ def first_and_all(path: PathLike) -> tuple[str, Iterator[str]]:
     raise DataError(f"{path} is empty")
 
 
-def parse_json(path: PathLike, lines: Iterable[str], first_line: int = 1, number: type = Written) -> Any:
+def parse_json(path: PathLike, lines: Iterable[str], first_line: int = 1, number: type = NumberAsWritten) -> Any:
+    """`first_line` is where the lines stand in the file, and `number` is the type of numbers with a point."""
+
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         result: dict[str, Any] = {}
         for key, value in pairs:

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
+from fastproto.arguments import argument
 from fastproto.data.text import PathLike, printable
 
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
@@ -18,6 +19,7 @@ _NUMBER = re.compile(r"[+-]?\d*\.?\d*")
 
 
 def draft_of(path: Path) -> Path:
+    """A hidden name beside `path`, for a file that is still being written."""
     return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
 
 
@@ -40,10 +42,11 @@ def replacing(path: Path, mode: str, **options: Any) -> Iterator[IO[Any]]:
 
 
 def check_new(path: PathLike, overwrite: bool) -> None:
+    """Raises now what writing to `path` would raise after the work is done."""
     if os.path.isdir(path):
         raise IsADirectoryError(f"{path} is a folder; name a file")
     if os.path.isfile(path) and not overwrite:
-        raise FileExistsError(f"{path} exists; --overwrite (overwrite=True) replaces it")
+        raise FileExistsError(f"{path} exists; {argument('overwrite', True)} replaces it")
     if not Path(path).parent.is_dir():
         raise FileNotFoundError(f"cannot write {path}: there is no folder {Path(path).parent}")
 
@@ -57,15 +60,19 @@ def _as_text(value: Any, terminal: bool) -> Any:
 
 
 def _write(file: IO[str], rows: Iterable[Mapping[str, Any]], suffix: str) -> int:
-    writer, count = csv.writer(file, delimiter="\t" if suffix == ".tsv" else ",", lineterminator="\n"), 0
+    writer = csv.writer(file, delimiter="\t" if suffix == ".tsv" else ",", lineterminator="\n")
+    count = 0
     for count, row in enumerate(rows, 1):
         if suffix in (".jsonl", ".ndjson"):
             file.write(json.dumps(row, ensure_ascii=False) + "\n")
         elif suffix == ".json":
             file.write(("[" if count == 1 else ",\n") + json.dumps(row, ensure_ascii=False))
         else:
-            writer.writerows([list(row)] * (count == 1) + [[_as_text(x, file.isatty()) for x in row.values()]])
-    file.write("]\n" if suffix == ".json" else "")
+            if count == 1:
+                writer.writerow(row.keys())
+            writer.writerow([_as_text(x, file.isatty()) for x in row.values()])
+    if suffix == ".json":
+        file.write("]\n")
     return count
 
 
@@ -74,6 +81,7 @@ def write_rows(path: PathLike | None, rows: Iterable[Mapping[str, Any]]) -> int:
     if path is None:
         return _write(sys.stdout, rows, ".csv")
     path = Path(path)
-    opened = path.open if path.exists() and not path.is_file() else lambda *a, **k: replacing(path.resolve(), *a, **k)
-    with opened("w", encoding="utf-8", newline="") as file:
+    is_stream = path.exists() and not path.is_file()  # a pipe or a device, which cannot be replaced
+    options: dict[str, Any] = {"encoding": "utf-8", "newline": ""}
+    with path.open("w", **options) if is_stream else replacing(path.resolve(), "w", **options) as file:
         return _write(file, rows, path.suffix.lower())

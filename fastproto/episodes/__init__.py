@@ -1,10 +1,20 @@
 """Sampling episodes, training, evaluation, prediction and checkpoints."""
 
 from fastproto.episodes.checkpoint import Checkpoint, CheckpointError
-from fastproto.episodes.evaluation import evaluate
-from fastproto.episodes.predictor import predict
-from fastproto.episodes.report import Report
+from fastproto.episodes.evaluation import Report, evaluate
+from fastproto.episodes.prediction.predictor import predict
 from fastproto.episodes.sampler import Episodes, EpisodeSampler
-from fastproto.episodes.training import train
+from fastproto.episodes.training import LazySGD, TrainingConfig, train
 
-__all__ = ["Checkpoint", "CheckpointError", "EpisodeSampler", "Episodes", "Report", "evaluate", "predict", "train"]
+__all__ = [
+    "Checkpoint",
+    "CheckpointError",
+    "EpisodeSampler",
+    "Episodes",
+    "LazySGD",
+    "Report",
+    "TrainingConfig",
+    "evaluate",
+    "predict",
+    "train",
+]

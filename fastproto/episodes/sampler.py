@@ -1,15 +1,17 @@
 """Seeded N-way K-shot episodes, with label noise."""
 
+import itertools
 import warnings
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fastproto.arguments import argument, check_at_least
 from fastproto.data.limits import check_classes
-from fastproto.episodes.options import at_least
+from fastproto.devices import upload
 
 
 class Episodes(NamedTuple):
@@ -20,9 +22,22 @@ class Episodes(NamedTuple):
     labels: Tensor  # (E, N · queries), each query's class within its episode
 
 
+class _Block(NamedTuple):
+    """Consecutive episodes that are drawn together, from a generator of their own."""
+
+    number: int
+    rows: np.ndarray  # (episodes, N, shot + queries)
+    classes: np.ndarray  # (episodes, N)
+
+
 class EpisodeSampler:
-    """An endless series of episodes. Episode i depends on the data, the setting and the seed, and not on how the
-    series is cut into batches. The noise changes shots and nothing else.
+    """An endless series of episodes.
+
+    Episode i depends on the data, the setting and the seed, and not on how the series is cut into batches. The noise
+    changes shots and nothing else.
+
+    It is also a `batch_sampler` for a `DataLoader`. Each batch is then one episode, which `split` takes apart, and each
+    pass over the loader goes on from `next_episode`.
 
     Args:
         labels: each row's class.
@@ -32,6 +47,7 @@ class EpisodeSampler:
         noise: the chance that a shot is replaced by a row of a class outside the episode.
         drop_small_classes: leave out classes with fewer than shot + queries rows, instead of refusing them.
         shots_only: draw no queries.
+        episodes: how many one pass of a `DataLoader` has; by default it never ends.
     """
 
     def __init__(
@@ -45,36 +61,44 @@ class EpisodeSampler:
         drop_small_classes: bool = False,
         *,
         shots_only: bool = False,
+        episodes: int | None = None,
     ) -> None:
-        at_least(1, way=1 if way == "all" else way, shot=shot, queries=queries)
-        at_least(0, seed=seed)
+        check_at_least(1, way=1 if way == "all" else way, shot=shot, queries=queries)
+        check_at_least(1, episodes=1 if episodes is None else episodes)
+        check_at_least(0, seed=seed)
         if not 0 <= noise <= 1:
-            raise ValueError(f"noise must be from 0 to 1, got {noise}")
-        self.shot, self.queries, self.noise, self.seed = shot, 0 if shots_only else queries, noise, seed
-        rows: dict[Any, list[int]] = {}
+            raise ValueError(f"{argument('noise')} must be from 0 to 1, got {noise}")
+        self.shot = shot
+        self.queries = 0 if shots_only else queries
+        self.noise = noise
+        self.seed = seed
+        self.episodes = episodes
+        self.next_episode = 0
+        rows_of_class: dict[Any, list[int]] = {}
         for row, label in enumerate(labels.tolist() if isinstance(labels, Tensor | np.ndarray) else labels):
-            rows.setdefault(label, []).append(row)
-        check_classes(len(rows))
-        self.classes = self._usable({label: len(members) for label, members in rows.items()}, drop_small_classes)
-        self.way = self._checked_way(len(self.classes) or 1 if way == "all" else way)
-        self._rows = np.concatenate([rows[label] for label in self.classes])
-        self._sizes = np.array([len(rows[label]) for label in self.classes])
+            # Tensors hash by their identity, so each would be a class of its own.
+            rows_of_class.setdefault(label.item() if type(label) is Tensor else label, []).append(row)
+        check_classes(len(rows_of_class))
+        self.classes = self._large_enough(rows_of_class, drop_small_classes)
+        self.way = self._checked_way(max(1, len(self.classes)) if way == "all" else way)
+        self._rows = np.concatenate([rows_of_class[label] for label in self.classes])
+        self._sizes = np.array([len(rows_of_class[label]) for label in self.classes])
         self._starts = self._sizes.cumsum() - self._sizes
-        # Episodes are drawn in blocks, each from a generator of its own.
         self._block_size = max(1, min(256, (1 << 20) // (len(self.classes) + self.way * (shot + self.queries))))
-        self._last_block: tuple[int, np.ndarray, np.ndarray] = -1, np.empty(0), np.empty(0)
+        self._last_block: _Block | None = None
 
-    def _usable(self, sizes: dict[Any, int], drop_small_classes: bool) -> list[Any]:
+    def _large_enough(self, rows_of_class: dict[Any, list[int]], drop_small_classes: bool) -> list[Any]:
         needed = self.shot + self.queries
-        small = [label for label, size in sizes.items() if size < needed]
+        small = [label for label, rows in rows_of_class.items() if len(rows) < needed]
         if small and not drop_small_classes:
             raise ValueError(
-                f"class {small[0]!r} has {sizes[small[0]]} rows, and {self.shot} shots with {self.queries} queries "
-                f"need {needed}; --drop-small-classes (drop_small_classes=True) leaves out such classes"
+                f"class {small[0]!r} has {len(rows_of_class[small[0]])} rows, and {self.shot} shots with "
+                f"{self.queries} queries need {needed}; {argument('drop_small_classes', True)} leaves out such classes"
             )
         if small:
-            warnings.warn(f"left out {len(small)} of {len(sizes)} classes, with fewer than {needed} rows", stacklevel=3)
-        return sorted((label for label, size in sizes.items() if size >= needed), key=str)
+            text = f"left out {len(small)} of {len(rows_of_class)} classes, with fewer than {needed} rows"
+            warnings.warn(text, stacklevel=3)
+        return sorted((label for label, rows in rows_of_class.items() if len(rows) >= needed), key=str)
 
     def _checked_way(self, way: int) -> int:
         if way > len(self.classes):
@@ -91,33 +115,63 @@ class EpisodeSampler:
         return self.sample_with_classes(count, start)[0]
 
     def sample_with_classes(self, count: int, start: int = 0) -> tuple[Episodes, Tensor]:
-        """Also gives each episode's classes (B, N), as places in `classes`."""
-        at_least(1, count=count)
-        at_least(0, start=start)
+        """Also gives each episode's classes (E, N), as positions in `classes`."""
+        check_at_least(1, count=count)
+        check_at_least(0, start=start)
         size = self._block_size
-        blocks = range(start // size, (start + count - 1) // size + 1)
-        parts = [[x[max(start - b * size, 0) : start + count - b * size] for x in self._block(b)] for b in blocks]
-        rows, classes = (torch.from_numpy(np.concatenate(x)) for x in zip(*parts, strict=True))
-        labels = torch.arange(self.way).repeat_interleave(self.queries).expand(count, -1)
-        return Episodes(rows[..., : self.shot], rows[..., self.shot :].flatten(1), labels), classes
+        row_parts = []
+        class_parts = []
+        for number in range(start // size, (start + count - 1) // size + 1):
+            block = self._block(number)
+            wanted = slice(max(start - number * size, 0), start + count - number * size)
+            row_parts.append(block.rows[wanted])
+            class_parts.append(block.classes[wanted])
+        rows = torch.from_numpy(np.concatenate(row_parts))
+        episodes = Episodes(rows[..., : self.shot], rows[..., self.shot :].flatten(1), self._labels().expand(count, -1))
+        return episodes, torch.from_numpy(np.concatenate(class_parts))
 
-    def _block(self, number: int) -> tuple[np.ndarray, np.ndarray]:
-        """Row numbers (block size, N, shot + queries), and classes (block size, N)."""
-        cached, rows, chosen = self._last_block
-        if cached == number:
-            return rows, chosen
+    def _labels(self) -> Tensor:
+        return torch.arange(self.way).repeat_interleave(self.queries)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        """Each episode's row numbers: the shots class by class, and then the queries."""
+        for _ in itertools.count() if self.episodes is None else range(self.episodes):
+            support, query, _labels = self.sample(1, self.next_episode)
+            self.next_episode += 1
+            yield support.flatten().tolist() + query.flatten().tolist()
+
+    def __len__(self) -> int:
+        if self.episodes is None:
+            raise TypeError("an endless EpisodeSampler has no length; give it a number of episodes")
+        return self.episodes
+
+    def __bool__(self) -> bool:
+        return True
+
+    def split(self, batch: Tensor) -> Episodes:
+        """A loader's batch, or features made of it → the support (N, K, ...), the queries (Q, ...) and their labels."""
+        shots = self.way * self.shot
+        rows = shots + self.way * self.queries
+        if not isinstance(batch, Tensor) or batch.shape[:1] != (rows,):
+            got = f"shape {tuple(batch.shape)}" if isinstance(batch, Tensor) else f"a {type(batch).__name__}"
+            raise ValueError(f"batch must be a tensor with the {rows} rows of one episode, got {got}")
+        support = batch[:shots].unflatten(0, (self.way, self.shot))
+        return Episodes(support, batch[shots:], upload(self._labels(), batch.device))
+
+    def _block(self, number: int) -> _Block:
+        if self._last_block is not None and self._last_block.number == number:
+            return self._last_block
         rng = np.random.default_rng([self.seed, number])
         shuffled = rng.permuted(np.tile(np.arange(len(self.classes)), (self._block_size, 1)), axis=1)
-        chosen = shuffled[:, : self.way]
-        places = self._starts[chosen, None] + _distinct(rng, self._sizes[chosen], self.shot + self.queries)
+        classes = shuffled[:, : self.way]
+        places = self._starts[classes, None] + _distinct(rng, self._sizes[classes], self.shot + self.queries)
         if self.noise > 0:
             shape = (self._block_size, self.way, self.shot)
             outside = np.take_along_axis(shuffled[:, None], rng.integers(self.way, len(self.classes), shape), 2)
-            strangers = self._starts[outside] + rng.integers(self._sizes[outside])
-            np.copyto(places[..., : self.shot], strangers, where=rng.random(shape) < self.noise)
-        rows = self._rows[places]
-        self._last_block = number, rows, chosen
-        return rows, chosen
+            replacements = self._starts[outside] + rng.integers(self._sizes[outside])
+            np.copyto(places[..., : self.shot], replacements, where=rng.random(shape) < self.noise)
+        self._last_block = _Block(number, self._rows[places], classes)
+        return self._last_block
 
 
 def _distinct(rng: np.random.Generator, sizes: np.ndarray, count: int) -> np.ndarray:

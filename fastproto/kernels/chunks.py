@@ -9,8 +9,9 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
+
+from fastproto.torch_internals import add_each
 
 SLOPES_AT_ONCE = 1 << 23
 AXES = ("QD", "NKD", "HD", "HD", "QH", "NKH", "QNK")  # the trailing axes of each input, and then of the output
@@ -35,8 +36,10 @@ def part(x: Tensor, axes: str, chunk: tuple[slice, ...]) -> Tensor:
 
 def in_chunks(backward: Callable[..., None], operands: Sequence[Any]) -> None:
     """Calls a backward kernel on each chunk of its operands, and adds up the gradients in float32 or wider."""
-    given, results = operands[: len(AXES)], operands[len(AXES) :]
-    grad, H = given[-1], given[2].shape[-2]
+    given = operands[: len(AXES)]
+    results = operands[len(AXES) :]
+    _, _, gap_weights, *_, grad = given
+    H = gap_weights.shape[-2]
     if grad.numel() * H <= SLOPES_AT_ONCE:
         return backward(*operands)
     wanted = [i for i, x in enumerate(results) if x is not None]
@@ -45,6 +48,6 @@ def in_chunks(backward: Callable[..., None], operands: Sequence[Any]) -> None:
         parts = [part(x, axes, chunk) for x, axes in zip(given, AXES, strict=True)]
         gradients = {i: grad.new_empty(parts[i].shape) for i in wanted}
         backward(*parts, *map(gradients.get, range(len(results))))
-        torch._foreach_add_([part(totals[i], AXES[i], chunk) for i in wanted], list(gradients.values()))
+        add_each([part(totals[i], AXES[i], chunk) for i in wanted], list(gradients.values()))
     for i in wanted:
         results[i].copy_(totals[i])

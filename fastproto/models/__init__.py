@@ -1,27 +1,32 @@
-"""Heads, which classify vectors from any encoder, and whole models, which classify sentences."""
+"""Encoders, heads, and whole models, each of which is an encoder and a head."""
 
-from fastproto.models.base_encoder import VectorEncoder
-from fastproto.models.catt import ContextAttentionHead, ProtoCATT
-from fastproto.models.encoder import CNNEncoder
-from fastproto.models.hapn import HAPN, HAPNHead
-from fastproto.models.hatt import HATTHead, ProtoHATT
-from fastproto.models.head import Head
-from fastproto.models.mlman import MLMAN
+from fastproto.models.encoders.base import Encoder
+from fastproto.models.encoders.cnn import CNNEncoder
+from fastproto.models.encoders.pretrained import PretrainedEncoder
+from fastproto.models.encoders.vectors import VectorEncoder
+from fastproto.models.heads.attention import HAPNHead, HATTHead
+from fastproto.models.heads.base import Head
+from fastproto.models.heads.context import ContextAttentionHead
+from fastproto.models.heads.mean import ProtoHead
+from fastproto.models.heads.prepared import PreparedClasses
+from fastproto.models.heads.subspace import SubspaceHead
+from fastproto.models.heads.whitened import WhitenedHead
 from fastproto.models.model import Model
-from fastproto.models.prepared import PreparedClasses
-from fastproto.models.pretrained import PretrainedEncoder
-from fastproto.models.proto import ProtoHead, ProtoNet
-from fastproto.models.subspace import SubspaceHead
-from fastproto.models.whitened import WhitenedHead
-
-MODELS: dict[str, type[Model]] = {model.name: model for model in (ProtoNet, ProtoCATT, ProtoHATT, HAPN, MLMAN)}
+from fastproto.models.networks.catt import ProtoCATT
+from fastproto.models.networks.hapn import HAPN
+from fastproto.models.networks.hatt import ProtoHATT
+from fastproto.models.networks.mlman import MLMAN
+from fastproto.models.networks.proto import ProtoNet
+from fastproto.models.registry import HEADS, MODELS, register
 
 __all__ = [
     "HAPN",
+    "HEADS",
     "MLMAN",
     "MODELS",
     "CNNEncoder",
     "ContextAttentionHead",
+    "Encoder",
     "HAPNHead",
     "HATTHead",
     "Head",
@@ -35,4 +40,5 @@ __all__ = [
     "SubspaceHead",
     "VectorEncoder",
     "WhitenedHead",
+    "register",
 ]

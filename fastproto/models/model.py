@@ -1,99 +1,129 @@
-"""What every whole model offers: an encoder and a head, called like a head."""
+"""A whole model: an encoder and a head, called like a head."""
 
-import inspect
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fastproto.models.base_encoder import Encoder
-from fastproto.models.head import Head
-from fastproto.models.prepared import PreparedClasses
+from fastproto.models.batches import Batch
+from fastproto.models.encoders.base import Encoder
+from fastproto.models.encoders.vectors import Vectors, as_encoder
+from fastproto.models.heads.base import ClassGroup, check_head, own_prepare, prepare_with, takes_groups
+from fastproto.models.heads.prepared import PreparedClasses, TransformedQueries
 
-if TYPE_CHECKING:
-    from fastproto.data import Sentences
+# All that a model computes from an example alone, as a tuple of tensors that begin with the examples' leading
+# dimensions. Examples can thus be encoded once, and then gathered into episodes. Each model names the fields.
+Encoded = Any
 
-# All that a model computes from a sentence alone. Each tensor begins with the sentences' leading dimensions, so
-# sentences can be encoded once and then gathered into episodes.
-Encoded = tuple[Tensor, ...]
-Group = tuple[Encoded, Tensor | None]  # some classes' shots, and their mask
+
+class Recipe(NamedTuple):
+    """How a model is trained by default."""
+
+    steps: int
+    decay_every: int  # steps between divisions of the rate by 10
+    batch: int  # episodes a step
+
+    def rate_factor(self, step: int, steps: int) -> float:
+        """For a run of `steps` steps, to which the schedule is scaled."""
+        return 0.1 ** (step * self.steps // (max(steps, 1) * self.decay_every))
 
 
 class Model(nn.Module):
-    """A model's first argument is the vocabulary size of a new `CNNEncoder`, or any other encoder.
+    """Joins any encoder and any head.
 
-    `type(model)(**model.settings)` builds another of the same shape; an encoder that was given must be given again.
+    Args:
+        encoder: an `Encoder`, or any module from vectors (M, E) to vectors (M, D), which becomes `self.encoder.module`.
+        head: any module with `forward(support, query, support_mask=None)`. A subclass may set it later, or have none.
+        settings: a subclass's own arguments, which its checkpoints record.
     """
 
-    name: str  # on the command line and in checkpoints
-    head: Head
-    workspace = 0  # numbers that preparing an episode takes, however small it is
+    name: str  # on the command line, in checkpoints and in reports
+    encoder: Encoder
+    head: nn.Module
+    recipe = Recipe(30_000, 20_000, 4)  # ProtoNet's
+    ablations: tuple[str, ...] = ()  # the arguments that, set to False, leave out a part of the model
+    takes_shortlist = False  # whether `prepare_groups` does
+    built_with: dict[str, Any] | None = None  # the settings that `construct` was given, if it built this model
 
-    def __init__(self, encoder: Encoder, **settings: Any) -> None:
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "name" not in vars(cls):
+            cls.name = cls.__name__
+
+    def __init__(self, encoder: nn.Module, head: nn.Module | None = None, **settings: Any) -> None:
         super().__init__()
-        self.encoder = encoder
-        self.settings: dict[str, Any] = {**(encoder.settings if encoder.kind == "cnn" else {}), **settings}
+        self.encoder = as_encoder(encoder)
+        if head is not None:
+            check_head(head)
+            self.head = head
+        if type(self) is Model:
+            self.name = type(head).__name__
+        # A published model builds its own CNN, and so has that encoder's settings among its own.
+        sizes = self.encoder.settings if "vocabulary_size" in self.encoder.settings else {}
+        self.settings: dict[str, Any] = {**sizes, **settings}
 
     @classmethod
     def switches(cls) -> list[str]:
-        """The arguments that, set to False, leave out a part of the model for an ablation."""
-        return [name for name in inspect.signature(cls).parameters if name.endswith(("_attention", "_loss"))]
+        return list(cls.ablations)
 
-    def forward(self, support: "Sentences", query: "Sentences", support_mask: Tensor | None = None) -> Tensor:
-        """Sentences (..., N, K, T) and (..., Q, T), and a mask (..., N, K) → the logits (..., Q, N)."""
+    def forward(self, support: Batch, query: Batch, support_mask: Tensor | None = None) -> Tensor:
+        """The encoder's inputs (..., N, K, T) and (..., Q, T), and a mask (..., N, K) → the logits (..., Q, N)."""
         return self.prepare(support, support_mask)(query)
 
-    def prepare(self, support: "Sentences", support_mask: Tensor | None = None) -> PreparedClasses:
-        """Encodes the support once. The result takes `Sentences` as its queries."""
-        return _SentenceClasses(self, self.prepare_encoded(self.encode(support), support_mask))
+    def prepare(self, support: Batch, support_mask: Tensor | None = None) -> PreparedClasses:
+        """Encodes the support once. The result takes the encoder's inputs as its queries."""
+        classes = self.prepare_encoded(self.encode(support), support_mask)
+        return TransformedQueries(classes, lambda query: self.as_query(self.encode(query)))
 
     def loss(
-        self, support: "Sentences", query: "Sentences", labels: Tensor, support_mask: Tensor | None = None
+        self, support: Batch, query: Batch, labels: Tensor, support_mask: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         """The training loss for the classes `labels` (..., Q), and the logits."""
         logits = self(support, query, support_mask)
         return cross_entropy(logits, labels), logits
 
-    def encode(self, sentences: "Sentences") -> Encoded:
-        return (self.encoder(sentences),)
+    # Evaluation and prediction encode each example once, and so call the methods below in place of `forward`.
+
+    def encode(self, sentences: Batch) -> Encoded:
+        return Vectors(self.encoder.vectors_of(sentences))
 
     def for_reuse(self, encoded: Encoded) -> Encoded:
-        """Adds what is worth keeping with a sentence that will be in many episodes. The two below take either."""
+        """Adds what is worth keeping with an example that will be in many episodes.
+
+        `prepare_encoded` and `as_query` accept encodings with or without that.
+        """
         return encoded
+
+    def vectors_in(self, encoded: Encoded) -> Tensor:
+        """One vector for each example."""
+        vectors, *_ = encoded
+        return vectors
+
+    def as_query(self, encoded: Encoded) -> Any:
+        return self.vectors_in(encoded)
 
     def prepare_encoded(self, support: Encoded, support_mask: Tensor | None = None) -> PreparedClasses:
         """The result takes `self.as_query(encoded)` as its queries."""
-        return self.head.prepare(support[0], support_mask)
+        return prepare_with(self.head, self.vectors_in(support), support_mask)
 
-    def prepare_groups(self, groups: Sequence[Group], shortlist: int | None = None) -> list[PreparedClasses]:
-        """For one support set that comes as groups of classes. `shortlist` is MLMAN's."""
-        return [self.prepare_encoded(*group) for group in groups]
+    @property
+    def takes_groups(self) -> bool:
+        """Whether `prepare_groups` may be given more than one group."""
+        return takes_groups(getattr(self, "head", None))
 
-    def vectors_in(self, encoded: Encoded) -> Tensor:
-        """One vector a sentence, for another head to work on."""
-        return encoded[0]
+    def prepare_groups(self, groups: Sequence[ClassGroup], shortlist: int | None = None) -> list[PreparedClasses]:
+        """`prepare_encoded` for one support set that comes as groups of classes."""
+        head = own_prepare(getattr(self, "head", None))
+        if len(groups) > 1 and head is not None and head.prepares_groups_together:
+            return head.prepare_groups([(self.vectors_in(support), mask) for support, mask in groups])
+        return [self.prepare_encoded(support, mask) for support, mask in groups]
 
-    def as_query(self, encoded: Encoded) -> Any:
-        return encoded[0]
+    def numbers_to_prepare(self, features: int) -> int:
+        """How many numbers preparing an episode takes, however few shots it has."""
+        head = own_prepare(getattr(self, "head", None))
+        return 0 if head is None else head.numbers_to_prepare(features)
 
 
 def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     return functional.cross_entropy(logits.flatten(0, -2), labels.expand(logits.shape[:-1]).flatten())
-
-
-class _SentenceClasses(PreparedClasses):
-    def __init__(self, model: Model, classes: PreparedClasses) -> None:
-        self.model, self.classes, self.count = model, classes, classes.count
-
-    def _encode(self, query: "Sentences") -> Any:
-        return self.model.as_query(self.model.encode(query))
-
-    def __call__(self, query: "Sentences") -> Tensor:
-        return self.classes(self._encode(query))
-
-    def attention(self, query: "Sentences") -> Tensor:
-        return self.classes.attention(self._encode(query))
-
-    def topk(self, query: "Sentences", k: int = 1) -> tuple[Tensor, Tensor]:
-        return self.classes.topk(self._encode(query), k)

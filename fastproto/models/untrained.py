@@ -1,44 +1,42 @@
-"""The heads that need no training, on any encoder."""
+"""A head that needs no training, on the vectors of an encoder or of a trained model."""
 
-from collections.abc import Callable, Sequence
 from typing import Any
 
-from fastproto.models.base_encoder import Encoder
-from fastproto.models.catt import ContextAttentionHead
-from fastproto.models.head import Head
-from fastproto.models.model import Encoded, Group, Model
-from fastproto.models.prepared import PreparedClasses
-from fastproto.models.proto import ProtoHead
-from fastproto.models.subspace import SubspaceHead
-from fastproto.models.whitened import WhitenedHead
+from fastproto.models.batches import Batch
+from fastproto.models.encoders.base import Encoder
+from fastproto.models.encoders.vectors import Vectors
+from fastproto.models.model import Model
+from fastproto.models.registry import HEADS, new_head
 
-UNTRAINED_HEADS: dict[str, Callable[[], Head]] = {
-    "proto": ProtoHead,
-    "subspace": SubspaceHead,
-    "whitened": WhitenedHead,
-    "whitened-subspace": lambda: WhitenedHead(SubspaceHead(1.0), 0.8),
-    "catt": ContextAttentionHead,
-}
-CANDIDATES = list(UNTRAINED_HEADS)[:4]  # those that are chosen among; the first wins a tie
+UNTRAINED_HEADS = HEADS  # its name in version 0.1.0
+CANDIDATES = ["proto", "subspace", "whitened", "whitened-subspace"]  # for leave-one-out; the first wins a tie
 
 
 class Untrained(Model):
-    """The vectors of an encoder, or of a trained model, under one of `UNTRAINED_HEADS`; None leaves the choice open."""
+    """`head` is a name in `HEADS`. With None, it is still to be chosen among `CANDIDATES` by leave-one-out."""
 
     def __init__(self, source: Encoder | Model, head: str | None) -> None:
-        source = source.source or source.encoder if isinstance(source, Untrained) else source
+        if isinstance(source, Untrained):
+            source = source.encoder if source.source is None else source.source
         super().__init__(source.encoder if isinstance(source, Model) else source)
         self.source: Model | None = source if isinstance(source, Model) else None
-        self.is_open, self.name = head is None, head or CANDIDATES[0]
-        self.head = UNTRAINED_HEADS[self.name]()
-        self.workspace = 2 * self.encoder.dim**2 * isinstance(self.head, WhitenedHead)
+        self.head_undecided = head is None
+        self.name = head or CANDIDATES[0]
+        self.head = new_head(HEADS[self.name], self.encoder, {})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "is_open" in state:  # the name in pickles of version 0.1.0
+            state["head_undecided"] = state.pop("is_open")
+        super().__setstate__(state)
 
     def with_head(self, head: str) -> "Untrained":
         return Untrained(self, head).eval()
 
-    def encode(self, sentences: Any) -> Encoded:
-        source = self.source
-        return (self.encoder(sentences) if source is None else source.vectors_in(source.encode(sentences)),)
+    def encode(self, sentences: Batch) -> Vectors:
+        if self.source is None:
+            return super().encode(sentences)
+        return Vectors(self.source.vectors_in(self.source.encode(sentences)))
 
-    def prepare_groups(self, groups: Sequence[Group], shortlist: int | None = None) -> list[PreparedClasses]:
-        return self.head.prepare_groups([(support[0], mask) for support, mask in groups])
+
+def has_undecided_head(model: Model) -> bool:
+    return isinstance(model, Untrained) and model.head_undecided

@@ -1,8 +1,8 @@
 from torch import Tensor
 
 from fastproto import reference
-from fastproto.ops.op import Op
-from fastproto.ops.signature import Input, Signature, mask
+from fastproto.ops.core.op import Op
+from fastproto.ops.core.signature import Input, Signature, mask
 
 _INPUTS = (
     Input("query", "Q D"),

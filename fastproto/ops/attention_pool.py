@@ -1,8 +1,8 @@
 from torch import Tensor
 
 from fastproto import reference
-from fastproto.ops.op import Op
-from fastproto.ops.signature import Input, Signature, mask
+from fastproto.ops.core.op import Op
+from fastproto.ops.core.signature import Input, Signature, mask
 
 _INPUTS = (Input("x", "T D"), Input("logits", "T"), mask("mask", "T"))
 _OP = Op(Signature("attention_pool", _INPUTS, ("D",)), reference.attention_pool)

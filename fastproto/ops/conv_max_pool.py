@@ -6,20 +6,21 @@ from dataclasses import replace
 from torch import Tensor
 
 from fastproto import reference
-from fastproto.ops.op import Op, checked, register_composite
-from fastproto.ops.signature import Input, Signature, layer, mask
+from fastproto.ops.core.op import Op, check_call, register_composite
+from fastproto.ops.core.signature import Input, Signature, layer, mask
 
 
-def even_window(sizes: Mapping[str, int]) -> str | None:
+def check_odd_window(sizes: Mapping[str, int]) -> str | None:
     return None if sizes["W"] % 2 else f"weight must have shape (D, E, W) with an odd W, got W = {sizes['W']}"
 
 
 _INPUTS = (Input("x", "T E"), layer("weight", "D E W"), layer("bias", "D", optional=True), mask("mask", "T"))
-_SIGNATURE = Signature("conv_max_pool", _INPUTS, ("D",), objection=even_window)
+_SIGNATURE = Signature("conv_max_pool", _INPUTS, ("D",), check_sizes=check_odd_window)
 # Under vmap the weights have leading dimensions too.
 _MAPPED = tuple(replace(arg, leading=True) for arg in _INPUTS)
 OP = Op(
-    Signature("_conv_max_pool", _MAPPED, ("D", "D"), positions=1, objection=even_window), reference.conv_max_and_winners
+    Signature("_conv_max_pool", _MAPPED, ("D", "D"), positions=1, check_sizes=check_odd_window),
+    reference.conv_max_and_winners,
 )
 
 
@@ -35,7 +36,7 @@ def conv_max_pool(x: Tensor, weight: Tensor, bias: Tensor | None = None, mask: T
     Returns:
         (..., D); zeros where no token is kept.
     """
-    checked(_SIGNATURE, (x, weight, bias, mask))
+    check_call(_SIGNATURE, (x, weight, bias, mask))
     return OP(x, weight, bias, mask)[0]
 
 

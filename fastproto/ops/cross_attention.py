@@ -1,8 +1,8 @@
 from torch import Tensor
 
 from fastproto import reference
-from fastproto.ops.op import Op
-from fastproto.ops.signature import Input, Signature, mask
+from fastproto.ops.core.op import Op
+from fastproto.ops.core.signature import Input, Signature, mask
 
 _INPUTS = (Input("query", "Tq D"), Input("support", "Ts D"), mask("query_mask", "Tq"), mask("support_mask", "Ts"))
 _OP = Op(Signature("cross_attention", _INPUTS, ("Tq D", "Ts D"), scalar="scale"), reference.cross_attention)

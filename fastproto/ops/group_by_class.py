@@ -24,7 +24,7 @@ def group_by_class(x: Tensor, labels: Tensor | Sequence[Any]) -> tuple[Tensor, T
         raise TypeError(f"group_by_class: x must be a tensor (M, D), got {type(x).__name__}")
     if x.dim() != 2:
         raise ValueError(f"group_by_class: x must have shape (M, D), got {tuple(x.shape)}")
-    classes, class_of_row = _number(labels)
+    classes, class_of_row = _number_labels(labels)
     if class_of_row.shape != x.shape[:1]:
         raise ValueError(
             f"group_by_class: labels must have shape (M,) with M = {len(x)} as in x, got {tuple(class_of_row.shape)}"
@@ -36,7 +36,7 @@ def group_by_class(x: Tensor, labels: Tensor | Sequence[Any]) -> tuple[Tensor, T
     return support.index_put((mask,), x[class_of_row.argsort(stable=True)]), mask, classes
 
 
-def _number(labels: Any) -> tuple[Any, Tensor]:
+def _number_labels(labels: Any) -> tuple[Any, Tensor]:
     """The sorted classes, and each label's position among them."""
     if isinstance(labels, Tensor):
         classes, positions = labels.unique(return_inverse=True)

@@ -1,8 +1,8 @@
 from torch import Tensor
 
 from fastproto import reference
-from fastproto.ops.op import Op
-from fastproto.ops.signature import Input, Signature
+from fastproto.ops.core.op import Op
+from fastproto.ops.core.signature import Input, Signature
 
 _INPUTS = (Input("query", "Q D"), Input("support", "N K D"))
 _OP = Op(Signature("instance_scores", _INPUTS, ("Q N K",), widens=True), reference.instance_scores)

@@ -3,8 +3,8 @@
 from torch import Tensor
 
 from fastproto import reference
-from fastproto.ops.op import Op
-from fastproto.ops.signature import Input, Signature, mask
+from fastproto.ops.core.op import Op
+from fastproto.ops.core.signature import Input, Signature, mask
 
 _INPUTS = (Input("x", "T D"), mask("mask", "T"))
 _MAX = Op(Signature("masked_max_pool", _INPUTS, ("D",)), reference.masked_max_pool, "masked_pool", lambda y: (y, None))

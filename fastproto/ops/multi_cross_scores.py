@@ -5,9 +5,9 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from fastproto import reference
-from fastproto.ops.execute import without_autocast
-from fastproto.ops.op import Op, checked, register_composite
-from fastproto.ops.signature import Input, Signature, layer
+from fastproto.ops.core.execute import without_autocast
+from fastproto.ops.core.op import Op, check_call, register_composite
+from fastproto.ops.core.signature import Input, Signature, layer
 
 _VECTORS = (Input("query", "Q D"), Input("support", "N K D"))
 _LAYER = (layer("weight", "H 4D"), layer("bias", "H", optional=True))
@@ -34,7 +34,7 @@ def multi_cross_scores(query: Tensor, support: Tensor, weight: Tensor, bias: Ten
     Returns:
         (..., Q, N, K); float32 for half-precision inputs.
     """
-    dtype = checked(_SIGNATURE, (query, support, weight, bias)).dtypes[0]
+    dtype = check_call(_SIGNATURE, (query, support, weight, bias)).dtypes[0]
     for_shots, for_query, gap_weights, product_weights = weight.unflatten(1, (4, query.shape[-1])).unbind(1)
     with without_autocast(query):
         query_terms = _linear_in(dtype, query, for_query, bias)

@@ -1,4 +1,4 @@
-"""The private op learns k from the length of a tensor, and its backward reads the k chosen classes alone."""
+"""Exact search. A signature has sizes but no integers, so the private op takes k as the length of a tensor, `slots`."""
 
 import math
 import operator
@@ -9,19 +9,19 @@ import torch
 from torch import Tensor
 
 from fastproto import reference
-from fastproto.ops.op import Op, checked, is_direct, register_composite, runs_cpp
-from fastproto.ops.signature import Input, Signature
+from fastproto.ops.core.op import Op, check_call, register_composite, runs_cpp
+from fastproto.ops.core.signature import Input, Signature
+from fastproto.torch_internals import can_skip_dispatcher
 
 _NUMBERS_AT_ONCE = 1 << 20  # in backward
-_QUERIES_A_THREAD, _CLASSES_A_THREAD = 32, 2048
+_QUERIES_A_THREAD = 32
+_CLASSES_A_THREAD = 2048
 
 
-def _too_few(sizes: Mapping[str, int]) -> str | None:
-    return (
-        f"k must be from 0 to the number of prototypes, {sizes['N']}; got {sizes['k']}"
-        if sizes["k"] > sizes["N"]
-        else None
-    )
+def _check_k(sizes: Mapping[str, int]) -> str | None:
+    if sizes["k"] > sizes["N"]:
+        return f"k must be from 0 to the number of prototypes, {sizes['N']}; got {sizes['k']}"
+    return None
 
 
 def _formula(query: Tensor, prototypes: Tensor, scores: Tensor | None, slots: Tensor) -> tuple[Tensor, Tensor]:
@@ -30,42 +30,50 @@ def _formula(query: Tensor, prototypes: Tensor, scores: Tensor | None, slots: Te
     return reference.smallest(distances.expand(*shape, -1, -1), slots.shape[-1])
 
 
+def _flat_rows(x: Tensor, index: Tensor, shape: torch.Size) -> Tensor:
+    """Turns row numbers within each batch element of `x` into row numbers of the flattened `x`."""
+    elements = torch.arange(math.prod(x.shape[:-2]), device=x.device).view(*x.shape[:-2], 1, 1)
+    return (elements * x.shape[-2] + index).expand(shape).flatten()
+
+
 def _gradients(args: Sequence[Any], grads: Sequence[Tensor], needs: Sequence[bool]) -> list[Tensor]:
-    """For the C++ back end, in plain PyTorch: a block of features and of pairs at a time, summed in float64."""
-    (query, *_), (grad, classes) = args, grads
-    queries = torch.arange(query.shape[-2], device=query.device).unsqueeze(-1)
-
-    def rows_of(x: Tensor, index: Tensor) -> Tensor:
-        starts = torch.arange(math.prod(x.shape[:-2]), device=x.device).view(*x.shape[:-2], 1, 1) * x.shape[-2]
-        return (starts + index).expand(classes.shape).flatten()
-
+    """Backward for the C++ back end, in plain PyTorch, a block of features at a time."""
     inputs = [x for x in args[:3] if x is not None]
-    rows, grad = list(map(rows_of, inputs, (queries, classes, classes))), grad.reshape(-1, 1)
-    results = [x.new_empty(x.shape) if need else None for x, need in zip(inputs, needs, strict=False)]
-    width = max(1, min(query.shape[-1], _NUMBERS_AT_ONCE // max(math.prod(x.shape[:-1]) for x in inputs)))
+    query = inputs[0]
+    grad, classes = grads
+    queries = torch.arange(query.shape[-2], device=query.device).unsqueeze(-1)
+    rows = [_flat_rows(x, index, classes.shape) for x, index in zip(inputs, (queries, classes, classes), strict=False)]
+    results = {i: x.new_empty(x.shape) for i, x in enumerate(inputs) if needs[i]}
+    most_rows = max(math.prod(x.shape[:-1]) for x in inputs)
+    width = max(1, min(query.shape[-1], _NUMBERS_AT_ONCE // most_rows))
     for start in range(0, query.shape[-1], width):
         blocks = [x[..., start : start + width].flatten(0, -2) for x in inputs]
-        sums = [
-            None if y is None else torch.zeros_like(x, dtype=torch.float64)
-            for x, y in zip(blocks, results, strict=True)
-        ]
-        for g, *chosen in zip(*(x.split(_NUMBERS_AT_ONCE // 4 // width + 1) for x in (grad, *rows)), strict=True):
-            q, c, *z = (x.index_select(0, index).double() for x, index in zip(blocks, chosen, strict=True))
-            pull = 2 * g * (q - c) * (z[0] if z else 1)
-            for total, index, term in zip(sums, chosen, (pull, -pull, g * (q - c).square()), strict=False):
-                if total is not None:
-                    total.index_add_(0, index, term)
-        for result, total in zip(results, sums, strict=True):
-            if result is not None and total is not None:
-                result.flatten(0, -2)[:, start : start + width] = total
-    return [x for x in results if x is not None]
+        totals = {i: torch.zeros_like(blocks[i], dtype=torch.float64) for i in results}
+        _add_pairs(totals, blocks, rows, grad.reshape(-1, 1))
+        for i, total in totals.items():
+            results[i].flatten(0, -2)[:, start : start + width] = total
+    return list(results.values())
+
+
+def _add_pairs(totals: dict[int, Tensor], blocks: list[Tensor], rows: list[Tensor], grad: Tensor) -> None:
+    """Adds what each pair of a query and a chosen class gives to the gradients, which are summed in float64."""
+    pairs_at_once = _NUMBERS_AT_ONCE // 4 // blocks[0].shape[1] + 1
+    for weight, *chosen in zip(*(x.split(pairs_at_once) for x in (grad, *rows)), strict=True):
+        query, prototype, *scores = (x.index_select(0, index).double() for x, index in zip(blocks, chosen, strict=True))
+        gap = query - prototype
+        for_query = 2 * weight * gap * (scores[0] if scores else 1)
+        terms = (for_query, -for_query, weight * gap.square())
+        for i, total in totals.items():
+            total.index_add_(0, chosen[i], terms[i])
 
 
 _INPUTS = (Input("query", "Q D"), Input("prototypes", "N D"), Input("feature_scores", "N D", optional=True))
 _SIGNATURE = Signature("nearest_prototypes", _INPUTS, ("Q N",))
 _SLOTS = Input("slots", "k", is_mask=True)
 OP = Op(
-    Signature("_nearest_prototypes", (*_INPUTS, _SLOTS), ("Q k", "Q k"), widens=True, positions=1, objection=_too_few),
+    Signature(
+        "_nearest_prototypes", (*_INPUTS, _SLOTS), ("Q k", "Q k"), widens=True, positions=1, check_sizes=_check_k
+    ),
     _formula,
     gradients=_gradients,
 )
@@ -87,7 +95,7 @@ def nearest_prototypes(
         distance comes first. Distances of half-precision inputs are float32.
     """
     tensors = query, prototypes, feature_scores
-    *queries, N = checked(_SIGNATURE, tensors).shapes[0]
+    *queries, N = check_call(_SIGNATURE, tensors).shapes[0]
     if not isinstance(k, int | torch.SymInt):
         if not hasattr(k, "__index__"):
             raise TypeError(f"nearest_prototypes: k must be an integer, got {type(k).__name__}")
@@ -95,9 +103,9 @@ def nearest_prototypes(
     if k < 0 or k > N:
         raise ValueError(f"nearest_prototypes: k must be from 0 to the number of prototypes, {N}; got {k}")
     slots = torch.empty(k, dtype=torch.bool, device=query.device)
-    if not torch.compiler.is_compiling() and runs_cpp(query) and is_direct(tensors):
-        busy = math.prod(queries[:-1]) * -(-queries[-1] // _QUERIES_A_THREAD)
-        pieces = min(-(-torch.get_num_threads() // max(busy, 1)), N // max(_CLASSES_A_THREAD, k))
+    if not torch.compiler.is_compiling() and runs_cpp(query) and can_skip_dispatcher(tensors):
+        busy_threads = math.prod(queries[:-1]) * -(-queries[-1] // _QUERIES_A_THREAD)
+        pieces = min(-(-torch.get_num_threads() // max(busy_threads, 1)), N // max(_CLASSES_A_THREAD, k))
         if pieces > 1:
             return _in_pieces(query, prototypes, feature_scores, slots, pieces)
     return OP(*tensors, slots)
@@ -107,14 +115,15 @@ def _in_pieces(
     query: Tensor, prototypes: Tensor, scores: Tensor | None, slots: Tensor, pieces: int
 ) -> tuple[Tensor, Tensor]:
     """Too few queries to keep every thread busy: the threads share out the classes instead."""
-    size, rest = divmod(prototypes.shape[-2], pieces)
-    body = [x if x is None else x[..., rest:, :].unflatten(-2, (pieces, size)) for x in (prototypes, scores)]
-    distances, indices = OP(query.unsqueeze(-3), *body, slots)
-    indices = indices + rest + size * torch.arange(pieces).view(-1, 1, 1)
-    first = OP(query, *(x if x is None else x[..., :rest, :] for x in (prototypes, scores)), slots[:rest])
-    distances, indices = (
-        torch.cat([x, y.movedim(-3, -2).flatten(-2)], -1) for x, y in zip(first, (distances, indices), strict=True)
-    )
+    size, left_over = divmod(prototypes.shape[-2], pieces)
+    # The first few classes are searched apart, so that the others divide into equal pieces.
+    first = [x if x is None else x[..., :left_over, :] for x in (prototypes, scores)]
+    others = [x if x is None else x[..., left_over:, :].unflatten(-2, (pieces, size)) for x in (prototypes, scores)]
+    first_distances, first_indices = OP(query, *first, slots[:left_over])
+    distances, indices = OP(query.unsqueeze(-3), *others, slots)
+    indices = indices + left_over + size * torch.arange(pieces).view(-1, 1, 1)
+    distances = torch.cat([first_distances, distances.movedim(-3, -2).flatten(-2)], -1)
+    indices = torch.cat([first_indices, indices.movedim(-3, -2).flatten(-2)], -1)
     distances, places = reference.smallest(distances, len(slots))
     return distances, indices.gather(-1, places)
 

@@ -1,8 +1,8 @@
 from torch import Tensor
 
 from fastproto import reference
-from fastproto.ops.op import Op
-from fastproto.ops.signature import Input, Signature
+from fastproto.ops.core.op import Op
+from fastproto.ops.core.signature import Input, Signature
 
 _INPUTS = (Input("query", "Q D"), Input("prototypes", "N D"), Input("feature_scores", "N D", optional=True))
 _OP = Op(Signature("weighted_sqdist", _INPUTS, ("Q N",), widens=True), reference.weighted_sqdist)

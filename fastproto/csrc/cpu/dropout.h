@@ -17,7 +17,7 @@ struct Dropout {
     UNROLL for (int i = 0; i < LANES<T>; ++i) lanes[i] = i * STEP;
   }
 
-  // What the elements from `first` are multiplied by. The formula is `dropout` in layer_reference.py.
+  // What the elements from `first` are multiplied by. The formula is `dropout` in reference/layers.py.
   INLINE Vec<T> factors(uint32_t key, Index first) const {
     Words x = lanes + (key + uint32_t(first) * STEP);
     x = (x ^ x >> 16) * 0x21f0aaad;

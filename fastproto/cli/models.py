@@ -1,0 +1,39 @@
+"""The flag `--model`: one of fastproto's names, or a user's class."""
+
+import argparse
+import os
+import pkgutil
+import sys
+from typing import Any
+
+from fastproto.models.registry import model_names
+
+OWN_CLASS = "package.module:Name"
+
+
+def add_model(parser: argparse.ArgumentParser, text: str, default: str | None = None) -> None:
+    text = f"{', '.join(model_names())}, or {OWN_CLASS} for a head or a model of your own; {text}"
+    parser.add_argument("--model", type=_checked, default=default, metavar="NAME", help=text)
+
+
+def _checked(text: str) -> str:
+    if text not in model_names() and ":" not in text:
+        raise argparse.ArgumentTypeError(
+            f"invalid choice: {text!r} (choose from {', '.join(model_names())}, {OWN_CLASS})"
+        )
+    return text
+
+
+def model_of(text: str | None) -> Any:
+    """Imports a user's class. As with `python -m`, the module may be in the current folder."""
+    if text is None or ":" not in text:
+        return text
+    if os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())
+    try:
+        found = pkgutil.resolve_name(text)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ValueError(f"--model {text} cannot be imported as {OWN_CLASS}: {error}") from None
+    if not callable(found):
+        raise ValueError(f"--model {text} must be the class of a head or of a model, and is a {type(found).__name__}")
+    return found

@@ -1,0 +1,97 @@
+"""Encodes many examples once, without gradients, for evaluation and prediction."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from fastproto.data.examples import Examples
+from fastproto.devices import upload
+from fastproto.episodes.progress import progress_bar
+from fastproto.models import Model
+from fastproto.models.batches import Batch, first_tensor, map_tensors, select_rows, tensors_of, with_tensors
+from fastproto.models.model import Encoded
+from fastproto.models.through_forward import for_scoring
+
+_MOST_BYTES_KEPT = 1 << 31
+
+Advance = Callable[[int], Any]  # is told how many more examples have been encoded
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Evaluation mode without gradients. Afterwards each module is in the mode that it had."""
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        model.eval()
+        with torch.no_grad():
+            yield
+    finally:
+        for module, was_training in modes:
+            module.training = was_training
+
+
+def refuse_nan(logits: Tensor) -> None:
+    if logits.isnan().any():
+        raise ValueError("the model's logits hold NaN, so its weights are damaged")
+
+
+@torch.no_grad()
+def encode_all(model: Model, inputs: Batch, advance: Advance | None = None) -> Encoded:
+    """Encodes the rows of `inputs` a chunk at a time."""
+    count = len(first_tensor(inputs))
+    chunks = model.encoder.chunks(inputs)
+    encoded = None
+    for rows in chunks:
+        part = model.for_reuse(model.encode(select_rows(inputs, rows)))
+        if advance:
+            advance(len(first_tensor(part)))
+        if len(chunks) == 1 and isinstance(rows, slice):
+            return part
+        if encoded is None:
+            encoded = map_tensors(lambda x: x.new_empty(count, *x.shape[1:]), part)
+        for whole, piece in zip(tensors_of(encoded), tensors_of(part), strict=True):
+            whole[rows if isinstance(rows, slice) else upload(rows, whole.device)] = piece
+    return encoded
+
+
+def encode_examples(model: Model, examples: Examples, progress: bool = False) -> Encoded:
+    """This leaves the model in evaluation mode."""
+    encoder = model.encoder
+    inputs = encoder.placed(encoder.inputs_of(examples))
+    with progress_bar(len(examples), "text", progress and encoder.is_slow) as bar:
+        return encode_all(for_scoring(model).eval(), inputs, bar.update)
+
+
+class RowEncoder:
+    """Gives the encoding of any rows. All are encoded now, unless fewer will be asked for or they would not fit."""
+
+    def __init__(self, model: Model, inputs: Batch, rows_asked_for: int, advance: Advance | None = None) -> None:
+        self.model = model
+        self.inputs = inputs
+        self.count = len(first_tensor(inputs))
+        one_row = encode_all(model, select_rows(inputs, slice(1)))
+        self.numbers_per_row = sum(x.numel() for x in tensors_of(one_row))
+        self.features = first_tensor(one_row).shape[-1]
+        fits = 4 * self.count * self.numbers_per_row <= _MOST_BYTES_KEPT
+        self.all_rows = encode_all(model, inputs, advance) if rows_asked_for >= self.count and fits else None
+
+    def __call__(self, rows: Tensor) -> Encoded:
+        if self.all_rows is not None:
+            return select_rows(self.all_rows, upload(rows, first_tensor(self.all_rows).device))
+        inputs = select_rows(self.inputs, upload(rows.flatten(), first_tensor(self.inputs).device))
+        return map_tensors(lambda x: x.unflatten(0, rows.shape), encode_all(self.model, inputs))
+
+
+def concatenated(first: Encoded, second: Encoded) -> Encoded:
+    """The rows of both. Tokens are padded with zeros to the longer sentences."""
+
+    def padded(x: Tensor, other: Tensor) -> Tensor:
+        missing = 0 if x.dim() == 1 else other.shape[1] - x.shape[1]
+        return functional.pad(x, (0, 0) * (x.dim() - 2) + (0, missing)) if missing > 0 else x
+
+    pairs = zip(tensors_of(first), tensors_of(second), strict=True)
+    return with_tensors(second, [torch.cat([padded(x, y), padded(y, x)]) for x, y in pairs])

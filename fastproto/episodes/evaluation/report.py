@@ -1,0 +1,61 @@
+"""What an evaluation found."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from fastproto.data.text import printable
+
+_SHOWN = 5  # of the weakest classes, and of the confusions
+
+
+@dataclass(frozen=True)
+class Report:
+    accuracy: float  # from 0 to 1
+    ci95: float  # half the width of the 95% interval, over episodes
+    episodes: int
+    way: int
+    shot: int
+    queries: int  # for each class; 0 when every row is scored against a separate support file
+    noise: float
+    seed: int
+    model: str
+    backend: str
+    device: str
+    classes: int
+    sentences: int
+    unknown_words: float  # their share of the tokens
+    seconds: float
+    encoder: str = "cnn"
+    top_k: int = 1
+    top_k_accuracy: float | None = None
+    macro_f1: float | None = None
+    shortlist: int | None = None
+    shortlist_recall: float | None = None  # the share of queries whose class was on it
+    per_class: list[dict[str, Any]] = field(default_factory=list, repr=False, hash=False)
+    confusions: list[dict[str, Any]] = field(default_factory=list, repr=False, hash=False)  # the most frequent
+
+    def __str__(self) -> str:
+        other_figures = []
+        if self.top_k > 1:
+            other_figures.append(f"top-{self.top_k} {self.top_k_accuracy:.2%}")
+        if self.macro_f1 is not None:
+            other_figures.append(f"macro-F1 {self.macro_f1:.2%}")
+        queries = f"{self.queries} queries a class" if self.queries else "every row a query"
+        setting = f"{self.way}-way {self.shot}-shot, {queries}, noise {self.noise:g}"
+        model = self.model if self.encoder == "cnn" else f"{self.model} over {self.encoder}"
+        notes = []
+        if self.shortlist:
+            notes.append(f"approximate: a shortlist of {self.shortlist}, with recall {self.shortlist_recall:.2%}")
+        weakest = sorted((row for row in self.per_class if row["queries"]), key=lambda row: row["f1"])
+        sections = {
+            "accuracy": [f"{self.accuracy:.2%} ± {self.ci95:.2%} (95% interval)"],
+            "also": [", ".join(other_figures)] if other_figures else [],
+            "setting": [f"{setting}, {self.episodes} episodes, seed {self.seed}"],
+            "data": [f"{self.classes} classes, {self.sentences} sentences, {self.unknown_words:.1%} unknown words"],
+            "model": [f"{model}, on the {self.backend} back end ({self.device}), in {self.seconds:.1f} s"],
+            "note": notes,
+            "weakest": [f"{row['label']} (F1 {row['f1']:.1%})" for row in weakest[:_SHOWN]],
+            "confused": [f"{x['label']} → {x['predicted']} ({x['count']})" for x in self.confusions[:_SHOWN]],
+        }
+        lines = [f"{'' if i else title:9}{text}" for title, texts in sections.items() for i, text in enumerate(texts)]
+        return "\n".join(map(printable, lines))

@@ -1,0 +1,145 @@
+"""`evaluate`: checks the arguments, finds the model, runs the episodes and reports."""
+
+import functools
+import time
+import warnings
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from fastproto.arguments import argument, check_at_least
+from fastproto.backends import backend_for
+from fastproto.data.examples import Examples
+from fastproto.episodes.distributed import ProcessGroup
+from fastproto.episodes.encoding import evaluating
+from fastproto.episodes.evaluation.report import Report
+from fastproto.episodes.evaluation.scorer import EpisodeScorer
+from fastproto.episodes.evaluation.tally import Tally
+from fastproto.episodes.resolving import Source, resolve_model
+from fastproto.episodes.sampler import EpisodeSampler
+from fastproto.models import Model
+from fastproto.models.batches import Batch, first_tensor
+
+
+def evaluate(
+    examples: Examples,
+    checkpoint: Source | None = None,
+    *,
+    way: int | Literal["all"] = 5,
+    shot: int = 5,
+    queries: int = 5,
+    episodes: int = 10_000,
+    noise: float = 0.0,
+    seed: int = 0,
+    drop_small_classes: bool = False,
+    device: torch.device | str | None = None,
+    progress: bool = False,
+    support: Examples | None = None,
+    encoder: str | nn.Module | None = None,
+    model: Any = None,
+    top_k: int = 5,
+    shortlist: int | None = None,
+    distributed: bool = False,
+    precision: str | None = None,
+) -> Report:
+    """Measures accuracy on episodes from `EpisodeSampler`.
+
+    Args:
+        checkpoint: a `Model`, a `Checkpoint`, or its folder.
+        device: the model is moved there.
+        support: draw the shots from these, and score every one of `examples` whose class is in the episode.
+        encoder: a Hugging Face model or its folder; without a checkpoint, all-MiniLM-L6-v2 by default.
+        model: the name of a head that needs no training; without a checkpoint, the best by leave-one-out by default.
+            Or a model or a head of your own, into which a checkpoint's folder is loaded if there is one.
+        top_k: also report how often the class is among this many, if there are more classes than that.
+        shortlist: for MLMAN, score only this many nearest classes, which is approximate.
+        distributed: share the episodes among the processes of PyTorch's default group, which all get the report.
+        precision: "bfloat16" runs a pretrained encoder under autocast.
+    """
+    check_at_least(1, episodes=episodes, queries=queries, top_k=top_k)
+    pool = examples if support is None else support
+    labels = [example.label for example in pool]
+    sampler = EpisodeSampler(
+        labels, way, shot, queries, noise, seed, drop_small_classes, shots_only=support is not None
+    )
+    rows = pool
+    truth = None
+    if support is not None:
+        answerable = _answerable(examples, set(labels), sampler)
+        class_of_label = {label: number for number, label in enumerate(sampler.classes)}
+        truth = torch.tensor([class_of_label[example.label] for example in answerable])
+        rows = [*support, *answerable]
+    source = resolve_model(pool, checkpoint, encoder, model, shortlist, device, precision)
+    seen = set(sampler.classes) & set(source.training.get("classes", []))
+    if seen:
+        warnings.warn(f"the model was trained on {len(seen)} of these {len(sampler.classes)} classes", stacklevel=2)
+    inputs = source.model.encoder.inputs_of(rows)
+    group = ProcessGroup.of(distributed)
+    return score(
+        source.model, inputs, sampler, episodes, progress, truth=truth, top_k=top_k, shortlist=shortlist, group=group
+    )
+
+
+def _answerable(examples: Examples, support_labels: set[str], sampler: EpisodeSampler) -> Examples:
+    """The examples whose class has enough shots."""
+    unknown = [example.label for example in examples if example.label not in support_labels]
+    if unknown:
+        raise ValueError(
+            f"{len(unknown)} rows have labels that the support set lacks, such as {unknown[0]!r}; "
+            f"{argument('select_classes')} leaves them out"
+        )
+    usable = set(sampler.classes)
+    kept = [example for example in examples if example.label in usable]
+    if not kept:
+        raise ValueError("no row is of a class that has enough shots")
+    if len(kept) < len(examples):
+        warnings.warn(f"left out {len(examples) - len(kept)} rows, of the classes with too few shots", stacklevel=3)
+    return kept
+
+
+def score(
+    model: Model,
+    sentences: Batch,
+    sampler: EpisodeSampler,
+    episodes: int,
+    progress: bool = False,
+    *,
+    truth: Tensor | None = None,
+    top_k: int = 1,
+    shortlist: int | None = None,
+    group: ProcessGroup | None = None,
+) -> Report:
+    """`evaluate` on tokenized rows. With `truth`, the last rows are the queries, and those are their classes."""
+    started = time.perf_counter()
+    group = group or ProcessGroup()
+    encoder = model.encoder
+    backend = backend_for(encoder.device)
+    k = min(top_k, shortlist or top_k) if top_k < sampler.way else 1
+    with evaluating(model):
+        scorer = EpisodeScorer(model, encoder.placed(sentences), sampler, episodes, truth, progress and group.rank == 0)
+        tally = functools.reduce(Tally.merge, group.gather(scorer.tally(k, shortlist, group)))
+    if not tally.accuracies:
+        raise ValueError(
+            f"no episode had a class with a row to score; raise {argument('way')} or {argument('episodes')}"
+        )
+    return Report(
+        **tally.figures(sampler.classes),
+        episodes=len(tally.accuracies),
+        way=sampler.way,
+        shot=sampler.shot,
+        queries=sampler.queries,
+        noise=sampler.noise,
+        seed=sampler.seed,
+        model=scorer.model.name,
+        backend=backend,
+        device=str(encoder.device),
+        classes=len(sampler.classes),
+        sentences=len(first_tensor(sentences)),
+        unknown_words=encoder.unknown_share(sentences),
+        seconds=time.perf_counter() - started,
+        encoder=encoder.display_name,
+        top_k=k,
+        shortlist=shortlist,
+        shortlist_recall=tally.on_shortlist / tally.queries if shortlist else None,
+    )

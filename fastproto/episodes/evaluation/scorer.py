@@ -1,0 +1,141 @@
+"""Runs a model on many episodes, in batches, and counts its answers."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastproto.devices import chunk_size
+from fastproto.episodes.distributed import ProcessGroup
+from fastproto.episodes.encoding import RowEncoder, refuse_nan
+from fastproto.episodes.evaluation.tally import Tally
+from fastproto.episodes.prediction.head_selection import choose_head
+from fastproto.episodes.progress import progress_bar
+from fastproto.episodes.sampler import EpisodeSampler
+from fastproto.models import Model
+from fastproto.models.batches import Batch, first_tensor
+from fastproto.models.heads.base import ClassGroup
+from fastproto.models.search.shortlist import Shortlist
+from fastproto.models.through_forward import for_scoring
+from fastproto.models.untrained import Untrained
+
+_NUMBERS_AT_ONCE = 1 << 21  # in a batch of episodes: their encoded sentences, or their attention logits
+_NUMBERS_OF_QUERIES = 1 << 24  # of one large episode's queries
+_MOST_UNREAD_ANSWERS = 1 << 24  # that a GPU may hold
+_EPISODES_TO_CHOOSE_BY = 20
+
+
+class _Questions(NamedTuple):
+    """A batch of B episodes."""
+
+    first_episode: int
+    support: Tensor  # (B, N, K), row numbers
+    query: Tensor  # (B, Q), row numbers
+    classes: Tensor  # (B, N), positions in the sampler's classes
+    truth: Tensor  # (B, Q), each query's class, as such a position
+
+
+class _Answers(NamedTuple):
+    """A batch's answers, on the model's device."""
+
+    peaks: Tensor  # the largest logit of each chunk of queries, which is NaN if any of them is
+    best: Tensor  # (B, Q, k), classes within the episode
+    candidates: Tensor | None  # (Q, shortlist), for a batch of one episode
+
+
+class EpisodeScorer:
+    """The size of a batch does not depend on the number of processes, so neither do the results.
+
+    With `truth`, the last rows of `inputs` are the queries, and an episode asks all those whose class it has.
+    """
+
+    def __init__(
+        self, model: Model, inputs: Batch, sampler: EpisodeSampler, episodes: int, truth: Tensor | None, progress: bool
+    ) -> None:
+        self.model = for_scoring(model)
+        self.sampler = sampler
+        self.episodes = episodes
+        self.truth = truth
+        self.progress = progress
+        self.device = model.encoder.device
+        self.shots = sampler.way * sampler.shot  # of an episode
+        if truth is None:
+            self.queries = sampler.way * sampler.queries
+        else:
+            self.queries = len(truth) * sampler.way // len(sampler.classes)  # on average
+        with progress_bar(len(first_tensor(inputs)), "text", progress and model.encoder.is_slow) as bar:
+            self.encode = RowEncoder(self.model, inputs, episodes * (self.shots + self.queries), bar.update)
+        if isinstance(model, Untrained) and model.head_undecided:
+            self.model = self._with_best_head(model)
+
+    def _with_best_head(self, model: Untrained) -> Untrained:
+        classes = torch.arange(self.sampler.way, device=self.device).repeat_interleave(self.sampler.shot)
+        count = min(self.episodes, _EPISODES_TO_CHOOSE_BY)
+        supports = (self.sampler.sample(1, number).support.flatten() for number in range(count))
+        return choose_head(model, ((model.vectors_in(self.encode(rows)), classes) for rows in supports))
+
+    def tally(self, k: int, shortlist: int | None, group: ProcessGroup) -> Tally:
+        """Of this process's batches. A GPU's answers stay there until the last batch, or until they take much room."""
+        size = self._batch_size() if self.truth is None and not shortlist else 1
+        answers_a_batch = size * max(1, self.queries) * (k + (shortlist or 0))
+        most_unread = 1 if self.device.type == "cpu" else max(1, _MOST_UNREAD_ANSWERS // answers_a_batch)
+        tally = Tally(len(self.sampler.classes))
+        unread: list[tuple[_Questions, _Answers]] = []
+        with progress_bar(self.episodes, "episode", self.progress) as bar:
+            for start in range(group.rank * size, self.episodes, group.size * size):
+                questions = self._questions(start, min(size, self.episodes - start))
+                if questions.query.numel():
+                    unread.append((questions, self._answer(questions, k, shortlist)))
+                if len(unread) == most_unread:
+                    _read_into(tally, unread)
+                bar.update(min(group.size * size, self.episodes - start))
+        _read_into(tally, unread)
+        return tally
+
+    def _batch_size(self) -> int:
+        numbers_an_episode = max(
+            (self.shots + self.queries) * self.encode.numbers_per_row,
+            self.shots * self.queries,
+            self.model.numbers_to_prepare(self.encode.features),
+        )
+        return max(1, chunk_size(_NUMBERS_AT_ONCE, self.device) // numbers_an_episode)
+
+    def _questions(self, start: int, count: int) -> _Questions:
+        (support, query, labels), classes = self.sampler.sample_with_classes(count, start)
+        if self.truth is None:
+            return _Questions(start, support, query, classes, classes.gather(1, labels))
+        asked = torch.isin(self.truth, classes).nonzero().T
+        first_query_row = self.encode.count - len(self.truth)
+        return _Questions(start, support, first_query_row + asked, classes, self.truth[asked])
+
+    def _answer(self, questions: _Questions, k: int, shortlist: int | None) -> _Answers:
+        """Queues a batch's work on the device."""
+
+        def encode(rows: Tensor) -> Batch:
+            return self.encode(rows.squeeze(0))  # a single episode has no leading dimension, so that a head can prune
+
+        (classes,) = self.model.prepare_groups([ClassGroup(encode(questions.support), None)], shortlist)
+        size = max(1, chunk_size(_NUMBERS_OF_QUERIES, self.device) // self.encode.numbers_per_row)
+        peaks = []
+        best = []
+        candidates = []
+        for rows in questions.query.split(size, -1):
+            query = self.model.as_query(encode(rows))
+            logits, ranked = classes.topk(query, k)
+            peaks.append(logits.max())
+            best.append(ranked.view(*rows.shape, k))
+            if isinstance(classes, Shortlist):
+                candidates.append(classes.candidates(query))
+        return _Answers(torch.stack(peaks), torch.cat(best, 1), torch.cat(candidates) if candidates else None)
+
+
+def _read_into(tally: Tally, unread: list[tuple[_Questions, _Answers]]) -> None:
+    """Waits for the answers, counts them, and empties the list."""
+    for questions, answers in unread:
+        refuse_nan(answers.peaks)
+        best = questions.classes.gather(1, answers.best.cpu().flatten(1)).view(answers.best.shape)
+        tally.add(questions.first_episode, questions.truth.numpy(), best.numpy())
+        if answers.candidates is not None:
+            candidates = questions.classes[0][answers.candidates.cpu()]
+            tally.on_shortlist += int((candidates == questions.truth.T).sum())
+    unread.clear()

@@ -1,0 +1,98 @@
+"""Counts of a model's answers, and the figures that follow from them."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+_CONFUSIONS = 20
+_MOST_UNCOUNTED_BATCHES = 100
+
+
+class Tally:
+    """Tallies can be merged across processes, in any order."""
+
+    def __init__(self, classes: int) -> None:
+        self.classes = classes
+        self.queries = 0
+        self.within_k = 0  # the queries whose class was among the k answers
+        self.on_shortlist = 0
+        self.accuracies: dict[int, float] = {}  # by the episode's number
+        # The confusion matrix is sparse. A pair of a true class and an answer is the number class · classes + answer.
+        self.pairs = np.empty(0, np.int64)
+        self.counts = np.empty(0, np.int64)
+        self.uncounted: list[np.ndarray] = []  # pairs are counted for many batches at once
+
+    def add(self, first_episode: int, truth: np.ndarray, ranked: np.ndarray) -> None:
+        """For consecutive episodes: each query's class (B, Q), and its best classes (B, Q, k)."""
+        hits = ranked == truth[..., None]
+        self.accuracies.update(enumerate(hits[..., 0].mean(1).tolist(), first_episode))
+        self.queries += truth.size
+        self.within_k += int(np.count_nonzero(hits))
+        self.uncounted.append((truth * self.classes + ranked[..., 0]).ravel())
+        if len(self.uncounted) >= _MOST_UNCOUNTED_BATCHES:
+            self._count_pairs()
+
+    def merge(self, other: "Tally") -> "Tally":
+        self.queries += other.queries
+        self.within_k += other.within_k
+        self.on_shortlist += other.on_shortlist
+        self.accuracies |= other.accuracies
+        self.uncounted += other.uncounted
+        self._add_counts(other.pairs, other.counts)
+        return self
+
+    def _count_pairs(self) -> None:
+        if self.uncounted:
+            self._add_counts(*np.unique(np.concatenate(self.uncounted), return_counts=True))
+            self.uncounted = []
+
+    def _add_counts(self, pairs: np.ndarray, counts: np.ndarray) -> None:
+        self.pairs, places = np.unique(np.concatenate([self.pairs, pairs]), return_inverse=True)
+        self.counts = np.bincount(places, np.concatenate([self.counts, counts])).astype(np.int64)
+
+    def figures(self, labels: Sequence[Any]) -> dict[str, Any]:
+        """Fields of a `Report`."""
+        self._count_pairs()
+        accuracies = np.array([self.accuracies[episode] for episode in sorted(self.accuracies)])
+        accuracy = float(accuracies.mean())
+        # One episode has no spread of its own, so its queries stand in.
+        variance = accuracies.var(ddof=1) if len(accuracies) > 1 else accuracy * (1 - accuracy) / self.queries
+        per_class = self._per_class(labels)
+        return {
+            "accuracy": accuracy,
+            "ci95": 1.96 * math.sqrt(variance / len(accuracies)),
+            "top_k_accuracy": self.within_k / self.queries,
+            "macro_f1": sum(row["f1"] for row in per_class) / len(per_class),
+            "per_class": per_class,
+            "confusions": self._confusions(labels),
+        }
+
+    def _per_class(self, labels: Sequence[Any]) -> list[dict[str, Any]]:
+        """A row for each class that was asked or answered."""
+
+        def totals(classes: np.ndarray, counts: np.ndarray) -> list[int]:
+            return np.bincount(classes, counts, minlength=self.classes).astype(int).tolist()
+
+        truth, answers = np.divmod(self.pairs, self.classes)
+        times_asked = totals(truth, self.counts)
+        times_answered = totals(answers, self.counts)
+        times_right = totals(truth, self.counts * (truth == answers))
+        return [
+            {
+                "label": label,
+                "queries": asked,
+                "precision": right / max(answered, 1),
+                "recall": right / max(asked, 1),
+                "f1": 2 * right / (asked + answered),
+            }
+            for label, asked, answered, right in zip(labels, times_asked, times_answered, times_right, strict=True)
+            if asked + answered
+        ]
+
+    def _confusions(self, labels: Sequence[Any]) -> list[dict[str, Any]]:
+        truth, answers = np.divmod(self.pairs, self.classes)
+        mistakes = self.counts * (truth != answers)
+        worst = [i for i in np.argsort(-mistakes, kind="stable")[:_CONFUSIONS] if mistakes[i]]
+        return [{"label": labels[truth[i]], "predicted": labels[answers[i]], "count": int(mistakes[i])} for i in worst]

@@ -1,0 +1,1 @@
+"""Classifying queries by a fixed support set: `predict` and `FewShotClassifier`."""

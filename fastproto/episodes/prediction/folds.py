@@ -1,0 +1,38 @@
+"""Leave-one-out on a support set."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+FOLDS = 10
+
+
+class Fold(NamedTuple):
+    kept: Tensor  # row numbers
+    held_out: Tensor
+
+
+def folds(classes: Tensor, enough: int) -> Iterator[Fold]:
+    """Splits the rows, which have these classes, until `enough` have been held out.
+
+    Each fold holds out one shot of every class that has two or more, so that the classes stay comparable. A class of
+    more than twenty shots gives up a tenth of them.
+    """
+    generator = torch.Generator().manual_seed(0)
+    sizes = classes.bincount()
+    starts = sizes.cumsum(0) - sizes
+    shuffled = torch.randperm(len(classes), generator=generator).to(classes.device)
+    by_class = shuffled[classes[shuffled].argsort(stable=True)]
+    rank_in_class = torch.empty_like(by_class)
+    rank_in_class[by_class] = torch.arange(len(classes), device=classes.device) - starts[classes[by_class]]
+    fold_of_row = torch.where(sizes[classes] > 2 * FOLDS, rank_in_class % FOLDS, rank_in_class)
+    fold_of_row = fold_of_row.masked_fill(sizes[classes] == 1, -1)
+    for fold in range(FOLDS):
+        held_out = (fold_of_row == fold).nonzero().flatten()
+        if enough <= 0 or len(held_out) == 0:
+            return
+        kept = (fold_of_row != fold).nonzero().flatten()
+        yield Fold(kept, held_out[torch.randperm(len(held_out), generator=generator)[:enough]])
+        enough -= len(held_out)

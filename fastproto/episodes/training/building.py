@@ -1,0 +1,90 @@
+"""The model of a run: the user's own, or a new one that is fitted to the data."""
+
+import logging
+from typing import Any
+
+from fastproto.arguments import argument
+from fastproto.data import Vocabulary, WordVectors, read_vectors
+from fastproto.data.examples import Examples, are_vectors
+from fastproto.data.limits import check_memory
+from fastproto.episodes.resolving import encoder_for
+from fastproto.episodes.training.config import TrainingConfig
+from fastproto.models import HEADS, MODELS, Model
+from fastproto.models.registry import CNN_SETTINGS, Blueprint, brings_own_encoder, construct, model_names, parameters_of
+
+_BYTES_A_POSITION = 80  # two tables, each with two rows of five float32 numbers
+
+
+def blueprint_of(model: Any) -> Blueprint:
+    """Looks a name up. A name of both a model and a head stands for the model."""
+    if isinstance(model, str):
+        if model not in model_names():
+            raise ValueError(f"{argument('model')} must be one of {', '.join(model_names())}; got {model!r}")
+        return MODELS.get(model) or HEADS[model]
+    if not callable(model):
+        raise TypeError(f"model must be a name, a Model, a head, or the class of either; got {model!r}")
+    return model
+
+
+def build_model(model: Any, examples: Examples, config: TrainingConfig) -> Model:
+    """`model` is the argument of `train`."""
+    blueprint = blueprint_of(model)
+    if isinstance(blueprint, Model) or brings_own_encoder(blueprint):
+        config.refuse_given(["vectors", "encoder", "finetune", "settings"], "the model has its encoder already")
+        return blueprint if isinstance(blueprint, Model) else construct(blueprint, None, {})
+    settings = _settings_for(blueprint, config)
+    if config.encoder is not None or are_vectors(examples):
+        built = _build_on_other_encoder(blueprint, examples, settings, config)
+    else:
+        built = _build_on_cnn(blueprint, examples, settings, config)
+    if isinstance(model, str):
+        built.name = model
+    return built
+
+
+def _settings_for(blueprint: Blueprint, config: TrainingConfig) -> dict[str, Any]:
+    """The user's settings, over those that the run implies."""
+    parameters = parameters_of(blueprint)
+    for name in config.settings or {}:
+        if name not in parameters and name not in CNN_SETTINGS:
+            title = getattr(blueprint, "name", None) or getattr(blueprint, "__name__", type(blueprint).__name__)
+            ablations = ", ".join(getattr(blueprint, "ablations", ())) or "nothing"
+            raise ValueError(f"the model {title} has no setting {name}; it can switch off {ablations}")
+    # Random word vectors have to be learnt.
+    implied = {"shots": config.shot, "freeze_words": config.vectors is not None}
+    return {**{name: value for name, value in implied.items() if name in parameters}, **(config.settings or {})}
+
+
+def _build_on_other_encoder(
+    blueprint: Blueprint, examples: Examples, settings: dict[str, Any], config: TrainingConfig
+) -> Model:
+    if config.vectors is not None:
+        raise ValueError(f"{argument('vectors')} are word vectors for the CNN, which is not the encoder here")
+    if are_vectors(examples) and "word_attention" in parameters_of(blueprint) and "word_attention" not in settings:
+        logging.getLogger("fastproto").info("word attention is off, since ready-made vectors have no tokens")
+        settings["word_attention"] = False
+    max_length = settings.pop("max_length", None)
+    encoder = encoder_for(examples, config.encoder, finetune=config.finetune, max_length=max_length)
+    return construct(blueprint, encoder, settings)
+
+
+def _build_on_cnn(blueprint: Blueprint, examples: Examples, settings: dict[str, Any], config: TrainingConfig) -> Model:
+    if config.finetune:
+        raise ValueError(f"{argument('finetune')} needs {argument('encoder')}; the CNN is always trained")
+    sizes = {}
+    if examples[0].head is None:
+        sizes["position_dim"] = 0
+    else:
+        needed = _BYTES_A_POSITION * settings.get("max_length", 0)
+        check_memory(needed, "the position embeddings", f"lower {argument('max_length')}")
+    vectors = config.vectors
+    if vectors is not None and not isinstance(vectors, WordVectors):
+        vectors = read_vectors(vectors)
+    vocabulary = Vocabulary.from_examples(examples) if vectors is None else vectors.vocabulary
+    if vectors is not None:
+        sizes["word_dim"] = vectors.vectors.shape[1]
+    model = construct(blueprint, None, {**sizes, **settings, "vocabulary_size": len(vocabulary)})
+    model.encoder.use_vocabulary(vocabulary)
+    if vectors is not None:
+        model.get_parameter("encoder.words.weight").detach().copy_(vectors.vectors)
+    return model

@@ -1,0 +1,72 @@
+"""What a checkpoint records of its run, and the check that a resumed run is the same one."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fastproto.arguments import argument
+from fastproto.data.examples import Examples
+from fastproto.episodes.checkpoint.description import describe_model
+from fastproto.episodes.checkpoint.errors import reporting_damage
+from fastproto.episodes.checkpoint.folder import Contents, to_json
+from fastproto.episodes.checkpoint.structure import first_difference
+from fastproto.episodes.training.config import TrainingConfig
+from fastproto.episodes.training.optimizers import summary
+from fastproto.episodes.training.stepper import Stepper
+from fastproto.models import Model
+from fastproto.models.batches import Batch, tensors_of
+
+_OF_THE_DATA = ("classes", "data", "val_data", "vocabulary_size")
+
+
+def digest(examples: Examples, inputs: Batch) -> str:
+    """Tells one data set from another, as the model reads them."""
+    hashed = hashlib.sha256(repr([example.label for example in examples]).encode())
+    for x in tensors_of(inputs):
+        hashed.update(x.cpu().contiguous().view(-1).view(dtype=torch.uint8).numpy().data)
+    return hashed.hexdigest()[:16]
+
+
+def record_of(config: TrainingConfig, stepper: Stepper, data: str, val_data: str | None) -> dict[str, Any]:
+    """The recorded settings, with the values that they took in this run, as JSON gives them back."""
+    record = config.recorded()
+    record.update(way=stepper.sampler.way, steps=stepper.steps, batch=stepper.batch, optimizer=None, schedule=None)
+    if not stepper.model.encoder.pretrained_parameters():
+        record["encoder_learning_rate"] = None
+    if config.optimizer is not None and stepper.optimizers:
+        record["optimizer"] = summary(stepper.optimizers[0], stepper.optimizers[0].param_groups)
+    if config.schedule is not None and stepper.schedules:
+        record["schedule"] = summary(stepper.schedules[0], [stepper.schedules[0].state_dict()])
+    record.update(processes=stepper.group.size, data=data, val_data=val_data, classes=stepper.sampler.classes)
+    return json.loads(to_json(record))
+
+
+def check_same_run(out: Path, stored: Contents, model: Model, record: dict[str, Any]) -> None:
+    def refusal(change: str) -> ValueError:
+        return ValueError(f"cannot resume {out}: {change}; {argument('resume')} needs the same arguments")
+
+    new = json.loads(to_json(describe_model(model)))
+    asked = {"model": new["model"], **record, **new["settings"], "encoder": _without_name(new["encoder"])}
+    with reporting_damage(out):
+        old = stored.description
+        defaults = TrainingConfig().recorded()  # for the options that did not exist when it was saved
+        was = {**defaults, "model": old["model"], **old["training"], **(old["settings"] or {})}
+        was["encoder"] = _without_name(old.get("encoder", new["encoder"]))
+        difference = first_difference(old.get("structure", new["structure"]), new["structure"])
+    for name, value in asked.items():
+        if name not in was:
+            raise ValueError(f"cannot resume {out}: its checkpoint does not record its {name}")
+        if was[name] != value and name in _OF_THE_DATA:
+            raise refusal("it was trained on other data")
+        if was[name] != value:
+            raise refusal(f"it was trained with {argument(name)} {was[name]}, not {value}")
+    if difference:
+        raise refusal(f"it is another model: {difference}")
+
+
+def _without_name(encoder: dict[str, Any]) -> dict[str, Any]:
+    """A pretrained encoder may have moved."""
+    return {key: value for key, value in encoder.items() if key != "name"}

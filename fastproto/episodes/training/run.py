@@ -1,0 +1,112 @@
+"""`train`: checks the arguments, builds the parts of a run, and hands them to the trainer."""
+
+import dataclasses
+import warnings
+from typing import Any
+
+import torch
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from fastproto.arguments import argument
+from fastproto.backends import backend_for
+from fastproto.data.examples import Examples
+from fastproto.data.limits import check_memory
+from fastproto.devices import gpu_memory, usable_device
+from fastproto.episodes.checkpoint import Checkpoint, check_destination
+from fastproto.episodes.distributed import ProcessGroup
+from fastproto.episodes.resolving import place
+from fastproto.episodes.sampler import EpisodeSampler
+from fastproto.episodes.training.building import blueprint_of, build_model
+from fastproto.episodes.training.config import TrainingConfig
+from fastproto.episodes.training.record import digest, record_of
+from fastproto.episodes.training.stepper import Stepper
+from fastproto.episodes.training.trainer import Trainer
+from fastproto.episodes.training.validation import Validation, validation_sampler
+from fastproto.models import Model
+
+
+def train(
+    examples: Examples,
+    model: Any = "hatt",
+    *,
+    val: Examples | None = None,
+    config: TrainingConfig | None = None,
+    **options: Any,
+) -> Checkpoint:
+    """Trains a model on episodes from `examples`, and returns it in evaluation mode.
+
+    Args:
+        model: a `Model`, which is trained in place. Or what to build one from: a name, a subclass of `Model`, a head,
+            or the class of a head.
+        val: examples to report 5-way accuracy on.
+        config: the settings of the run.
+        options: any fields of `TrainingConfig`, such as `steps`, `out`, `optimizer` and `schedule`.
+    """
+    config = dataclasses.replace(config or TrainingConfig(), **options)
+    group = ProcessGroup.of(config.distributed)
+    own_device = model.encoder.device if isinstance(model, Model) else "cpu"
+    device = usable_device(own_device if config.device is None else config.device)
+    backend = backend_for(device)
+    _check_arguments(config, group, has_val=val is not None)
+    labels = [example.label for example in examples]
+    sampler = EpisodeSampler(
+        labels, config.way, config.shot, config.queries, config.noise, config.seed, config.drop_small_classes
+    )
+    val_sampler = None if val is None else validation_sampler(val, sampler.classes, config)
+    batch = config.batch or getattr(blueprint_of(model), "recipe", Model.recipe).batch
+    _check_step_fits(sampler, -(-batch // group.size), device)
+
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        torch.manual_seed(int(config.seed) % 2**64)
+        network = build_model(model, examples, config)
+        network.encoder.adapt(examples)
+        place(network, device, config.precision)
+        inputs = network.encoder.inputs_of(examples)
+        validation = Validation(network, val, val_sampler, config.val_episodes) if val and val_sampler else None
+        if group.rank > 0:  # the processes have the same weights, and different dropout
+            torch.manual_seed((int(config.seed) + group.rank) % 2**64)
+        stepper = Stepper(network, inputs, sampler, config, group)
+        try:
+            _check_stepper(stepper, has_val=val is not None)
+            val_digest = None if validation is None else validation.digest
+            record = record_of(config, stepper, digest(examples, inputs), val_digest)
+            checkpoint = Trainer(stepper, validation, config, record).run(
+                f"training {network.name} on {len(sampler.classes)} classes, {len(examples)} sentences, "
+                f"{network.encoder.unknown_share(inputs):.1%} unknown words; {backend} back end"
+            )
+        except BaseException:
+            stepper.finish()  # the caller may go on using its own model
+            raise
+    network.eval()
+    return checkpoint
+
+
+def _check_arguments(config: TrainingConfig, group: ProcessGroup, has_val: bool) -> None:
+    if config.keep == "best" and not has_val:
+        raise ValueError(f"{argument('keep')} must be 'last', or 'best' together with {argument('val')}")
+    if config.batch is not None and config.batch < group.size:
+        raise ValueError(
+            f"{argument('batch')} must be at least the number of processes, {group.size}; got {config.batch}"
+        )
+    if config.out is not None and group.rank == 0:
+        check_destination(config.out, config.overwrite or config.resume)
+
+
+def _check_step_fits(sampler: EpisodeSampler, episodes: int, device: torch.device) -> None:
+    """Any model keeps a row number and a vector for each sentence, and three numbers for each query and class."""
+    queries = sampler.way * sampler.queries
+    sentences = sampler.way * sampler.shot + queries
+    check_memory(
+        episodes * (64 * sentences + 12 * queries * sampler.way),
+        f"a step of {episodes:,} {sampler.way:,}-way episodes",
+        f"lower {argument('batch')} or {argument('way')}",
+        gpu_memory(device),
+    )
+
+
+def _check_stepper(stepper: Stepper, has_val: bool) -> None:
+    if not stepper.steps:
+        text = f"{stepper.model.name} has nothing to train over a frozen encoder, and is saved as it is"
+        warnings.warn(text, stacklevel=3)
+    if not has_val and any(isinstance(x, ReduceLROnPlateau) and x.mode == "max" for x in stepper.schedules):
+        raise ValueError("schedule: ReduceLROnPlateau in the mode 'max' watches the validation accuracy, and needs val")

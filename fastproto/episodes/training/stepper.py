@@ -1,0 +1,171 @@
+"""One training step: draw episodes, take the loss's gradient, clip it, and update."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from fastproto.devices import upload
+from fastproto.episodes.checkpoint.structure import is_fastprotos
+from fastproto.episodes.distributed import ProcessGroup
+from fastproto.episodes.sampler import EpisodeSampler
+from fastproto.episodes.training.config import TrainingConfig
+from fastproto.episodes.training.optim import LazySGD
+from fastproto.episodes.training.optimizers import make_optimizers, make_schedule
+from fastproto.models import Model
+from fastproto.models.batches import Batch, select_rows
+from fastproto.torch_internals import sparse_entries
+
+
+class _Loss(nn.Module):
+    """DistributedDataParallel watches `forward` alone."""
+
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, *episodes: Any) -> Tensor:
+        loss, _ = self.model.loss(*episodes)
+        return loss
+
+
+class Stepper:
+    """The processes of `group` share out each step's episodes.
+
+    With the default optimiser, the word table's gradient is sparse and its unread rows lag behind in decay, until
+    `finish` is called.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        inputs: Batch,
+        sampler: EpisodeSampler,
+        config: TrainingConfig,
+        group: ProcessGroup | None = None,
+    ) -> None:
+        self.model = model.train()
+        self.inputs = inputs
+        self.sampler = sampler
+        self.group = group or ProcessGroup()
+        self.max_grad_norm = config.max_grad_norm
+        self.batch = config.batch or max(model.recipe.batch, self.group.size)
+        self.optimizers = make_optimizers(model, config)
+        self.steps = (config.steps or model.recipe.steps) if self.optimizers else 0
+        self.done = 0
+        self.schedules = [make_schedule(optimizer, model, config, self.steps) for optimizer in self.optimizers]
+        self.parameters = [x for x in model.parameters() if x.requires_grad]
+        self.lazy_sgd = next((x for x in self.optimizers if isinstance(x, LazySGD) and x.table is not None), None)
+        self.words = None if self.lazy_sgd is None else model.encoder.word_table()
+        if self.lazy_sgd is not None:
+            if self.words is None or self.words.weight is not self.lazy_sgd.table:
+                raise ValueError("the table of a LazySGD must be the weight of the encoder's word_table()")
+            self.words.sparse = True
+        self.loss = self._shared_loss() if self.group.size > 1 and self.steps else _Loss(model)
+
+    def _shared_loss(self) -> nn.Module:
+        model = self.model
+        parts = [model, model.encoder, getattr(model, "head", model)]
+        uses_all_parameters = all(is_fastprotos(type(x)) for x in parts) and model.encoder.takes_leading_dimensions
+        may_skip_some = bool(model.encoder.pretrained_parameters()) or not uses_all_parameters
+        # NCCL takes no sparse tensor, so `step` averages the table's gradient. DDP leaves out what is frozen now.
+        if self.words is not None:
+            self.words.requires_grad_(False)
+        loss = nn.parallel.DistributedDataParallel(_Loss(model), find_unused_parameters=may_skip_some)
+        if self.words is not None:
+            self.words.requires_grad_(True)
+        return loss
+
+    def step(self) -> Tensor:
+        """Returns this process's share of the loss. It stays on the device, so nothing here waits for a GPU."""
+        encoder = self.model.encoder
+        episodes = self.sampler.sample(self.batch, self.done * self.batch)
+        support = select_rows(self.inputs, episodes.support)
+        query = select_rows(self.inputs, episodes.query)
+        rows = self._catch_up_words(support, query)
+
+        mine = slice(self.group.rank, None, self.group.size)
+        labels = upload(episodes.labels[mine], encoder.device)
+        my_support = encoder.placed(select_rows(support, mine))
+        my_query = encoder.placed(select_rows(query, mine))
+        share = self.loss(my_support, my_query, labels) * (len(labels) / self.batch)
+        self._clear_gradients()
+        (share * self.group.size).backward()  # the processes' gradients are averaged
+        self.done += 1
+
+        if rows is not None:
+            self._sum_word_gradient(rows)
+        if self.max_grad_norm:
+            self._clip_gradients()
+        for optimizer, schedule in zip(self.optimizers, self.schedules, strict=True):
+            optimizer.step()
+            if not isinstance(schedule, ReduceLROnPlateau):
+                schedule.step()
+        return share.detach()
+
+    def _catch_up_words(self, support: Batch, query: Batch) -> Tensor | None:
+        """Returns the rows of the word table that any process will read, in ascending order."""
+        if self.lazy_sgd is None or self.words is None:
+            return None
+        is_read = torch.zeros(self.words.num_embeddings, dtype=torch.bool)
+        is_read.index_fill_(0, torch.cat([support.words.flatten(), query.words.flatten()]), True)
+        (rows,) = is_read.nonzero().unbind(1)
+        self.lazy_sgd.catch_up(rows)
+        return rows
+
+    def _sum_word_gradient(self, rows: Tensor) -> None:
+        """Leaves one entry for each of `rows`, averaged over the processes.
+
+        The host knows the result's size, as it would not for `coalesce`, and the order of each sum is fixed.
+        """
+        assert self.words is not None
+        table = self.words.weight
+        if table.grad is None:
+            return
+        index = upload(rows, table.device)
+        (words,), entries = sparse_entries(table.grad)
+        words, order = words.sort(stable=True)
+        sums = nn.functional.embedding_bag(order, entries, torch.searchsorted(words, index), mode="sum")
+        table.grad = torch.sparse_coo_tensor(
+            index.unsqueeze(0), self.group.average(sums), table.shape, is_coalesced=True, check_invariants=False
+        )
+
+    def _clip_gradients(self) -> None:
+        """Unlike PyTorch's clipping, this takes sparse gradients too."""
+        gradients = []
+        for parameter in self.parameters:
+            if parameter.grad is not None and parameter.grad.is_sparse:
+                if not parameter.grad.is_coalesced():
+                    parameter.grad = parameter.grad.coalesce()
+                gradients.append(parameter.grad.values())
+            elif parameter.grad is not None:
+                gradients.append(parameter.grad)
+        scale = (self.max_grad_norm / nn.utils.get_total_norm(gradients)).clamp(max=1)
+        for gradient in gradients:
+            gradient.mul_(scale)
+
+    def _clear_gradients(self) -> None:
+        for parameter in self.parameters:
+            parameter.grad = None
+
+    def report_to_schedules(self, loss: float, accuracy: float | None) -> None:
+        """`ReduceLROnPlateau` watches the validation accuracy in the mode "max", and else the training loss."""
+        for schedule in self.schedules:
+            if isinstance(schedule, ReduceLROnPlateau):
+                schedule.step(accuracy if schedule.mode == "max" and accuracy is not None else loss)
+
+    @contextmanager
+    def up_to_date(self) -> Iterator[None]:
+        """Inside, the model has the weights that plain SGD would have given it."""
+        with nullcontext() if self.lazy_sgd is None else self.lazy_sgd.caught_up():
+            yield
+
+    def finish(self) -> None:
+        """Leaves an ordinary model."""
+        self._clear_gradients()
+        if self.lazy_sgd is not None and self.words is not None:
+            self.lazy_sgd.catch_up()
+            self.words.sparse = False  # most of PyTorch's optimisers refuse sparse gradients

@@ -1,0 +1,50 @@
+"""A batch is a tensor, or a tuple or dict of tensors that share their leading dimensions. A field may be None."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from torch import Tensor
+
+Batch = Any
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], batch: Batch) -> Batch:
+    """A batch of the same kind, with `function` applied to each tensor."""
+    if isinstance(batch, Tensor):
+        return function(batch)
+    if isinstance(batch, Mapping):
+        return {name: x if x is None else function(x) for name, x in batch.items()}
+    fields = [x if x is None else function(x) for x in batch]
+    return type(batch)(*fields) if hasattr(batch, "_fields") else tuple(fields)
+
+
+def tensors_of(batch: Batch) -> list[Tensor]:
+    if isinstance(batch, Tensor):
+        return [batch]
+    return [x for x in (batch.values() if isinstance(batch, Mapping) else batch) if x is not None]
+
+
+def first_tensor(batch: Batch) -> Tensor:
+    return tensors_of(batch)[0]
+
+
+def with_tensors(batch: Batch, tensors: Iterable[Tensor]) -> Batch:
+    """A batch of the same kind, made of other tensors."""
+    remaining = iter(tensors)
+    return map_tensors(lambda _: next(remaining), batch)
+
+
+def split_batch(batch: Batch, size: int, dim: int = 0) -> list[Batch]:
+    """`Tensor.split` along one of the leading dimensions, counted from the left."""
+    chunks = zip(*(x.split(size, dim) for x in tensors_of(batch)), strict=True)
+    return [with_tensors(batch, chunk) for chunk in chunks]
+
+
+def gather_rows(x: Tensor, index: Tensor) -> Tensor:
+    """x[index], several times faster."""
+    return x.index_select(0, index.flatten()).view(*index.shape, *x.shape[1:])
+
+
+def select_rows(batch: Batch, index: Tensor | slice) -> Batch:
+    """Indexes the first dimension. An (N, K) tensor of row numbers gives a support set."""
+    return map_tensors(lambda x: x[index] if isinstance(index, slice) else gather_rows(x, index), batch)

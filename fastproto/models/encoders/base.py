@@ -1,0 +1,169 @@
+"""What every encoder offers."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from fastproto.arguments import argument
+from fastproto.data.examples import Examples, are_vectors
+from fastproto.data.vocabulary import Vocabulary
+from fastproto.devices import chunk_size, upload
+from fastproto.models.batches import Batch, first_tensor, map_tensors, tensors_of
+from fastproto.ops.layers.word_attention import attend_to_states
+
+TOKENS_AT_ONCE = 1 << 14  # when many examples are encoded on a CPU
+
+ENCODERS: dict[str, type["Encoder"]] = {}  # by `kind`; those that a checkpoint can build
+
+
+class Encoder(nn.Module):
+    """Turns texts into vectors. A subclass needs `tokenize` and `forward`, and all else has a default.
+
+    Set `dim`, the size of the vectors, if a head is to be sized by it. A subclass that also has a `kind` and `settings`
+    of its own is built again when a checkpoint is loaded, as `cls(**settings)`.
+    """
+
+    kind: ClassVar[str] = "custom"
+    reads_vectors: ClassVar[bool] = False  # whether its examples are ready-made vectors instead of texts
+    takes_leading_dimensions: ClassVar[bool] = False  # whether `forward` takes any number of them, and not just one
+    is_slow: ClassVar[bool] = False  # whether encoding a data set deserves a progress bar
+    dim: int
+    token_dim: int  # the size of a token's state, for an encoder that has `states`
+    vocabulary: Vocabulary | None
+    anchor: Tensor
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "kind" in vars(cls):
+            ENCODERS[cls.kind] = cls
+
+    def __init__(self) -> None:
+        super().__init__()
+        # It follows `to`, and so tells the device of an encoder that has no parameter.
+        self.register_buffer("anchor", torch.empty(0, device="cpu"), persistent=False)
+
+    def tokenize(self, examples: Examples) -> Batch:
+        """M examples → a tensor (M, T), or a named tuple or dict of tensors with M rows, of which the first is (M, T).
+
+        An `Example` has its `tokens`, and gives its text by `as_text()`. T may differ from call to call, and `forward`
+        must then read further zeros at the end of a row as padding.
+        """
+        raise NotImplementedError(f"{type(self).__name__} needs a method tokenize(examples)")
+
+    def forward(self, batch: Batch) -> Tensor:
+        """Some rows of what `tokenize` gave → their vectors, (rows, dim)."""
+        raise NotImplementedError(f"{type(self).__name__} needs a method forward(batch)")
+
+    def states(self, sentences: Batch, dropout: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+        """`Sentences` (..., T) → a state for each token, (..., T, token_dim). Word attention and MLMAN need it."""
+        raise NotImplementedError(f"{type(self).__name__} has no token states")
+
+    # What checkpoints and reports say of it.
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """`type(encoder)(**encoder.settings)` builds another of the same shape."""
+        return {}
+
+    @property
+    def display_name(self) -> str:
+        return self.kind if ENCODERS.get(self.kind) is type(self) else type(self).__name__
+
+    @property
+    def input_features(self) -> int | None:
+        """The size of the ready-made vectors that it takes, if that is known."""
+        return None
+
+    def use_vocabulary(self, vocabulary: Vocabulary) -> None:
+        """A checkpoint stores an encoder's attribute `vocabulary` if it is a `Vocabulary`, and gives it back here."""
+        if isinstance(getattr(self, "vocabulary", None), Vocabulary):
+            self.vocabulary = vocabulary
+
+    def unknown_share(self, batch: Batch) -> float:
+        """The share of the batch's tokens that the encoder does not know."""
+        return 0.0
+
+    # How it is run.
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters(), self.anchor).device
+
+    def inputs_of(self, examples: Examples) -> Batch:
+        """`tokenize`, with checks of the examples and of the result."""
+        if are_vectors(examples) != self.reads_vectors:
+            takes, given = ("ready-made vectors", "texts") if self.reads_vectors else ("texts", "ready-made vectors")
+            raise ValueError(f"the model takes {takes}, and these are {given}")
+        batch = self.tokenize(examples)
+        parts = tensors_of(batch)
+        if not all(isinstance(x, Tensor) and x.shape[:1] == (len(examples),) for x in parts) or parts[0].dim() != 2:
+            raise ValueError(
+                f"{type(self).__name__}.tokenize must give a tensor (M, T) for M = {len(examples)} examples, or a "
+                "named tuple or dict of tensors with M rows, of which the first is (M, T)"
+            )
+        return batch
+
+    def vectors_of(self, batch: Batch) -> Tensor:
+        """`forward`, for a batch (..., T) with any leading dimensions."""
+        if self.takes_leading_dimensions:
+            return self(batch)
+        leading = first_tensor(batch).shape[:-1]
+        vectors = self(map_tensors(lambda x: x.flatten(0, len(leading) - 1), batch))
+        if vectors.dim() != 2:
+            raise ValueError(f"the encoder must give a vector for each row, (rows, D); got {tuple(vectors.shape)}")
+        return vectors.unflatten(0, leading)
+
+    def placed(self, batch: Batch) -> Batch:
+        """The batch on the device where `forward` wants it. This does not wait for a GPU."""
+        device = self.device
+        return map_tensors(lambda x: upload(x, device), batch)
+
+    def chunks(self, batch: Batch) -> Sequence[Tensor | slice]:
+        """The rows to encode together, when all of a large batch is to be encoded."""
+        count, T = first_tensor(batch).shape
+        size = max(1, chunk_size(TOKENS_AT_ONCE, self.device) // max(T, 1))
+        return [slice(start, start + size) for start in range(0, count, size)]
+
+    def set_precision(self, precision: str) -> None:
+        if precision != "float32":
+            raise ValueError(
+                f"{argument('precision')} must be float32 unless the encoder is a pretrained one; got {precision!r}"
+            )
+
+    # What training asks of it.
+
+    def adapt(self, examples: Examples) -> None:
+        """Is given the training examples before they are tokenized, and may learn a vocabulary from them."""
+
+    def pretrained_parameters(self) -> list[nn.Parameter]:
+        """Those that `train` tunes gently by AdamW, instead of learning them by SGD."""
+        return []
+
+    def word_table(self) -> nn.Embedding | None:
+        """A table of which a step reads only the rows `batch.words`, so that training can skip the others."""
+        return None
+
+    # What the published models ask of it.
+
+    @property
+    def embedding_dim(self) -> int:
+        """The size that scales context attention."""
+        return self.dim
+
+    def finish(self, pooled: Tensor) -> Tensor:
+        """What this encoder does to a vector after pooling."""
+        return pooled
+
+    def attend_to_words(self, sentences: Batch, word_scores: nn.Sequential) -> tuple[Tensor, Tensor]:
+        """Each sentence's token states pooled by attention, and their maximum."""
+        states = self.states(sentences)
+        pooled, maxima = attend_to_states(states, word_scores, upload(sentences.mask, states.device))
+        return self.finish(pooled), self.finish(maxima)
+
+    def amplify_words(self, gain: float) -> None:
+        """Initialises for a model that averages over tokens."""
+
+    def freeze_words(self, frozen: bool) -> None:
+        """Keeps the word vectors as they are in training, or lets them learn."""

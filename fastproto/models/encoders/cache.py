@@ -1,0 +1,81 @@
+"""An encoder's results on disk, by content: one SQLite file for each model."""
+
+import hashlib
+import os
+import sqlite3
+import warnings
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import numpy as np
+
+_KEYS_A_QUERY = 500
+
+
+class DamagedCacheWarning(UserWarning):
+    """The commands stop at it. A program that calls the library goes on without the cache."""
+
+
+def cache_folder() -> Path | None:
+    chosen = os.environ.get("FASTPROTO_CACHE")
+    if chosen == "off":
+        return None
+    if chosen:
+        return Path(chosen).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "fastproto").expanduser()
+
+
+def key_of(kind: str, ids: np.ndarray) -> bytes:
+    return hashlib.sha256(kind.encode() + ids.astype("<i8").tobytes()).digest()[:20]
+
+
+class VectorCache:
+    """A cache that cannot be used warns once and is then empty. An entry whose checksum fails is computed again."""
+
+    def __init__(self, fingerprint: str) -> None:
+        folder = cache_folder()
+        self.path = None if folder is None else folder / f"vectors-1-{fingerprint}.sqlite"
+
+    @contextmanager
+    def _open(self, path: Path) -> Iterator[sqlite3.Connection]:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with closing(sqlite3.connect(path, timeout=60)) as database, database:
+            database.execute("CREATE TABLE IF NOT EXISTS vectors (key BLOB PRIMARY KEY, checksum INTEGER, value BLOB)")
+            yield database
+
+    def _give_up(self, error: Exception) -> None:
+        warnings.warn(
+            f"the vector cache {self.path} cannot be used ({error}); delete it, or set FASTPROTO_CACHE to another "
+            "folder or to off",
+            DamagedCacheWarning if type(error) in (sqlite3.DatabaseError, TypeError) else UserWarning,
+            stacklevel=2,
+        )
+        self.path = None
+
+    def get(self, keys: Sequence[bytes]) -> dict[bytes, np.ndarray]:
+        found: dict[bytes, np.ndarray] = {}
+        if self.path is None:
+            return found
+        try:
+            with self._open(self.path) as database:
+                for start in range(0, len(keys), _KEYS_A_QUERY):
+                    some = keys[start : start + _KEYS_A_QUERY]
+                    rows = database.execute(f"SELECT * FROM vectors WHERE key IN ({','.join('?' * len(some))})", some)
+                    for key, checksum, value in rows:
+                        if zlib.crc32(value) == checksum:
+                            found[key] = np.frombuffer(value, "<f4")
+        except (sqlite3.Error, OSError, TypeError) as error:
+            self._give_up(error)
+        return found
+
+    def put(self, values: Mapping[bytes, np.ndarray]) -> None:
+        if self.path is None:
+            return
+        blobs = ((key, value.astype("<f4").tobytes()) for key, value in values.items())
+        try:
+            with self._open(self.path) as database:
+                database.executemany("REPLACE INTO vectors VALUES (?, ?, ?)", ((k, zlib.crc32(b), b) for k, b in blobs))
+        except (sqlite3.Error, OSError) as error:
+            self._give_up(error)

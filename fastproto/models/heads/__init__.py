@@ -1,0 +1,1 @@
+"""Heads classify vectors from any encoder. `base.Head` says what one must offer."""

@@ -1,0 +1,104 @@
+"""What every head offers."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fastproto.models.heads.forward_only import ForwardClasses
+from fastproto.models.heads.prepared import PreparedClasses, check_features
+from fastproto.ops.core.op import check_call
+from fastproto.ops.core.signature import Input, Signature, mask
+
+SUPPORT = Signature("head", (Input("support", "N K D"), mask("support_mask", "N K")), ())
+
+
+class ClassGroup(NamedTuple):
+    """Some classes of a support set, padded to one number of shots."""
+
+    support: Any  # (N, K, ...): vectors for a head, and encodings for a model
+    mask: Tensor | None  # (N, K)
+
+
+class Head(nn.Module):
+    """Classifies query vectors by support vectors. A subclass needs `forward` or `prepare`; each gives the other.
+
+    Any other `nn.Module` with such a `forward` works as a head too.
+    """
+
+    dim: int | None = None  # D, for a head whose weights fix it
+    # Whether `forward` takes many episodes in one call. Otherwise it is called for each, with no leading dimensions.
+    takes_leading_dimensions = False
+    # Whether `prepare_groups` may be given a support set in parts, which spares padding when classes differ in size.
+    takes_groups = False
+    # Whether such parts must be prepared in one call, because they share some statistic.
+    prepares_groups_together = False
+    # Whether the class has a `prepare` that its `forward` does not add to. Set for each subclass.
+    has_own_prepare = False
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        nearest = next(owner for owner in cls.__mro__ if vars(owner).keys() & {"forward", "prepare"})
+        cls.has_own_prepare = nearest is not Head and "prepare" in vars(nearest)
+
+    def forward(self, support: Tensor, query: Tensor, support_mask: Tensor | None = None, **options: Any) -> Tensor:
+        """(..., N, K, D), (..., Q, D), (..., N, K) → the logits (..., Q, N)."""
+        return self.prepare(support, support_mask, **options)(query)
+
+    def prepare(self, support: Tensor, support_mask: Tensor | None = None) -> PreparedClasses:
+        """Does all that depends on the support set alone. By default it keeps the set, and calls `forward` later."""
+        if type(self).forward is Head.forward:
+            raise NotImplementedError(f"{type(self).__name__} needs a method forward(support, query, support_mask)")
+        return _through_forward(self, support, support_mask)
+
+    def prepare_groups(self, groups: Sequence[tuple[Tensor, Tensor | None]]) -> list[PreparedClasses]:
+        """`prepare` for one support set that comes as several groups of classes, each with its own K and its mask."""
+        return [self.prepare(support, mask) for support, mask in groups]
+
+    def numbers_to_prepare(self, features: int) -> int:
+        """How many numbers preparing an episode takes, however few shots it has."""
+        return 0
+
+    def checked(self, support: Tensor, support_mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """The support with its masked shots zeroed, and the mask as bool."""
+        return _checked(support, support_mask, self.dim)
+
+
+def _checked(support: Tensor, support_mask: Tensor | None, dim: int | None) -> tuple[Tensor, Tensor | None]:
+    check_call(SUPPORT, (support, support_mask))
+    check_features("support", support, dim)
+    if support_mask is None:
+        return support, None
+    return torch.where(support_mask.bool().unsqueeze(-1), support, 0), support_mask.bool()
+
+
+def _through_forward(head: nn.Module, support: Tensor, support_mask: Tensor | None) -> PreparedClasses:
+    support, support_mask = _checked(support, support_mask, None)
+    return ForwardClasses(head, support, support_mask, getattr(head, "takes_leading_dimensions", False))
+
+
+def own_prepare(head: nn.Module | None) -> Head | None:
+    """The head, if its `prepare` gives all that its `forward` does."""
+    return head if isinstance(head, Head) and head.has_own_prepare else None
+
+
+def prepare_with(head: nn.Module, support: Tensor, support_mask: Tensor | None) -> PreparedClasses:
+    """`prepare` for any head. A `prepare` that was inherited from above the head's `forward` is passed over."""
+    if isinstance(head, Head) and head.has_own_prepare:
+        return head.prepare(support, support_mask)
+    return _through_forward(head, support, support_mask)
+
+
+def takes_groups(head: nn.Module | None) -> bool:
+    return isinstance(head, Head) and head.has_own_prepare and head.takes_groups
+
+
+def check_head(head: nn.Module) -> None:
+    if not isinstance(head, nn.Module):
+        raise TypeError(f"head must be an nn.Module, such as ProtoHead(); got {head!r}")
+    try:
+        inspect.signature(head.forward).bind("support", "query", "support_mask")
+    except TypeError:
+        raise TypeError(f"head: {type(head).__name__}.forward must take (support, query, support_mask=None)") from None

@@ -1,0 +1,46 @@
+"""Context attention: a class's shots attend to each other before they are averaged."""
+
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from fastproto.models.heads.base import Head
+from fastproto.models.heads.mean import MeanPrototypes
+from fastproto.models.heads.prepared import PreparedClasses, shot_weights
+from fastproto.ops.cross_attention import cross_attention
+
+
+class ContextAttentionHead(Head):
+    """Within a class, S ← softmax(scale · S Sᵀ) S; then as `ProtoHead`. The scale is 1/√D by default."""
+
+    takes_groups = True
+
+    def __init__(self, scale: float | None = None) -> None:
+        super().__init__()
+        self.scale = scale
+
+    def prepare(self, support: Tensor, support_mask: Tensor | None = None) -> PreparedClasses:
+        support, mask = self.checked(support, support_mask)
+        scale = max(support.shape[-1], 1) ** -0.5 if self.scale is None else self.scale
+        return _ContextPrototypes(support, mask, scale)
+
+
+class _ContextPrototypes(MeanPrototypes):
+    def __init__(self, support: Tensor, mask: Tensor | None, scale: float) -> None:
+        attended, _ = cross_attention(support, support, mask, mask, scale)
+        super().__init__(attended, mask)
+        self.support = support
+        self.scale = scale
+
+    def select(self, classes: Tensor) -> MeanPrototypes:
+        chosen = cast(_ContextPrototypes, super().select(classes))
+        chosen.support = self.support[classes]
+        return chosen
+
+    def attention(self, query: Tensor) -> Tensor:
+        """A shot's weight is the mean of the attention that the class's shots pay it."""
+        equal_weights = super().attention(query)
+        shots = self.support.to(equal_weights.dtype)
+        among_shots = shot_weights(self.scale * shots @ shots.mT, self.kept.unsqueeze(-2))
+        return torch.einsum("...qnj,...njk->...qnk", equal_weights, among_shots)

@@ -1,0 +1,66 @@
+"""The head of prototypical networks, whose prototypes are the means of the shots."""
+
+import copy
+import math
+
+import torch
+from torch import Tensor
+
+from fastproto.models.batches import gather_rows
+from fastproto.models.heads.base import Head
+from fastproto.models.heads.prepared import PreparedClasses, check_features, numbers_per_class
+from fastproto.ops.masked_pool import masked_avg_pool
+from fastproto.ops.nearest_prototypes import nearest_prototypes
+from fastproto.ops.weighted_sqdist import weighted_sqdist
+
+_MANY_CLASSES = 256  # from here on, searching beats scoring them all
+
+
+class ProtoHead(Head):
+    """The logit is minus the squared distance to the mean of a class's shots."""
+
+    takes_groups = True
+
+    def prepare(self, support: Tensor, support_mask: Tensor | None = None) -> PreparedClasses:
+        return MeanPrototypes(*self.checked(support, support_mask))
+
+
+class MeanPrototypes(PreparedClasses):
+    def __init__(self, support: Tensor, mask: Tensor | None, feature_scores: Tensor | None = None) -> None:
+        super().__init__(support, mask)
+        self.prototypes = masked_avg_pool(support, mask)
+        self.feature_scores = feature_scores
+        self.numbers_per_class = numbers_per_class(support, mask, feature_scores)
+        all_have_shots = mask is None and support.shape[-2] > 0
+        self.has_shots = None if all_have_shots else self.kept.any(-1)  # (..., N)
+
+    def __call__(self, query: Tensor) -> Tensor:
+        logits = -weighted_sqdist(query, self.prototypes, self.feature_scores)
+        return logits if self.has_shots is None else torch.where(self.has_shots.unsqueeze(-2), logits, -math.inf)
+
+    def search(self, query: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        prototypes = self.prototypes
+        scores = self.feature_scores
+        inputs = (query, prototypes, scores)
+        needs_gradient = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
+        if self.count < _MANY_CLASSES or (self.has_shots is not None and needs_gradient):
+            return super().search(query, k)
+        if self.has_shots is not None and not (prototypes.is_cpu and self.has_shots.all()):
+            # A class with no shot is put infinitely far away.
+            prototypes = prototypes.where(self.has_shots.unsqueeze(-1), math.inf)
+            scores = None if scores is None else scores.where(self.has_shots.unsqueeze(-1), 1)
+        distances, classes = nearest_prototypes(query, prototypes, k, scores)
+        return -distances, classes
+
+    def select(self, classes: Tensor) -> "MeanPrototypes":
+        chosen = copy.copy(self)
+        chosen.count = classes.shape[-1]
+        chosen.kept = self.kept[classes]
+        chosen.has_shots = chosen.kept.any(-1)
+        chosen.prototypes = gather_rows(self.prototypes, classes)
+        chosen.feature_scores = None if self.feature_scores is None else gather_rows(self.feature_scores, classes)
+        return chosen
+
+    def attention(self, query: Tensor) -> Tensor:
+        check_features("query", query, self.prototypes.shape[-1])
+        return super().attention(query)

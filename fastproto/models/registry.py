@@ -1,0 +1,119 @@
+"""The names of heads and models, and how one is built from its class."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from torch import nn
+
+from fastproto.models.encoders.base import Encoder
+from fastproto.models.encoders.cnn import CNNEncoder
+from fastproto.models.heads.context import ContextAttentionHead
+from fastproto.models.heads.mean import ProtoHead
+from fastproto.models.heads.subspace import SubspaceHead
+from fastproto.models.heads.whitened import WhitenedHead
+from fastproto.models.model import Model
+from fastproto.models.networks.catt import ProtoCATT
+from fastproto.models.networks.hapn import HAPN
+from fastproto.models.networks.hatt import ProtoHATT
+from fastproto.models.networks.mlman import MLMAN
+from fastproto.models.networks.proto import ProtoNet
+
+# What a model is built from: a subclass of `Model`, the class of a head, a function that returns a head, or a head.
+Blueprint = Any
+Registered = TypeVar("Registered", bound=Callable[..., nn.Module])
+
+MODELS: dict[str, type[Model]] = {model.name: model for model in (ProtoNet, ProtoCATT, ProtoHATT, HAPN, MLMAN)}
+
+HEADS: dict[str, Callable[..., nn.Module]] = {
+    "proto": ProtoHead,
+    "subspace": SubspaceHead,
+    "whitened": WhitenedHead,
+    "whitened-subspace": lambda: WhitenedHead(SubspaceHead(1.0), 0.8),
+    "catt": ContextAttentionHead,
+}
+
+CNN_SETTINGS = tuple(inspect.signature(CNNEncoder).parameters)
+
+
+def register(name: str) -> Callable[[Registered], Registered]:
+    """A decorator that names a head or a subclass of `Model`.
+
+    The name then works wherever a model's name does, and a checkpoint of it loads by itself once the decorator has run.
+    """
+
+    def add(blueprint: Registered) -> Registered:
+        earlier = MODELS.get(name) or HEADS.get(name)
+        if earlier is not None and _full_name(earlier) != _full_name(blueprint):  # a notebook may define it again
+            raise ValueError(f"the name {name!r} is taken, by {_full_name(earlier)}")
+        if is_model_class(blueprint):
+            blueprint.name = name  # type: ignore[attr-defined]
+            MODELS[name] = blueprint  # type: ignore[assignment]
+        else:
+            HEADS[name] = blueprint
+        return blueprint
+
+    return add
+
+
+def _full_name(blueprint: Blueprint) -> str:
+    return f"{blueprint.__module__}.{blueprint.__qualname__}"
+
+
+def model_names() -> list[str]:
+    return list(dict.fromkeys([*HEADS, *MODELS]))
+
+
+def is_model_class(blueprint: Blueprint) -> bool:
+    return isinstance(blueprint, type) and issubclass(blueprint, Model)
+
+
+def parameters_of(blueprint: Blueprint) -> list[str]:
+    """The names of a blueprint's arguments. A constructor with `**keywords` is taken to pass them to its parent."""
+    if isinstance(blueprint, nn.Module):
+        return []
+    if isinstance(blueprint, type):
+        owners = [owner for owner in blueprint.__mro__ if "__init__" in vars(owner)]
+        functions = [vars(owner)["__init__"] for owner in owners if owner not in (Model, nn.Module, object)]
+    else:
+        functions = [blueprint]
+    names: list[str] = []
+    for function in functions:
+        parameters = inspect.signature(function).parameters.values()
+        names += [x.name for x in parameters if x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD) and x.name != "self"]
+        if not any(x.kind == x.VAR_KEYWORD for x in parameters):
+            break
+    return list(dict.fromkeys(names))
+
+
+def brings_own_encoder(blueprint: Blueprint) -> bool:
+    """Whether it is a model whose constructor takes no argument at all."""
+    return is_model_class(blueprint) and not inspect.signature(blueprint).parameters
+
+
+def new_head(blueprint: Blueprint, encoder: Encoder, settings: Mapping[str, Any]) -> nn.Module:
+    """A head that has an argument `dim` gets the size of the encoder's vectors."""
+    if isinstance(blueprint, nn.Module):
+        return blueprint
+    size = {"dim": encoder.dim} if "dim" in parameters_of(blueprint) else {}
+    return blueprint(**{**settings, **size})
+
+
+def construct(blueprint: Blueprint, encoder: Encoder | None, settings: Mapping[str, Any]) -> Model:
+    """A new model. Without an encoder, `settings` also hold those of a new CNN."""
+    parameters = parameters_of(blueprint)
+    own = {name: value for name, value in settings.items() if encoder is not None or name not in CNN_SETTINGS}
+    sizes = {name: value for name, value in settings.items() if name not in own}
+    if brings_own_encoder(blueprint):
+        model = blueprint()
+    elif not is_model_class(blueprint):
+        encoder = CNNEncoder(**sizes) if encoder is None else encoder
+        model = Model(encoder, new_head(blueprint, encoder, own), **own)
+    elif encoder is not None:
+        model = blueprint(encoder, **own)
+    elif parameters[:1] == ["encoder"]:
+        model = blueprint(CNNEncoder(**sizes), **own)
+    else:  # it builds the CNN itself, as the published models do
+        model = blueprint(sizes.pop("vocabulary_size"), **sizes, **own)
+    model.built_with = dict(settings)
+    return model

@@ -1,0 +1,1 @@
+"""Finding the best classes among many, without scoring or storing them all."""

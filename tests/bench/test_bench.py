@@ -1,0 +1,103 @@
+"""The benchmarks compute the right things. Nothing here is timed."""
+
+import json
+
+import pytest
+import torch
+
+from bench.classes import synthetic
+from bench.fewrel import worker
+from bench.fewrel.__main__ import parse
+from bench.fewrel.runs import Run
+from bench.models import corpus
+from bench.models.plain import PLAIN
+from bench.suite import WORKLOADS
+from fastproto.data import synthetic_sample, write_fewrel
+from fastproto.diagnostics.accuracy import evaluate
+from fastproto.models import MODELS
+from fastproto.models.model import cross_entropy
+from tests.support.backends import python
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_every_baseline_computes_the_op(name):
+    workload = WORKLOADS[name]
+    args = [x.double() if x.is_floating_point() else x for x in workload.make(**workload.shapes["5-way"])]
+    expected, grads = evaluate(workload.fused, args)
+    for baseline in (workload.plain, *workload.algebra, *workload.compiled):
+        torch.testing.assert_close(evaluate(baseline, args, grads)[0], expected, rtol=1e-5, atol=1e-5)
+
+
+def test_table_json_and_plot(tmp_path):
+    options = ["--ops", "weighted_sqdist", "--sizes", "5-way", "--devices", "cpu", "--visits=1", "--no-compile"]
+    done = python(
+        "-m", "bench", *options, "--json", tmp_path / "a.json", "--plot", tmp_path / "a.png", PYTEST_XDIST_WORKER=None
+    )
+    assert done.stdout.count("| weighted_sqdist | 5-way |") == 2
+    forward, _ = json.loads((tmp_path / "a.json").read_text())
+    assert forward["over_plain"] == forward["plain"]["seconds"] / forward["fastproto"]["seconds"]
+    assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_gpu_fma_loop_counts_its_work():
+    pytest.importorskip("triton")
+    from bench.gpu_fma_loop import fma_loop
+
+    assert fma_loop("cuda" if torch.cuda.is_available() else "cpu", programs=2, rounds=1) == 2 * 2 * 1024 * 32
+
+
+@pytest.mark.parametrize(("name", "form"), [(name, form) for name, forms in PLAIN.items() for form in forms])
+def test_every_plain_model_gives_the_models_loss_and_gradients(name, form):
+    model, sentences = MODELS[name](corpus.WORDS, word_dim=4, dim=6).double().eval(), corpus.synthetic(3, 20).sentences
+    for parameter in model.parameters():
+        parameter.data += 0.05 * torch.randn_like(parameter)
+    support, query = sentences.select(torch.arange(30).view(2, 3, 5)), sentences.select(torch.arange(30, 38).view(2, 4))
+    labels, leaves = torch.randint(3, (2, 4)), [p for p in model.parameters() if p.requires_grad]
+    logits, more = PLAIN[name][form](model, support, query)
+    results = model.loss(support, query, labels), (cross_entropy(logits, labels) + more, logits)
+    torch.testing.assert_close(*([*result, *torch.autograd.grad(result[0], leaves)] for result in results))
+
+
+def test_whole_model_table_json_and_plot(tmp_path):
+    options = ["--models", "proto", "--devices", "cpu", "--visits=1", "--no-compile", "--baseline-share=0.001"]
+    done = python("-m", "bench.models", *options, "--json", tmp_path / "a.json", "--plot", tmp_path / "a.png")
+    assert done.stdout.count("| proto |") == 2
+    evaluation, training = json.loads((tmp_path / "a.json").read_text())
+    assert (evaluation["episodes"], training["episodes"]) == (10_000, 4)
+    assert evaluation["plain"]["seconds"] == min(v["seconds"] for k, v in evaluation["forms"].items() if "plain" in k)
+    assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_many_class_tables():
+    header, *rows = synthetic.search(1, Q=50, N=300)
+    assert {len(row) for row in rows} == {len(header)}
+    assert {row[-1] for row in rows} == {"100.000%"}
+    _, *rows = synthetic.growth(1, sizes=(5, 50), Q=20)
+    assert [row[2] for row in rows] == ["100.0"] * 8
+
+
+def test_the_fewrel_command_and_its_second_run(tmp_path, monkeypatch):
+    seen, unseen = synthetic_sample(per_class=15)
+    write_fewrel(tmp_path / "train.json", seen + unseen)
+    write_fewrel(tmp_path / "test.json", unseen)
+    (tmp_path / "vectors.txt").write_text("the 1 0\nof 0 1\n")
+    files = [f"--{x}={tmp_path / name}" for x, name in [("train", "train.json"), ("test", "test.json"), ("out", "out")]]
+    options = [
+        *files,
+        f"--vectors={tmp_path / 'vectors.txt'}",
+        "--models=catt",
+        "--steps=2",
+        "--episodes=4",
+        "--jobs=1",
+    ]
+    printed = python("-m", "bench.fewrel", *options).stdout
+    assert printed.count("| ProtoCATT |") == 2
+    assert (tmp_path / "out/noise.png").read_bytes().startswith(b"\x89PNG")
+    trained_on = json.loads((tmp_path / "out/catt-5shot/checkpoint.json").read_text())["training"]["classes"]
+    assert len(trained_on) == 22
+    assert set(trained_on) < {example.label for example in seen}
+
+    monkeypatch.setattr("sys.argv", ["", *options])
+    monkeypatch.setattr("fastproto.episodes.stepping.Stepper.step", None)
+    monkeypatch.setattr(worker, "evaluate", None)
+    assert f"{100 * worker.complete(Run('catt'), parse())['reports'][10]['accuracy']:.1f} ±" in printed

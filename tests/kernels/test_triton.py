@@ -1,0 +1,85 @@
+"""What the interpreter cannot show: what the kernels compile to for a GPU, and how often."""
+
+import itertools
+import json
+
+import pytest
+
+from fastproto.diagnostics.cases import SPECS
+from tests.support import thresholds
+from tests.support.backends import python
+
+pytest.importorskip("triton")
+
+SHARED_BYTES = {"sm_80": 101_376, "sm_89": 101_376, "sm_90": 232_448, "gfx942": 65_536}
+# On sm_90 the tiles that reach the threshold for products take every register, and a few values wait in local memory
+# between the loops.
+SPILLED_BYTES_ON_SM_90 = 64
+
+FLOAT, INTEGER = "float share", "integer for each float"
+# The counts that miss their thresholds, for the reasons in docs/gpu.md. They may not get worse.
+SHORTFALLS = {
+    ("weighted_sqdist._distances", "bfloat16"): {FLOAT: 0.6, INTEGER: 0.58},
+    ("weighted_sqdist._query_gradient", "bfloat16"): {INTEGER: 0.29},
+    ("weighted_sqdist._class_gradients", "bfloat16"): {INTEGER: 0.23},
+    ("attended_sqdist._distances", "bfloat16"): {INTEGER: 0.33},
+    ("attended_sqdist._logit_gradient", "float32"): {INTEGER: 0.23},
+    ("attended_sqdist._logit_gradient", "bfloat16"): {FLOAT: 0.66, INTEGER: 0.4, "warps": 12},
+    ("attended_sqdist._vector_gradients", "float32"): {FLOAT: 0.69, INTEGER: 0.22},
+    ("attended_sqdist._vector_gradients", "bfloat16"): {FLOAT: 0.61, INTEGER: 0.42},
+    ("cross_attention._attention", "bfloat16"): {"multiply-adds": 253},
+    ("cross_attention._gradients", "bfloat16"): {"multiply-adds": 385},
+    ("nearest_prototypes._query_gradient", "float32"): {FLOAT: 0.39, INTEGER: 0.91},
+    ("nearest_prototypes._query_gradient", "bfloat16"): {FLOAT: 0.32, INTEGER: 1.5},
+    ("nearest_prototypes._class_gradients", "float32"): {FLOAT: 0.49, INTEGER: 0.41},
+    ("nearest_prototypes._class_gradients", "bfloat16"): {FLOAT: 0.44, INTEGER: 0.7},
+    ("conv_max_pool._filter_gradients", "float32"): {FLOAT: 0.07, INTEGER: 11.8},
+    ("conv_max_pool._filter_gradients", "bfloat16"): {FLOAT: 0.05, INTEGER: 14.3},
+}
+
+
+def compiled(*options):
+    return json.loads(python("-m", "tests.support.compile_triton", "--json", *options, TRITON_INTERPRET=None).stdout)
+
+
+def assert_fits(row, target):
+    assert row["shared"] <= SHARED_BYTES[target], row
+    assert row["spilled"] <= (SPILLED_BYTES_ON_SM_90 if target == "sm_90" and row["products"] else 0), row
+    # The search's products only give bounds, from bfloat16 parts of any dtype.
+    is_search = row["op"] == "nearest_prototypes"
+    assert row["tf32"] == (row["products"] and row["dtype"] == "tf32" and target != "gfx942"), row
+    if row["dtype"] != "tf32":
+        assert row["half_cores"] == (row["products"] and (is_search or row["dtype"] != "float64")), row
+
+
+@pytest.mark.parametrize("op", [spec.name for spec in SPECS])
+def test_the_thresholds_on_sm_90(op):
+    rows = compiled("--ops", op)
+    assert len({(row["phase"], row["dtype"], row["D"]) for row in rows}) == 8
+    for row in rows:
+        allowed = SHORTFALLS.get((row["kernel"], row["dtype"]), {})
+        for name, count in thresholds.misses(row).items():
+            assert name in allowed, (name, count, row)
+            assert thresholds.meets(name, count, allowed[name]), (name, count, row)
+        assert_fits(row, "sm_90")
+
+
+def compilations():
+    """Each takes over a minute. The test above covers sm_90, and sm_89 has the tiles and the memory of sm_80."""
+    usual, rare = "float32 bfloat16", "tf32 float16 float64"
+    every_time = [("sm_80", usual, 230), ("gfx942", usual, 230), ("sm_89", rare, 230)]
+    for case in itertools.product(SHARED_BYTES, [usual, rare], [230, 768]):
+        yield pytest.param(*case, marks=[] if case in every_time else [pytest.mark.slow])
+
+
+@pytest.mark.parametrize(("target", "dtypes", "features"), list(compilations()))
+def test_every_kernel_fits_its_gpu(target, dtypes, features):
+    rows = compiled("--target", target, "--dtypes", *dtypes.split(), "--features", features)
+    assert sum(row["products"] for row in rows) >= 20
+    for row in rows:
+        assert_fits(row, target)
+
+
+def test_200_episodes_of_random_sizes_compile_nothing_new():
+    for name, (first, in_all) in compiled("--episodes", 200).items():
+        assert 0 < first == in_all <= 4, name

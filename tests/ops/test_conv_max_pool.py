@@ -1,0 +1,57 @@
+import pytest
+import torch
+from torch.nn import functional
+
+from fastproto import conv_max_pool, reference
+from fastproto.diagnostics.accuracy import evaluate
+
+
+def test_known_values(device):
+    """The windows are (0, 1, 2), (1, 2, 0) and (0, 4, 0): the masked token reads as 0, and cannot win."""
+    x = torch.tensor([[1.0], [2], [torch.nan], [4]], device=device)
+    weight = torch.tensor([[[1.0, 0, 3]], [[5, 1, 0]], [[0, -1, 0]]], device=device)
+    args = x, weight, torch.tensor([0.5, 0, 0.5], device=device), torch.tensor([1, 1, 0, 1], device=device)
+    results, _ = evaluate(conv_max_pool, args, [torch.ones(3, device=device)])
+    assert [y.flatten().tolist() for y in results] == [
+        [6.5, 7, 0],
+        [5, 4, 0, 0],
+        [0, 1, 2, 1, 2, 0, 0, 0, 0],
+        [1, 1, 0],
+    ]
+
+
+@pytest.mark.parametrize("window", [1, 3, 5])
+def test_the_formula_is_conv1d(window):
+    x, weight, bias = torch.randn(4, 9, 6), torch.randn(7, 6, window), torch.randn(7)
+    expected = functional.conv1d(x.mT, weight, bias, padding=window // 2).relu().amax(-1)
+    torch.testing.assert_close(reference.conv_max_pool(x, weight, bias), expected)
+
+
+def test_a_tie_goes_to_the_first_token(device):
+    x = torch.tensor([0.0, 3] * 60, device=device).unsqueeze(1)
+    (_, grad, _), _ = evaluate(conv_max_pool, [x, x.new_ones(1, 1, 1)], [x.new_ones(1)])
+    assert grad.flatten().tolist() == [0, 1] + [0] * 118
+
+
+def test_a_sentence_with_no_token_is_zero_whatever_the_bias(device):
+    x, weight, bias = (torch.ones(shape, device=device) for shape in [(2, 4, 3), (5, 3, 3), (5,)])
+    mask = torch.tensor([[0, 0, 0, 0], [0, 0, 1, 0]], device=device)
+    (out, _, _, grad_bias), _ = evaluate(conv_max_pool, [x, weight, bias, mask], [x.new_ones(2, 5)])
+    assert out.tolist() == [[0] * 5, [4] * 5]
+    assert grad_bias.tolist() == [1] * 5
+
+
+@pytest.mark.parametrize("window", [0, 2])
+def test_an_even_window_is_refused(window):
+    with pytest.raises(ValueError, match=f"conv_max_pool: weight .* odd W, got W = {window}"):
+        conv_max_pool(torch.ones(4, 3), torch.ones(5, 3, window))
+
+
+def test_a_winner_at_every_place_of_a_long_sentence(fast_device):
+    """Filter d looks for token 1020 + d, so windows straddle the place where a kernel cuts the sentence."""
+    x = torch.rand(2100, 8, device=fast_device)
+    x[1020:1028] += 100 * torch.eye(8, device=fast_device)
+    weight = 0.1 * torch.rand(8, 8, 5, device=fast_device)
+    weight[:, :, 2] += torch.eye(8, device=fast_device)
+    actual, grads = evaluate(conv_max_pool, [x, weight])
+    torch.testing.assert_close(actual, evaluate(reference.conv_max_pool, [x, weight], grads)[0])

@@ -1,0 +1,100 @@
+"""What was written against the release c751d23, or stored with it, still works."""
+
+import dataclasses
+import importlib
+import inspect
+import json
+import pickle
+import pkgutil
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+from fastproto import FewShotClassifier, moved
+from fastproto.cli import main
+from fastproto.data import read_examples
+from fastproto.episodes import Checkpoint, TrainingConfig, train
+from tests.support.own_parts import Complete
+from tests.support.paths import STORED
+
+OLD = STORED / "c751d23"
+NAMES, FLAGS, PROBABILITIES = (json.loads((OLD / f"{x}.json").read_text()) for x in ("names", "flags", "probabilities"))
+SEEN, UNSEEN, VECTORS = (read_examples(OLD / name) for name in ("seen.json", "unseen.json", "vectors.npz"))
+
+
+def test_every_public_name_takes_the_arguments_that_it_took():
+    """A stored argument that starts with * was keyword-only."""
+    for name, arguments in NAMES.items():
+        found = pkgutil.resolve_name(name)
+        if arguments is None:
+            continue
+        parameters = list(inspect.signature(found).parameters)
+        if found is train:
+            parameters += [field.name for field in dataclasses.fields(TrainingConfig)]
+        positional = [x for x in arguments if not x.startswith("*")]
+        assert parameters[: len(positional)] == positional, name
+        assert {x.lstrip("*") for x in arguments} <= set(parameters), name
+
+
+@pytest.mark.parametrize("command", FLAGS)
+def test_every_flag_is_still_there(command, capsys):
+    with pytest.raises(SystemExit):
+        main([command, "--help"])
+    assert set(FLAGS[command].split()) <= set(capsys.readouterr().out.replace(",", " ").split())
+
+
+def test_every_old_module_can_be_imported():
+    for name in moved.MOVED:
+        importlib.import_module(f"fastproto.{name}")
+    from fastproto.episodes.loading import settle
+    from fastproto.models.hatt import HATTHead, ProtoHATT
+
+    assert (settle.__name__, type(ProtoHATT(3).head)) == ("resolve_model", HATTHead)
+
+
+@pytest.mark.parametrize("name", [name for name in PROBABILITIES if name.startswith("classifier")])
+@pytest.mark.parametrize("kind", ["safetensors", "pickle"])
+def test_a_classifier_gives_its_probabilities_and_can_grow(name, kind, tmp_path):
+    path = OLD / f"{name}.{kind}"
+    classifier = pickle.loads(path.read_bytes()) if kind == "pickle" else FewShotClassifier.load(path)
+    queries = VECTORS[:3] if "vectors" in name else SEEN[:3]
+    np.testing.assert_allclose(classifier.predict_proba(queries), PROBABILITIES[name], atol=1e-3)
+    assert classifier.precision is None
+    classifier.partial_fit(queries, ["new"] * 3).save(tmp_path / "saved")
+    again = FewShotClassifier.load(tmp_path / "saved")
+    np.testing.assert_allclose(again.predict_proba(queries), classifier.predict_proba(queries))
+
+
+@pytest.mark.parametrize(("name", "data"), [("checkpoint-1", UNSEEN), ("checkpoint-2", VECTORS)], ids=["1", "2"])
+def test_a_checkpoint_gives_its_probabilities(name, data):
+    classifier = FewShotClassifier(checkpoint=OLD / name).fit(data, [x.label for x in data])
+    np.testing.assert_allclose(classifier.predict_proba(data[:3]), PROBABILITIES[name], atol=1e-3)
+
+
+def test_an_unfinished_run_ends_where_it_would_have(tmp_path):
+    """It was saved before the options weight_decay, optimizer and schedule existed."""
+    folder = shutil.copytree(OLD / "unfinished", tmp_path / "run")
+    settings = {"dim": 4, "word_dim": 3, "position_dim": 1, "max_length": 16, "feature_attention": False}
+    options = {"steps": 9, "batch": 2, "way": 3, "shot": 2, "queries": 2, "settings": settings}
+    options |= {"val": UNSEEN, "val_every": 3, "val_episodes": 4, "out": folder, "resume": True}
+    with pytest.raises(ValueError, match="with weight_decay 1e-05, not 0"):
+        train(SEEN, **options, weight_decay=0)
+    resumed, expected = train(SEEN, **options), Checkpoint.load(OLD / "finished")
+    torch.testing.assert_close(resumed.model.state_dict(), expected.model.state_dict(), rtol=1e-5, atol=1e-6)
+    for entry, old_entry in zip(resumed.training["history"], expected.training["history"], strict=True):
+        assert entry == pytest.approx(old_entry, rel=1e-5)
+
+
+@pytest.mark.parametrize("name", ["hapn", "own"])
+def test_format_3_with_an_unfinished_run_and_classifier_format_2(name, tmp_path):
+    folder = shutil.copytree(STORED / "checkpoints/3" / name, tmp_path / "run")
+    options = json.loads((folder / "options.json").read_text())
+    expected = options.pop("losses")
+    own = {"optimizer": torch.optim.Adam} if name == "own" else {}
+    history = train(SEEN, Complete if own else name, **options, **own, out=folder, resume=True).training["history"]
+    assert [entry["loss"] for entry in history] == pytest.approx(expected, rel=1e-4)
+    assert Checkpoint.load(STORED / "checkpoints/3" / name, model=Complete if own else None).training["steps_done"] == 4
+    loaded = FewShotClassifier.load(STORED / "classifiers/2.safetensors")
+    np.testing.assert_allclose(loaded.predict_proba(SEEN[:3]), PROBABILITIES["classifier-hapn"], atol=1e-3)
