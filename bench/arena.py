@@ -20,6 +20,8 @@ LARGEST_ERROR = {"float32": 1e-3, "tf32": 2e-2, "bfloat16": 5e-2}
 
 
 class Group(NamedTuple):
+    """One row of the table: the work on which all contenders are timed."""
+
     op: str
     size: str
     device: str
@@ -34,7 +36,7 @@ def allow_tf32(allowed: bool) -> None:
 
 
 def contenders(group: Group) -> dict[str, Function]:
-    """By name, which is a kind, and after a colon the number of a form."""
+    """The functions to time. A name is a kind, such as `plain`, with a colon and a number if the kind has several."""
     workload = ALL_WORKLOADS[group.op]
     return {
         "fastproto": workload.fused,
@@ -92,7 +94,7 @@ class Arena:
 
     @functools.cached_property
     def _decided_grads(self) -> list[Tensor]:
-        """Zero for an output whose winner rounding could change, since either winner's gradient is right."""
+        """The outputs' gradients, zeroed wherever rounding could change the winner, since either winner is right."""
         if self.workload.is_decided is None or not self.group.backward:
             return self.grads
         return [self.grads[0] * self.workload.is_decided(*in_dtype(self.args, torch.float64))]
@@ -100,10 +102,11 @@ class Arena:
     @functools.cached_property
     def _exact(self) -> tuple[Tensor, ...]:
         function = self.workload.exact or self.workload.algebra[0]
-        args, grads = in_dtype(self.args, torch.float64), in_dtype(self._decided_grads, torch.float64)
+        args = in_dtype(self.args, torch.float64)
+        grads = in_dtype(self._decided_grads, torch.float64)
         return as_tuple(self.bind(function, args, grads)())
 
 
 def in_dtype(tensors: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
-    """Masks stay as they are."""
+    """The arguments in another floating dtype. Masks stay as they are."""
     return [x.to(dtype) if x.is_floating_point() else x for x in tensors]

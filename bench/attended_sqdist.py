@@ -16,7 +16,8 @@ def plain(query: Tensor, support: Tensor, logits: Tensor, scores: Tensor) -> Ten
 
 def gram(query: Tensor, support: Tensor, logits: Tensor, scores: Tensor) -> Tensor:
     """The square multiplied out, with a K × K Gram matrix a class. It loses every digit far from the origin."""
-    weights, weighted = logits.permute(1, 2, 0).softmax(1), support * scores.unsqueeze(1)
+    weights = logits.permute(1, 2, 0).softmax(1)
+    weighted = support * scores.unsqueeze(1)
     cross = (weighted.flatten(0, 1) @ query.T).view(weights.shape)
     return (
         scores @ (query * query).T + (weights * torch.baddbmm(cross, weighted @ support.mT, weights, beta=-2)).sum(1)

@@ -22,7 +22,8 @@ def product(x: Tensor, logits: Tensor, mask: Tensor) -> Tensor:
 
 def bag(x: Tensor, logits: Tensor, mask: Tensor) -> Tensor:
     """embedding_bag over the kept tokens, which like fastproto never reads padding."""
-    lengths, kept = mask.sum(1), mask.flatten().nonzero()[:, 0]
+    lengths = mask.sum(1)
+    kept = mask.flatten().nonzero()[:, 0]
     weights = weights_of(logits, mask).flatten()[kept]
     return embedding_bag(kept, x.flatten(0, 1), lengths.cumsum(0) - lengths, mode="sum", per_sample_weights=weights)
 

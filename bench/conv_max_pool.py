@@ -20,11 +20,13 @@ def plain(x: Tensor, weight: Tensor, bias: Tensor, mask: Tensor) -> Tensor:
 
 def packed(x: Tensor, weight: Tensor, bias: Tensor, mask: Tensor) -> Tensor:
     """One product over the kept tokens' windows and embedding_bag's maximum, in blocks that stay in the cache."""
-    columns, parts = weight.mT.flatten(1).T, []
+    columns = weight.mT.flatten(1).T
+    parts = []
     size = chunk_size(SENTENCES_A_BLOCK, x.device)
     for tokens, keep in zip(x.split(size), mask.split(size), strict=True):
         rows = functional.pad(tokens * keep.unsqueeze(-1), (0, 0, 1, 1)).flatten(0, 1)
-        places, lengths = functional.pad(keep, (0, 2)).flatten().nonzero(), keep.sum(1)
+        places = functional.pad(keep, (0, 2)).flatten().nonzero()
+        lengths = keep.sum(1)
         windows = rows.index_select(0, (places + torch.arange(3, device=x.device)).flatten()).view(len(places), -1)
         every = torch.arange(len(places), device=x.device)
         parts.append(functional.embedding_bag(every, windows @ columns, lengths.cumsum(0) - lengths, mode="max"))

@@ -14,22 +14,26 @@ Pair = tuple[Tensor, Tensor]
 
 def make(Q: int, N: int, K: int, T: int, D: int) -> list[Tensor]:
     """The scores have a spread of 1: sharper ones would slow the baselines with subnormal weights."""
-    query, support = torch.randn(Q, 1, T, D) * D**-0.25, torch.randn(1, N, K * T, D) * D**-0.25
+    query = torch.randn(Q, 1, T, D) * D ** (-0.25)
+    support = torch.randn(1, N, K * T, D) * D ** (-0.25)
     return [query, support, sentence_mask(Q, 1, T=T), sentence_mask(1, N, K, T=T).flatten(-2)]
 
 
 def plain(query: Tensor, support: Tensor, query_mask: Tensor, support_mask: Tensor) -> Pair:
     pairs = len(query), support.shape[1]
     query, support = (x.expand(*pairs, -1, -1).contiguous() for x in (query, support))
-    rows, columns = query_mask.unsqueeze(-1), support_mask.unsqueeze(-1)
+    rows = query_mask.unsqueeze(-1)
+    columns = support_mask.unsqueeze(-1)
     scores = query @ support.mT + 1000 * (rows & columns.mT)
     return scores.softmax(-1) @ support * rows, scores.mT.softmax(-1) @ query * columns
 
 
 def products(query: Tensor, support: Tensor, query_mask: Tensor, support_mask: Tensor) -> Pair:
     """Three large products that expand neither input, with the masks applied to the weights."""
-    (Q, _, Tq, D), (_, N, Ts, _) = query.shape, support.shape
-    rows, columns = query_mask.view(Q, Tq, 1, 1), support_mask.view(N, Ts)
+    (Q, _, Tq, D) = query.shape
+    (_, N, Ts, _) = support.shape
+    rows = query_mask.view(Q, Tq, 1, 1)
+    columns = support_mask.view(N, Ts)
     scores = (query.view(-1, D) @ support.view(-1, D).T).view(Q, Tq, N, Ts)
     along_support = (scores + torch.where(columns, 0, -math.inf).to(scores.dtype)).softmax(-1) * rows
     along_query = (scores + torch.where(rows, 0, -math.inf).to(scores.dtype)).softmax(1) * columns

@@ -50,7 +50,8 @@ class _OneLaunchEachWay(torch.autograd.Function):
 
 
 def bare_calls() -> list[Call]:
-    x, leaf = torch.ones(1), torch.ones(1, requires_grad=True)
+    x = torch.ones(1)
+    leaf = torch.ones(1, requires_grad=True)
     return [lambda: _launch(x), lambda: torch.autograd.grad(_OneLaunchEachWay.apply(leaf), leaf, x)]
 
 

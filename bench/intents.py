@@ -17,12 +17,13 @@ FILES: dict[str, list[tuple[str, str | None]]] = {
     "HWU64": [("hwu64/full.jsonl", None)],
 }
 NOISES = (0.0, 0.3, 0.5)
-UNTRAINED, TRAINED = ("proto", "catt", "whitened-subspace"), ("hatt", "hapn")
+UNTRAINED = ("proto", "catt", "whitened-subspace")
+TRAINED = ("hatt", "hapn")
 T_OF_FIVE = 2.776  # Student's t for a 95% interval over five splits
 
 
 def accuracies(rows: list[Any], split: Path, steps: int, episodes: int) -> dict[str, list[float]]:
-    """Each head's, at each noise rate, on the same episodes. The validation classes choose the checkpoint."""
+    """Each head's accuracy at each noise rate, on the same episodes. The validation classes choose the checkpoint."""
     seen, val, unseen = (select_classes(rows, split / f"labels.{part}.txt") for part in ("train", "valid", "test"))
     options: dict[str, Any] = {"steps": steps, "batch": 1, "way": 10, "queries": 2, "noise": 0.3, "val_noise": 0.3}
     options |= {"val": val, "val_every": max(1, steps // 4), "val_episodes": max(1, episodes // 4), "keep": "best"}

@@ -17,11 +17,13 @@ def plain(query: Tensor, support: Tensor, weight: Tensor, bias: Tensor) -> Tenso
 
 
 def split(query: Tensor, support: Tensor, weight: Tensor, bias: Tensor, pairs: int | None = None) -> Tensor:
-    """The s and q blocks applied once a vector. With `pairs`, in blocks of queries that stay in the cache."""
+    """Applies the weight's s and q blocks once a vector. With `pairs`, queries go in blocks that stay in the cache."""
     for_shots, for_query, gap_weights, product_weights = weight.T.chunk(4)
     shots = support.flatten(0, 1)
-    shot_terms, query_terms = shots @ for_shots, torch.addmm(bias, query, for_query)
-    size, scores = len(query) if pairs is None else max(1, pairs // len(shots)), []
+    shot_terms = shots @ for_shots
+    query_terms = torch.addmm(bias, query, for_query)
+    size = len(query) if pairs is None else max(1, pairs // len(shots))
+    scores = []
     for q, terms in zip(query.unsqueeze(1).split(size), query_terms.unsqueeze(1).split(size), strict=True):
         hidden = (terms + shot_terms).flatten(0, 1).addmm_((shots - q).abs().flatten(0, 1), gap_weights)
         scores.append(hidden.addmm_((shots * q).flatten(0, 1), product_weights).tanh_().sum(-1))

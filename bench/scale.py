@@ -16,7 +16,7 @@ SENTENCES = 44_800  # of FewRel's training set
 
 
 def cost(*args: object) -> tuple[float, float]:
-    """Seconds, and MB."""
+    """The processor seconds and the peak MB of one command."""
     with subprocess.Popen([sys.executable, "-m", "fastproto", *map(str, args)], stdout=subprocess.DEVNULL) as child:
         _, status, usage = os.wait4(child.pid, 0)
     if status:
@@ -33,11 +33,13 @@ def write_copies(source: Path, sentences: int, path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser("python -m bench.scale", description=__doc__)
     parser.add_argument("source", type=Path, help="relations, which are repeated under new labels")
-    source, costs = parser.parse_args().source, dict[str, list[tuple[float, float]]]()
+    source = parser.parse_args().source
+    costs = dict[str, list[tuple[float, float]]]()
     with tempfile.TemporaryDirectory() as folder, multiprocessing.get_context("spawn").Pool(1) as pool:
         start_seconds, start_megabytes = cost("info")
         for times in (1, 10):
-            data, out = Path(folder, f"{times}.json"), Path(folder, str(times))
+            data = Path(folder, f"{times}.json")
+            out = Path(folder, str(times))
             pool.apply(write_copies, (source, times * SENTENCES, data))  # a child's peak would count this process's
             for command in [
                 ["train", data, "--steps=100", "--batch=1", "--out", out],

@@ -23,7 +23,7 @@ def fastest(records: list[dict[str, Any]]) -> Row:
     return kinds
 
 
-def rows_of(records: list[dict[str, Any]]) -> list[Row]:
+def table_rows(records: list[dict[str, Any]]) -> list[Row]:
     groups: dict[tuple[Any, ...], list[dict[str, Any]]] = {}
     for record in records:
         groups.setdefault(tuple(record[key] for key in GROUP), []).append(record)
@@ -33,7 +33,8 @@ def rows_of(records: list[dict[str, Any]]) -> list[Row]:
 def _row(records: list[dict[str, Any]]) -> Row:
     row = {key: records[0][key] for key in (*GROUP, "shape", "flops", "traffic", "machine")} | fastest(records)
     row["problems"] = {record["contender"]: record["problem"] for record in records if "problem" in record}
-    own, limits = seconds_of(row, "fastproto"), row["machine"]
+    own = seconds_of(row, "fastproto")
+    limits = row["machine"]
     if own is None:
         return row
     baselines = {kind: seconds for kind in BASELINES if (seconds := seconds_of(row, kind))}
@@ -126,7 +127,8 @@ def roofline(rows: list[Row]) -> str:
         if row["size"] == "large" and own:
             op, _, direction, *_ = _cells(row)
             share = f"{row['share_of_peak']:.0%} {row['bound']}" if "bound" in row else ""
-            serial, half = seconds_of(row, "serial"), seconds_of(row, "bfloat16")
+            serial = seconds_of(row, "serial")
+            half = seconds_of(row, "bfloat16")
             gains = [f"{serial / own:.2f}" if serial else "–", f"{own / half:.2f}" if half else "–"]
             table.append([op, direction, share, *gains])
     return "\n".join(aligned(table, left=2))

@@ -17,7 +17,7 @@ from bench import machine
 from bench.arena import Arena, Group, Record, contenders, failure, in_dtype
 from bench.options import devices
 from bench.suite import ALL_WORKLOADS
-from bench.table import OWN, rows_of
+from bench.table import OWN, table_rows
 from fastproto.data.writing import replacing
 from fastproto.ops.core.execute import as_tuple
 
@@ -65,7 +65,8 @@ def warmed_up(group: Group, name: str) -> tuple[Callable[[], Any] | None, Record
     """A contender's call, or None if it fails, and what is known of it before it is timed."""
     arena = arena_of(group)
     function = arena.workload.fused if name in OWN else contenders(group)[name]
-    args, grads = arena.args, arena.grads
+    args = arena.args
+    grads = arena.grads
     try:
         facts = arena.judge(function)
         if name == "bfloat16":
@@ -100,7 +101,7 @@ def keep(pytestconfig: pytest.Config) -> Callable[[Record], None]:
         records.append(record)
         if pytestconfig.option.rows:
             with replacing(pytestconfig.option.rows, "w") as file:
-                json.dump(rows_of(records), file, indent=1)
+                json.dump(table_rows(records), file, indent=1)
 
     return keep_record
 
@@ -113,7 +114,8 @@ def test_speed(benchmark: Any, keep: Callable[[Record], None], group: Group, nam
             pytest.skip("a slow contender gets two visits")
         benchmark.group = " ".join(map(str, group))
         benchmark.extra_info.update(record)
-        calls, started = 0, time.perf_counter()
+        calls = 0
+        started = time.perf_counter()
         while not facts["slow"] and time.perf_counter() - started < SECONDS_A_VISIT / 4:  # warms the caches, and counts
             call()
             calls += 1

@@ -12,7 +12,8 @@ def plain(query: Tensor, prototypes: Tensor, scores: Tensor) -> Tensor:
 def product(query: Tensor, prototypes: Tensor, scores: Tensor) -> Tensor:
     """z q² − 2 z c q + z c² as one matrix product. It loses every digit far from the origin."""
     weighted = scores * prototypes
-    left, right = torch.cat([query * query, query], 1), torch.cat([scores, -2 * weighted], 1)
+    left = torch.cat([query * query, query], 1)
+    right = torch.cat([scores, -2 * weighted], 1)
     return torch.addmm((weighted * prototypes).sum(-1), left, right.T)
 
 

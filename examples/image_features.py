@@ -14,7 +14,8 @@ seen = labels < 5
 torch.manual_seed(0)
 head = HATTHead(dim=features.shape[1], shots=5)
 optimizer = torch.optim.Adam(head.parameters(), 1e-3)
-training, sampler = features[seen], EpisodeSampler(labels[seen], way=5, shot=5)
+training = features[seen]
+sampler = EpisodeSampler(labels[seen], way=5, shot=5)
 for step in range(100):
     support, query, truth = sampler.sample(4, start=4 * step)  # row numbers, for four episodes
     logits = head(training[support], training[query])

@@ -5,20 +5,26 @@ from torch import Tensor, nn
 
 import fastproto
 
-WORDS, WAY, SHOT, QUERIES, TOKENS = 200, 5, 3, 4, 12
+WORDS = 200
+WAY = 5
+SHOT = 3
+QUERIES = 4
+TOKENS = 12
 
 
 class Matcher(nn.Module):
     def __init__(self, dim: int = 32) -> None:
         super().__init__()
-        self.embed, self.key = nn.Embedding(WORDS, dim), nn.Linear(2 * dim, 2 * dim)
+        self.embed = nn.Embedding(WORDS, dim)
+        self.key = nn.Linear(2 * dim, 2 * dim)
 
     def encode(self, words: Tensor) -> Tensor:
         return fastproto.masked_max_avg_pool(self.embed(words), words != 0)  # word 0 is padding
 
     def forward(self, support: Tensor, query: Tensor) -> Tensor:
         """Word ids (N, K, T) and (Q, T) → logits (Q, N)."""
-        shots, queries = self.encode(support), self.encode(query)
+        shots = self.encode(support)
+        queries = self.encode(query)
         attention = fastproto.instance_scores(self.key(queries), self.key(shots))
         return -fastproto.attended_sqdist(queries, shots, attention)
 

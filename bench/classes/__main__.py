@@ -9,7 +9,8 @@ from bench import machine
 from bench.classes import real, synthetic
 from bench.table import aligned, machine_lines
 
-SYNTHETIC, REAL = ["search", "growth"], ["accuracy", "rejection", "pruning"]
+SYNTHETIC = ["search", "growth"]
+REAL = ["accuracy", "rejection", "pruning"]
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""Timing in turns."""
+"""Times several calls in turns, so that a busy spell of the machine falls on all of them."""
 
 import math
 import time

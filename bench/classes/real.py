@@ -1,4 +1,4 @@
-"""On BANKING77, CLINC150 and O*NET, with all-MiniLM-L6-v2."""
+"""Accuracy, rejection and pruning on BANKING77, CLINC150 and O*NET, with all-MiniLM-L6-v2."""
 
 import functools
 import time
@@ -25,7 +25,7 @@ EPISODES = 3
 
 
 class Sets:
-    """Each is encoded when it is first asked for."""
+    """The data sets as vectors. Each is encoded when it is first asked for."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -55,12 +55,14 @@ class Sets:
 
 
 def logistic_regression(examples: list[Embedded], support: list[Embedded] | None, shot: int) -> float:
-    """On the episodes that `evaluate` draws."""
+    """scikit-learn's accuracy, on the episodes that `evaluate` draws."""
     from sklearn.linear_model import LogisticRegression
 
     pool = support or examples
     sampler = EpisodeSampler([e.label for e in pool], "all", shot, 2, drop_small_classes=True, shots_only=bool(support))
-    vectors, labels, scores = np.stack([e.vector for e in pool]), np.array([e.label for e in pool]), []
+    vectors = np.stack([e.vector for e in pool])
+    labels = np.array([e.label for e in pool])
+    scores = []
     for shots, queries, _ in zip(*(x.flatten(1).numpy() for x in sampler.sample(EPISODES)), strict=True):
         fitted = LogisticRegression(C=30, max_iter=1000).fit(vectors[shots], labels[shots])
         asked = examples if support else [pool[i] for i in queries]
@@ -113,7 +115,8 @@ def _pruning_row(
     started = time.perf_counter()
     classes = head.prepare(support)
     found = classes.topk(query)[1]
-    preparing, exhaustive = time.perf_counter() - started, list[Any]()
+    preparing = time.perf_counter() - started
+    exhaustive = list[Any]()
     calls = {
         "pruned": lambda: classes.topk(query),
         "all": lambda: exhaustive.append(PreparedClasses.search(classes, query, 1)),

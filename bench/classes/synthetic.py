@@ -16,12 +16,14 @@ from bench.table import number
 from fastproto import nearest_prototypes
 from fastproto.models import HAPNHead, HATTHead, PreparedClasses, ProtoHead, SubspaceHead
 
-D, K = 384, 5
+D = 384
+K = 5
 
 
 def chunked(query: Tensor, prototypes: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """Blocks of both sides, small enough to stay in the cache."""
-    norms, found = prototypes.square().sum(1), []
+    """`mm` and `topk`, on blocks of queries and prototypes that are small enough to stay in the cache."""
+    norms = prototypes.square().sum(1)
+    found = []
     for part in query.split(512):
         starts = range(0, len(prototypes), 8192)
         best = [
@@ -35,7 +37,8 @@ def chunked(query: Tensor, prototypes: Tensor, k: int) -> tuple[Tensor, Tensor]:
 
 
 def search(visits: int, Q: int = 10_000, N: int = 100_000, k: int = 5) -> Iterator[list[str]]:
-    query, prototypes = torch.randn(Q, D), torch.randn(N, D)
+    query = torch.randn(Q, D)
+    prototypes = torch.randn(N, D)
     calls: dict[str, Callable[[], Any]] = {
         "nearest_prototypes": lambda: nearest_prototypes(query, prototypes, k),
         "chunked mm + topk": lambda: chunked(query, prototypes, k),
@@ -59,7 +62,8 @@ def search(visits: int, Q: int = 10_000, N: int = 100_000, k: int = 5) -> Iterat
 
 def clusters(N: int, Q: int) -> tuple[Tensor, Tensor, Tensor]:
     """Unit vectors, each its class's direction plus twice as much noise."""
-    centres, labels = torch.randn(N, 1, D), torch.randint(N, (Q,))
+    centres = torch.randn(N, 1, D)
+    labels = torch.randint(N, (Q,))
     support = torch.randn(N, K, D).mul_(2).add_(centres)
     return normalize(support, dim=-1), normalize(centres[labels, 0] + 2 * torch.randn(Q, D), dim=-1), labels
 

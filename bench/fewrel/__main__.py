@@ -37,8 +37,10 @@ def parse() -> argparse.Namespace:
 
 
 def main() -> None:
-    args, results = parse(), {}
-    runs, threads = [run for run in RUNS if run.model in args.models], max(1, torch.get_num_threads() // args.jobs)
+    args = parse()
+    results = {}
+    runs = [run for run in RUNS if run.model in args.models]
+    threads = max(1, torch.get_num_threads() // args.jobs)
     pool = ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn"), torch.set_num_threads, (threads,))
     try:
         futures = {pool.submit(worker.complete, run, args): run for run in runs}

@@ -23,7 +23,8 @@ class Run(NamedTuple):
 
     @property
     def name(self) -> str:
-        noise, without = f"-noise{100 * self.noise:.0f}" * bool(self.noise), f"-no-{self.without}" * bool(self.without)
+        noise = f"-noise{100 * self.noise:.0f}" * bool(self.noise)
+        without = f"-no-{self.without}" * bool(self.without)
         return f"{self.model}-{self.shot}shot{noise}{without}".replace("_", "-")
 
     @property

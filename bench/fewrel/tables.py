@@ -8,7 +8,8 @@ from matplotlib.figure import Figure
 from bench.fewrel.runs import NOISES, NOISY, RUNS, Run
 from bench.table import aligned
 
-TABLES, PLOT = "results.md", "noise.png"
+TABLES = "results.md"
+PLOT = "noise.png"
 NAMES = {"proto": "ProtoNet", "catt": "ProtoCATT", "hatt": "Proto-HATT", "hapn": "HAPN", "mlman": "MLMAN"}
 Results = dict[Run, dict[str, Any]]
 

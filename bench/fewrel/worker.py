@@ -30,7 +30,8 @@ def read(training: tuple[Path, ...], test: Path, vectors: Path) -> tuple[list[An
 
 def complete(run: Run, args: argparse.Namespace) -> dict[str, Any]:
     examples, held_out, reported, vectors = read(tuple(args.train), args.test, args.vectors)
-    folder, steps = args.out / run.name, None if args.full else args.steps
+    folder = args.out / run.name
+    steps = None if args.full else args.steps
     options = run.training(steps)
     options.update(val=held_out, keep="best", val_episodes=min(500, args.episodes))
     checkpoint = train(examples, run.model, vectors=vectors, out=folder, resume=True, device=args.device, **options)

@@ -88,7 +88,8 @@ def parts(out: Path, rehearse: bool) -> dict[str, Part]:
 
 
 def run(name: str, part: Part, out: Path) -> bool:
-    log, started = out / f"{name}.log", time.monotonic()
+    log = out / f"{name}.log"
+    started = time.monotonic()
     path = os.pathsep.join([os.environ.get("PATH", ""), str(Path(PYTHON).parent)])
     env = {**os.environ, "PATH": path, "FASTPROTO_BUILD_CUDA": "1", "HF_HUB_OFFLINE": "1", **part.env}
     with log.open("w") as errors, (out / f"{name}.md").open("w") if part.table else open(os.devnull, "w") as table:

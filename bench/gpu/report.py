@@ -4,7 +4,7 @@ from pathlib import Path
 
 from bench.arena import Record
 from bench.gpu.processes import read_records
-from bench.table import BASELINES, Row, aligned, fastest, footnotes, milliseconds, number, rows_of
+from bench.table import BASELINES, Row, aligned, fastest, footnotes, milliseconds, number, table_rows
 
 
 def own_faults(out: Path) -> list[Record]:
@@ -28,7 +28,8 @@ def _ratio(own: Record | None, others: list[Record], clock: str) -> str:
 
 def _comparison(row: Row, kinds: tuple[str, ...]) -> list[str]:
     """Each kind's time by events, and fastproto's by the wall clock; then the lead over the best by each."""
-    own, baselines = row.get("fastproto"), [row[kind] for kind in kinds if kind in row]
+    own = row.get("fastproto")
+    baselines = [row[kind] for kind in kinds if kind in row]
     return [
         *(milliseconds(row.get(kind)) for kind in ("fastproto", *kinds)),
         _ratio(own, baselines, "seconds"),
@@ -62,7 +63,7 @@ def _models(records: list[Record]) -> list[str]:
 def markdown(out: Path) -> str:
     unknown = {"name": "An unknown machine", "torch": "unknown", "flops": None, "bandwidth": None}
     machine = (read_records(out / "machine.jsonl") or [unknown])[-1]
-    rows = rows_of([record | {"machine": machine} for record in read_records(out / "ops.jsonl")])
+    rows = table_rows([record | {"machine": machine} for record in read_records(out / "ops.jsonl")])
     sections = {
         "Against float64": _checks(read_records(out / "checks.jsonl")),
         "Ops": _ops(rows),

@@ -98,7 +98,8 @@ def markdown(records: list[Record]) -> str:
     table = [["row", "precision", "best change", "table ms", "best ms", "× table", "tried", "failed or inexact"]]
     for names, group in itertools.groupby(records, lambda record: (record["kernel"], record["precision"])):
         trials = list(group)
-        present, sound = trials[0], [trial for trial in trials if not trial["mark"]]
+        present = trials[0]
+        sound = [trial for trial in trials if not trial["mark"]]
         counts = [str(len(trials)), str(len(trials) - len(sound))]
         if present["mark"]:
             table.append([*names, f"the table's own sizes are marked {present['mark']}", "–", "–", "–", *counts])

@@ -44,7 +44,8 @@ def _wall_seconds(calls: Sequence[Call], device: str) -> float:
 
 def _event_seconds(calls: Sequence[Call], device: str, wall_seconds: float) -> float:
     """The GPU is stalled while the host queues the calls, so it then runs them with no gaps."""
-    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    start = torch.cuda.Event(enable_timing=True)
+    end = torch.cuda.Event(enable_timing=True)
     _empty_l2(device)
     torch.cuda._sleep(int(wall_seconds * CYCLES_A_SECOND))
     start.record()

@@ -11,7 +11,8 @@ from bench.workload import sentence_mask
 from fastproto.data import Sentences, Vocabulary, read_examples
 from fastproto.data.vocabulary import normal_form
 
-WORDS, TOKENS = 400_000, 40
+WORDS = 400_000
+TOKENS = 40
 
 
 class Corpus(NamedTuple):
@@ -21,7 +22,7 @@ class Corpus(NamedTuple):
 
 
 def from_files(paths: Sequence[Path]) -> Corpus:
-    """Every word has a row of its own, somewhere in the table."""
+    """Real sentences. Each of their words gets a random row of the full-sized word table."""
     examples = read_examples(*paths)
     if examples[0].head is None:
         raise ValueError(f"{paths[0]} must hold sentences with a head and a tail entity")
@@ -34,7 +35,7 @@ def from_files(paths: Sequence[Path]) -> Corpus:
 
 
 def synthetic(classes: int, size: int) -> Corpus:
-    """Words follow Zipf's law."""
+    """Random sentences, `size` for each class, whose words follow Zipf's law."""
     mask = sentence_mask(classes * size, T=TOKENS)
     words = (WORDS ** torch.rand(mask.shape, dtype=torch.float64)).long() * mask
     head, tail = (torch.rand(2, len(mask)) * mask.sum(1)).long()

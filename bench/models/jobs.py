@@ -25,7 +25,7 @@ WEIGHT_DECAY = TrainingConfig().weight_decay
 class Job(NamedTuple):
     model: str
     training: bool
-    episodes: int  # in an evaluation, or in a step
+    episodes: int  # of the whole evaluation, or of one training step
 
     @property
     def work(self) -> str:
@@ -41,7 +41,7 @@ JOBS = [
 
 class Contender(NamedTuple):
     call: Callable[[], Any]
-    share: float = 1  # of the job, that a call does
+    share: float = 1  # the part of the job that one call does
 
 
 def contenders(job: Job, corpus: Corpus, device: str, compiled: bool, baseline_share: float) -> dict[str, Contender]:

@@ -40,7 +40,8 @@ def encode(encoder: Any, sentences: Sentences) -> Tensor:
 
 
 def proto(model: Any, support: Sentences, query: Sentences) -> Result:
-    shots, queries = encode(model.encoder, support), encode(model.encoder, query)
+    shots = encode(model.encoder, support)
+    queries = encode(model.encoder, query)
     return -(shots.mean(2).unsqueeze(1) - queries.unsqueeze(2)).pow(2).sum(-1), 0.0
 
 
@@ -55,7 +56,9 @@ def attended(shots: Tensor, queries: Tensor, attention: Tensor, scores: Tensor) 
 
 
 def hatt(model: Any, support: Sentences, query: Sentences) -> Result:
-    shots, queries, head = encode(model.encoder, support), encode(model.encoder, query), model.head
+    shots = encode(model.encoder, support)
+    queries = encode(model.encoder, query)
+    head = model.head
     attention = (head.project(shots).unsqueeze(1) * head.project(queries)[:, :, None, None]).tanh().sum(-1)
     return attended(shots, queries, attention, feature_scores(head.features, shots))
 
@@ -68,7 +71,9 @@ def hapn(model: Any, support: Sentences, query: Sentences) -> Result:
         ]
 
     states, query_states = (convolve(model.encoder, embed(model.encoder, x)) for x in (support, query))
-    shots, queries, head = pool(states, support.mask), pool(query_states, query.mask), model.head
+    shots = pool(states, support.mask)
+    queries = pool(query_states, query.mask)
+    head = model.head
     s, q = torch.broadcast_tensors(head.project(shots).unsqueeze(1), head.project(queries)[:, :, None, None])
     attention = head.cross(torch.cat([s, q, (s - q).abs(), s * q], -1)).tanh().sum(-1)
     return attended(shots, queries, attention, feature_scores(head.features, maximum(states, support.mask)))
@@ -81,7 +86,8 @@ def packed_lstm(lstm: Any, x: Tensor, lengths: Tensor) -> Tensor:
 
 def padded_lstm(lstm: Any, x: Tensor, lengths: Tensor) -> Tensor:
     """Each direction on its own, with the real tokens first. Pooling does not mind that one comes out reversed."""
-    T, start = x.shape[1], x.new_zeros(1, len(x), lstm.hidden_size)
+    T = x.shape[1]
+    start = x.new_zeros(1, len(x), lstm.hidden_size)
     places = (lengths[:, None] - 1 - torch.arange(T, device=x.device)) % T
     backwards = x.flatten(0, 1).index_select(0, (places + T * torch.arange(len(x), device=x.device)[:, None]).flatten())
     both = zip((x, backwards.view_as(x)), lstm.all_weights, strict=True)
@@ -98,11 +104,13 @@ def mlman(lstm: Callable[..., Tensor], model: Any, support: Sentences, query: Se
         top = (states + torch.where(mask, 0.0, -torch.inf)).max(1).values
         return torch.cat([top, (states * mask).sum(1) / mask.sum(1)], -1).view(B, Q, N, -1, 2 * top.shape[-1])
 
-    (B, N, _, T), Q = support.words.shape, query.words.shape[1]
+    (B, N, _, T) = support.words.shape
+    Q = query.words.shape[1]
     shots, queries = (convolve(model.encoder, model.dropout(embed(model.encoder, x))).mT for x in (support, query))
     shots = shots.flatten(2, 3).unsqueeze(1).expand(-1, Q, -1, -1, -1).contiguous()
     queries = queries.unsqueeze(2).expand(-1, -1, N, -1, -1).contiguous()
-    rows, columns = query.mask[:, :, None, :, None], support.mask.flatten(2)[:, None, :, None]
+    rows = query.mask[:, :, None, :, None]
+    columns = support.mask.flatten(2)[:, None, :, None]
     scores = queries @ shots.mT + torch.where(rows & columns, 0.0, -1e9)
     q = summarise(queries, scores.softmax(-1) @ shots, rows.expand(-1, -1, N, -1, -1))
     s = summarise(shots, scores.mT.softmax(-1) @ queries, columns.expand(-1, Q, -1, -1, -1))

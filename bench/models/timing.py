@@ -15,7 +15,9 @@ HEADINGS = ("model", "work", "fastproto s", "plain s", "compile s", "× plain", 
 
 
 def _visit(contender: Contender, device: str) -> float:
-    call, best, started = machine.synchronized(contender.call, device), math.inf, time.perf_counter()
+    call = machine.synchronized(contender.call, device)
+    best = math.inf
+    started = time.perf_counter()
     while best == math.inf or time.perf_counter() - started < SECONDS_A_VISIT:
         before = time.perf_counter()
         call()
@@ -24,7 +26,7 @@ def _visit(contender: Contender, device: str) -> float:
 
 
 def measure(job: Job, contenders: dict[str, Contender], device: str, visits: int) -> Row:
-    """A first call warms a contender up and gives its memory. Its best time after that counts."""
+    """Each contender's best time and peak memory. A first call warms it up, and gives the memory."""
     forms: dict[str, dict[str, Any]] = {
         name: {"peak_bytes": machine.peak_bytes(contender.call, device), "seconds": math.inf}
         for name, contender in contenders.items()

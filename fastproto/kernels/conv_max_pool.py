@@ -160,7 +160,8 @@ def _forward(
     options = tiles("conv_max_pool", out)
     programs = batch.size * cdiv(D, options["BLOCK_D"])
     pieces = cut(T, programs * options["num_warps"], options["BLOCK_T"], longest=T)
-    tops, piece_winners = unused(x.device, accumulator(dtype)), winners
+    tops = unused(x.device, accumulator(dtype))
+    piece_winners = winners
     if pieces.number > 1:
         tops = x.new_empty(batch.size, pieces.number, D, dtype=tops.dtype)
         piece_winners = winners.new_empty(tops.shape)
@@ -202,7 +203,8 @@ def _backward(
         x, mask, grad, winners, grad_weight, grad_bias, *batch.layout, T, batch.size, pieces.length, D, E, W, **options
     )
     if not is_mapped:
-        grad_weight, grad_bias = grad_weight.sum(0), grad_bias.sum(0)
+        grad_weight = grad_weight.sum(0)
+        grad_bias = grad_bias.sum(0)
     return grad_x, grad_weight.mT.contiguous(), grad_bias, None
 
 

@@ -301,7 +301,8 @@ def _gradients(
 def _rectangles(batch: Batch, Tq: int, Ts: int, options: dict[str, Any]) -> tuple[Pieces, Pieces]:
     """Cuts both sides about equally often, since each piece of one side costs a partial result for the other."""
     warps = batch.size * options["num_warps"]
-    query_block, support_block = options["BLOCK_Q"], options["BLOCK_S"]
+    query_block = options["BLOCK_Q"]
+    support_block = options["BLOCK_S"]
     likely_query_pieces = min(cdiv(Tq, query_block), 16)
     support = cut(Ts, warps * likely_query_pieces, support_block, LONGEST_SUM * support_block, least=4)
     query = cut(Tq, warps * support.number, query_block, LONGEST_SUM * query_block, least=4)
@@ -312,7 +313,8 @@ def _operands(
     query: Tensor, support: Tensor, query_mask: Tensor | None, support_mask: Tensor | None, dtype: torch.dtype
 ) -> tuple[Tensor | None, ...]:
     if query.dtype != support.dtype:
-        query, support = query.to(dtype), support.to(dtype)
+        query = query.to(dtype)
+        support = support.to(dtype)
     return query, support, mask_for_dot(query_mask, query), mask_for_dot(support_mask, query)
 
 

@@ -188,7 +188,8 @@ def _backward(batch: Batch, needs: Sequence[bool], *operands: Tensor) -> list[Te
 
     if needs[0] or needs[1]:
         options = tiles("multi_cross_vector_gradients", weights)
-        query_tiles, shot_tiles = cdiv(Q, options["BLOCK_Q"]), cdiv(M, options["BLOCK_M"])
+        query_tiles = cdiv(Q, options["BLOCK_Q"])
+        shot_tiles = cdiv(M, options["BLOCK_M"])
         gradients[0] = new_gradient(batch, query, 2, shot_tiles) if needs[0] else None
         gradients[1] = new_gradient(batch, support, 3, query_tiles) if needs[1] else None
         _vector_gradients[(batch.size * query_tiles * shot_tiles * cdiv(D, options["BLOCK_D"]),)](

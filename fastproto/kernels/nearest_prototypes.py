@@ -28,7 +28,9 @@ from fastproto.kernels.tiles import tiles
 from fastproto.kernels.weighted_sqdist import SUMS, add_sums, add_term
 from fastproto.reference import smallest
 
-FEW_SLOTS, MOST_SLOTS = 8, 32  # the two lengths of the list of the best, which is in registers
+# The two lengths of the list of the best, which is in registers.
+FEW_SLOTS = 8
+MOST_SLOTS = 32
 
 
 @triton.jit
@@ -204,7 +206,8 @@ def _class_gradients(
     SortedGrad += number.to(tl.int64) * Q * k
     SortedQueries += number.to(tl.int64) * Q * k
     Starts += number.to(tl.int64) * (N + 1) + n
-    start, stop = tl.load(Starts), tl.load(Starts + 1)
+    start = tl.load(Starts)
+    stop = tl.load(Starts + 1)
     prototype = load_columns(Prototypes + (element_of(batch, 1) * N + n) * D, d, D, BLOCK_D, start < stop).to(ACC)
     gaps = tl.zeros((1, BLOCK_D), tl.float64)
     squares = tl.zeros((1, BLOCK_D), tl.float64)
@@ -227,7 +230,8 @@ def _forward(
     indices: Tensor,
 ) -> None:  # fmt: skip
     Q, D = query.shape[-2:]
-    N, k = prototypes.shape[-2], slots.shape[-1]
+    N = prototypes.shape[-2]
+    k = slots.shape[-1]
     if k > MOST_SLOTS:
         return _from_all_distances(batch, query, prototypes, scores, distances, indices)
     options = tiles("search" if scores is None else "weighted_search", prototypes)
@@ -251,9 +255,11 @@ def _from_all_distances(
     batch: Batch, query: Tensor, prototypes: Tensor, scores: Tensor | None, distances: Tensor, indices: Tensor
 ) -> None:
     """For a k too large for registers: sorts the distances to one block of classes after another into the best."""
-    N, k = prototypes.shape[-2], distances.shape[-1]
+    N = prototypes.shape[-2]
+    k = distances.shape[-1]
     step = 8 * cdiv(max(k, workspace(query.device) // distances.shape[:-1].numel()), 8)
-    best, classes = distances[..., :0], indices[..., :0]
+    best = distances[..., :0]
+    classes = indices[..., :0]
     for start in range(0, N, step):
         stop = min(N, start + step)
         block = distances.new_empty(*distances.shape[:-1], stop - start)
@@ -271,7 +277,8 @@ def _backward(
     grad: Tensor, indices: Tensor,
 ) -> tuple[Tensor | None, ...]:  # fmt: skip
     Q, D = query.shape[-2:]
-    N, k = prototypes.shape[-2], slots.shape[-1]
+    N = prototypes.shape[-2]
+    k = slots.shape[-1]
     options = tiles("search_backward", prototypes)
     programs_a_row = batch.size * cdiv(D, options["BLOCK_D"])
     sizes = (*batch.layout, Q, N, k, D)

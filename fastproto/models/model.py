@@ -56,6 +56,11 @@ class Model(nn.Module):
         self.encoder = as_encoder(encoder)
         if head is not None:
             check_head(head)
+            if any(isinstance(module, Model) for module in head.modules()):
+                raise TypeError(
+                    f"a {type(head).__name__} around a Model is no head; pass the Model itself, which model.compile() "
+                    "compiles in place"
+                )
             self.head = head
         if type(self) is Model:
             self.name = type(head).__name__

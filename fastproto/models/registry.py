@@ -57,7 +57,7 @@ def register(name: str) -> Callable[[Registered], Registered]:
 
 
 def _full_name(blueprint: Blueprint) -> str:
-    return f"{blueprint.__module__}.{blueprint.__qualname__}"
+    return f"{blueprint.__module__}.{getattr(blueprint, '__qualname__', blueprint)}"
 
 
 def model_names() -> list[str]:

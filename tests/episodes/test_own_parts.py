@@ -274,6 +274,7 @@ def test_overriding_prepare_takes_one_method():
     [
         (lambda: Model(Hashed(), nn.Linear(1, 1)), TypeError, r"must take \(support, query, support_mask=None\)"),
         (lambda: Model(Hashed(), Manhattan), TypeError, "head must be an nn.Module"),
+        (lambda: evaluate(VECTORS, nn.DataParallel(OWN["module and head"]())), TypeError, "pass the Model itself"),
         (lambda: ProtoHATT(perceptron()), ValueError, "build the head yourself"),
         (lambda: train(SEEN, Complete(), **QUICK, settings={"dim": 3}), ValueError, "settings cannot be given here"),
         (lambda: train(SEEN, optimizer=Adam, learning_rate=0.5), ValueError, "learning_rate cannot be given here"),
@@ -286,6 +287,11 @@ def test_overriding_prepare_takes_one_method():
 def test_mistakes_are_named(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_a_joined_model_compiles_without_a_break():
+    model, episode = OWN["module and head"]().eval(), (torch.randn(2, 3, 3, 6), torch.randn(2, 5, 6))
+    torch.testing.assert_close(torch.compile(model, fullgraph=True, backend="aot_eager")(*episode), model(*episode))
 
 
 def test_logits_of_a_wrong_shape_are_refused():

@@ -122,7 +122,7 @@ def _registered(where: PathLike, description: Description) -> Blueprint:
         if name not in MODELS:
             raise _needs_model(where, f"it is a {classes['']}")
         return MODELS[name]
-    by_class = {class_name(head): head for head in HEADS.values()}
+    by_class = {class_name(head): head for head in HEADS.values() if isinstance(head, type)}
     blueprint = HEADS.get(name) or by_class.get(classes["head"])
     if blueprint is None:
         raise _needs_model(where, f"its head is a {classes['head']}")

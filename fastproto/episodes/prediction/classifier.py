@@ -34,7 +34,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
 
     Args:
         model: the name of a head that needs no training, or a model or a head of your own. By default it is the
-            checkpoint's, or else the best by leave-one-out.
+            checkpoint's, or else the best by leave-one-out. A model is not copied, so fit again after training it.
         encoder: a Hugging Face model or its folder, for texts; all-MiniLM-L6-v2 by default.
         checkpoint: a trained model, or its folder.
         shortlist: for MLMAN, score only this many nearest classes, which is approximate.

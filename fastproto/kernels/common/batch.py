@@ -137,7 +137,8 @@ class Launchers:
     def _prepare(self, inputs: Tensors) -> tuple[Batch, Tensors]:
         """The batch, and the inputs with dense elements. This is on the path of every call."""
         shapes = tuple([x if x is None else x.shape for x in inputs])
-        dense, dense_shapes = inputs, shapes
+        dense = inputs
+        dense_shapes = shapes
         for position, x in enumerate(inputs):
             if x is not None and not x.is_contiguous():
                 dense = [*dense[:position], dense_elements(x, self.ranks[position]), *dense[position + 1 :]]

@@ -25,7 +25,8 @@ def padded_lstm(lstm: nn.LSTM, x: Tensor, mask: Tensor) -> Tensor:
 
 def _weights(lstm: nn.LSTM, extra: int) -> list[Tensor]:
     """In the order of `all_weights`. They are views of one buffer in cuDNN's order, which has the biases last."""
-    matrices, biases = [], []
+    matrices = []
+    biases = []
     for direction in ("l0", "l0_reverse"):
         of_inputs = getattr(lstm, f"weight_ih_{direction}")
         of_padding = functional.pad(
