@@ -168,3 +168,12 @@ def test_a_score_of_one_half_lies_midway_between_the_true_and_the_best_wrong_cla
     queries = [Embedded(np.float32([0, y])) for y in (0, 49.9**0.5, 50.1**0.5, 10)]
     own, just_above, just_below, wrong = (row["score"] for row in predict(queries, support, model="proto"))
     assert own > just_above > 0.5 > just_below > wrong
+
+
+def test_the_example_is_the_heaviest_shot_and_not_the_nearest():
+    """With the identity as its projection, instance attention favours the largest product with the query."""
+    model = MODELS["hatt"](VectorEncoder(1), feature_attention=False)
+    model.head.project.load_state_dict({"weight": torch.ones(1, 1), "bias": torch.zeros(1)})
+    support = [Embedded(np.float32([x]), label, f"at {x}") for x, label in [(0.5, "a"), (2, "a"), (-9, "b"), (-8, "b")]]
+    (row,) = predict([Embedded(np.float32([0.5]))], support, model)
+    assert (row["label"], row["example"]) == ("a", "at 2")

@@ -120,3 +120,21 @@ def test_validation_is_evaluation_at_its_own_noise():
 def test_a_config_holds_the_same_options():
     by_config = train(TRAIN, "proto", config=TrainingConfig(**QUICK, seed=3), seed=4)
     assert by_config.training == train(TRAIN, "proto", **QUICK, seed=4).training
+
+
+def test_validation_sees_the_decay_of_words_that_training_has_not_read():
+    vocabulary = Vocabulary([*Vocabulary.from_examples(TRAIN).words, "unread"])
+    model, seen = MODELS["proto"](vocabulary, dim=8), []
+    table = model.encoder.words.weight
+    first = table[-1].detach().clone()
+    model.encoder.register_forward_hook(
+        lambda encoder, *_: None if encoder.training else seen.append(table[-1].clone())
+    )
+    train(TRAIN, model, steps=2, way=3, weight_decay=1.0, val=TEST, val_episodes=1)
+    torch.testing.assert_close(seen[-1], 0.9**2 * first)
+
+
+def test_mlman_freezes_given_word_vectors_and_learns_random_ones():
+    vectors = WordVectors(Vocabulary(["the", "a"]), torch.eye(3))
+    assert torch.equal(train(TRAIN, "mlman", vectors=vectors, **QUICK).model.encoder.words.weight, torch.eye(3))
+    assert train(TRAIN, "mlman", **QUICK).model.encoder.words.weight.requires_grad

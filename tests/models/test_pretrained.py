@@ -184,3 +184,11 @@ def test_batches_follow_the_memory_and_the_cache_is_written_once(folder, monkeyp
     encoder._held[0].register_forward_hook(lambda *_: calls.append("batch"))
     encoder(Sentences(torch.randint(5, 30, (256, 32)), torch.ones(256, 32, dtype=torch.bool)))
     assert calls == ["batch"] * batches + [256]
+
+
+def test_a_pretrained_encoder_is_tuned_at_its_own_rate(folder):
+    """AdamW's first step moves a weight by the rate, whatever its gradient."""
+    options = {"steps": 1, "way": 3, "shot": 2, "queries": 1, "encoder": folder, "finetune": True}
+    tuned = train(SEEN, "hatt", **options, encoder_learning_rate=3e-4).model.encoder
+    pairs = zip(tuned.parameters(), PretrainedEncoder(folder, finetune=True).parameters(), strict=True)
+    assert max((after - before).abs().max().item() for after, before in pairs) == pytest.approx(3e-4, rel=0.02)

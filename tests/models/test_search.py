@@ -168,18 +168,26 @@ def test_the_subspace_head_solves_its_least_squares(K, D):
     torch.testing.assert_close(single, logits.float(), rtol=2e-3, atol=2e-3)
 
 
-def test_the_whitened_head_is_a_cosine_after_whitening():
+@pytest.mark.parametrize("shrinkage", [0.5, 0.9])
+def test_the_whitened_head_is_a_cosine_after_whitening(shrinkage):
     support, query = torch.randn(6, 4, 5).double() * torch.arange(1, 6), torch.randn(3, 5).double()
     covariance = (support - support.mean(1, keepdim=True)).flatten(0, 1).T.cov()
-    values, vectors = torch.linalg.eigh((covariance + covariance.trace() / 5 * torch.eye(5)) / 2)
+    values, vectors = torch.linalg.eigh(
+        (1 - shrinkage) * covariance + shrinkage * covariance.trace() / 5 * torch.eye(5)
+    )
     shots, asked = (
         torch.nn.functional.normalize((x - support.mean((0, 1))) @ (vectors / values.sqrt()), dim=-1)
         for x in (support, query)
     )
     cosine = torch.cosine_similarity(asked[:, None], shots.mean(1), -1)
-    torch.testing.assert_close(models.WhitenedHead()(support, query), 2 * cosine - 2, rtol=1e-6, atol=1e-6)
     torch.testing.assert_close(
-        models.WhitenedHead()(support.expand(2, -1, -1, -1), query)[1], 2 * cosine - 2, rtol=1e-6, atol=1e-6
+        models.WhitenedHead(None, shrinkage)(support, query), 2 * cosine - 2, rtol=1e-6, atol=1e-6
+    )
+    torch.testing.assert_close(
+        models.WhitenedHead(None, shrinkage)(support.expand(2, -1, -1, -1), query)[1],
+        2 * cosine - 2,
+        rtol=1e-6,
+        atol=1e-6,
     )
 
 
