@@ -7,6 +7,7 @@ from fastproto.data import Example, Vocabulary, WordVectors, synthetic_sample
 from fastproto.episodes import EpisodeSampler, TrainingConfig, evaluate, train
 from fastproto.episodes.training import RECIPES
 from fastproto.models import MODELS
+from tests.support.backends import python
 
 TRAIN, TEST = synthetic_sample(per_class=20)
 QUICK = {"steps": 3, "batch": 2, "way": 3, "shot": 2, "queries": 2, "settings": {"dim": 16}}
@@ -138,3 +139,10 @@ def test_mlman_freezes_given_word_vectors_and_learns_random_ones():
     vectors = WordVectors(Vocabulary(["the", "a"]), torch.eye(3))
     assert torch.equal(train(TRAIN, "mlman", vectors=vectors, **QUICK).model.encoder.words.weight, torch.eye(3))
     assert train(TRAIN, "mlman", **QUICK).model.encoder.words.weight.requires_grad
+
+
+@pytest.mark.lengthy
+def test_a_run_does_not_import_pytorchs_compiler(tmp_path):
+    program = "import sys, fastproto; seen, _ = fastproto.data.synthetic_sample(); "
+    program += f"fastproto.episodes.train(seen, steps=2, save_every=1, out={str(tmp_path)!r}); "
+    assert python("-c", program + "print('torch._dynamo' in sys.modules)").stdout == "False\n"

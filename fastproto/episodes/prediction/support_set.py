@@ -60,6 +60,8 @@ class SupportSet:
         return logits[:, torch.cat([group.classes for group in self.groups]).argsort()]
 
     def topk(self, query: Encoded, k: int) -> tuple[Tensor, Tensor]:
+        if len(self.groups) == 1:
+            return self.groups[0].prepared.topk(self.model.as_query(query), k)
         found_logits = []
         found_classes = []
         for group in self.groups:

@@ -1,5 +1,6 @@
 """SGD with weight decay, at a cost that does not grow with the vocabulary."""
 
+import inspect
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -25,6 +26,10 @@ class LazySGD(Optimizer):
     """
 
     _rows_read: Tensor | None = None  # since the last step
+
+    # PyTorch wraps these two in a guard against its compiler, and importing that would add seconds to every run.
+    add_param_group = inspect.unwrap(Optimizer.add_param_group)
+    state_dict = inspect.unwrap(Optimizer.state_dict)
 
     def __init__(self, params: ParamsT, lr: float, weight_decay: float = 0.0, table: Tensor | None = None) -> None:
         if not (lr >= 0 and weight_decay >= 0 and lr * weight_decay < 1):

@@ -39,7 +39,7 @@ class _ReadsVectors(Encoder):
                 raise ValueError(
                     f"the model takes vectors of {features} features, and these are vectors of {len(example.vector)}"
                 )
-        return torch.from_numpy(np.stack([example.vector for example in examples]))
+        return torch.from_numpy(np.array([example.vector for example in examples]))
 
 
 class VectorEncoder(_ReadsVectors):
