@@ -78,6 +78,7 @@ RENAMED = {
     "launched": "is_under_torchrun",
     "map_query": "map_tensors",
     "restricted": "with_others_fixed",
+    "rows_of": "gather_rows",
     "settle": "resolve_model",
 }
 
