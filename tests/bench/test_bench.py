@@ -98,6 +98,6 @@ def test_the_fewrel_command_and_its_second_run(tmp_path, monkeypatch):
     assert set(trained_on) < {example.label for example in seen}
 
     monkeypatch.setattr("sys.argv", ["", *options])
-    monkeypatch.setattr("fastproto.episodes.stepping.Stepper.step", None)
+    monkeypatch.setattr("fastproto.episodes.training.stepper.Stepper.step", None)
     monkeypatch.setattr(worker, "evaluate", None)
     assert f"{100 * worker.complete(Run('catt'), parse())['reports'][10]['accuracy']:.1f} ±" in printed
