@@ -76,7 +76,7 @@ class TrainingConfig:
     val_every: int = option(1000, "steps between reports")
     val_episodes: int = option(500, "episodes a report")
     val_noise: float = option(0.0, "the noise rate of those episodes")
-    keep: Literal["last", "best"] = option("last", "the weights of the last step, or the best in validation")
+    keep: Literal["last", "best"] = option("last", "last, or best for the weights that did best in validation")
 
     # Where and how it runs.
     out: PathLike | None = option(None, recorded=False)
