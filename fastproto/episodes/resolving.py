@@ -15,7 +15,7 @@ from fastproto.episodes.checkpoint import Checkpoint
 from fastproto.models import HEADS, Encoder, Model, PretrainedEncoder, VectorEncoder
 from fastproto.models.encoders.pretrained import DEFAULT_ENCODER
 from fastproto.models.encoders.vectors import as_encoder
-from fastproto.models.registry import Blueprint, brings_own_encoder, construct, model_names, parameters_of
+from fastproto.models.registry import Blueprint, brings_own_encoder, check_model_argument, construct, parameters_of
 from fastproto.models.through_forward import for_scoring
 from fastproto.models.untrained import Untrained
 
@@ -34,8 +34,8 @@ def resolve_model(
     """With neither a checkpoint nor a model, the result has an `Untrained` whose head is still to be chosen."""
     name = model if isinstance(model, str) else None
     own = None if isinstance(model, str) else model
-    if name is not None and name not in model_names():
-        raise ValueError(f"{argument('model')} must be one of {', '.join(model_names())}; got {name!r}")
+    if model is not None:
+        check_model_argument(model)
     if isinstance(checkpoint, nn.Module | Checkpoint) and own is not None:
         raise ValueError("a model was given twice, as checkpoint and as model")
     if isinstance(checkpoint, nn.Module):
@@ -102,8 +102,6 @@ def _own_model(examples: Examples, own: Blueprint, encoder: str | nn.Module | No
         if encoder is not None:
             raise ValueError("encoder must be None, since the model has its own")
         return own
-    if not callable(own):
-        raise TypeError(f"model must be a name, a Model, a head, or the class of either; got {own!r}")
     is_built = isinstance(own, nn.Module)
     if is_built or "shots" not in parameters_of(own):
         model = construct(own, None if brings_own_encoder(own) else encoder_for(examples, encoder), {})

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from fastproto.arguments import argument
 from fastproto.models.encoders.base import Encoder
 from fastproto.models.encoders.cnn import CNNEncoder
 from fastproto.models.heads.context import ContextAttentionHead
@@ -62,6 +63,15 @@ def _full_name(blueprint: Blueprint) -> str:
 
 def model_names() -> list[str]:
     return list(dict.fromkeys([*HEADS, *MODELS]))
+
+
+def check_model_argument(model: Any) -> None:
+    """Raises unless it is a registered name, a model, or a blueprint."""
+    if isinstance(model, str):
+        if model not in model_names():
+            raise ValueError(f"{argument('model')} must be one of {', '.join(model_names())}; got {model!r}")
+    elif not callable(model):
+        raise TypeError(f"model must be a name, a Model, a head, or the class of either; got {model!r}")
 
 
 def is_model_class(blueprint: Blueprint) -> bool:

@@ -1,6 +1,6 @@
 """A head that needs no training, on the vectors of an encoder or of a trained model."""
 
-from typing import Any
+from typing import Any, TypeGuard
 
 from fastproto.models.batches import Batch
 from fastproto.models.encoders.base import Encoder
@@ -38,5 +38,5 @@ class Untrained(Model):
         return Vectors(self.source.vectors_in(self.source.encode(sentences)))
 
 
-def has_undecided_head(model: Model) -> bool:
+def has_undecided_head(model: Model) -> TypeGuard[Untrained]:
     return isinstance(model, Untrained) and model.head_undecided

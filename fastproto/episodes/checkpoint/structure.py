@@ -26,11 +26,15 @@ def class_name(cls: Any) -> str:
     return f"fastproto.{cls.__name__}" if is_fastprotos(cls) else cls.__name__
 
 
+def without_name(settings: dict[str, Any]) -> dict[str, Any]:
+    """A pretrained encoder may have moved, so it is known by its fingerprint and not by its name."""
+    return {key: value for key, value in settings.items() if key != "name"}
+
+
 def structure_of(module: nn.Module, path: str = "") -> Structure:
     structure: Structure = {path: {"class": class_name(type(module))}}
     if isinstance(module, Encoder) and is_fastprotos(type(module)) and module.settings:
-        # A pretrained encoder may have moved, so it is known by its fingerprint and not by its name.
-        structure[path] |= {name: value for name, value in module.settings.items() if name != "name"}
+        structure[path] |= without_name(module.settings)
         return structure
     structure[path] |= _plain_arguments(module)
     for name, child in module.named_children():

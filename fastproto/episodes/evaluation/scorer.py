@@ -17,7 +17,7 @@ from fastproto.models.batches import Batch, first_tensor
 from fastproto.models.heads.base import ClassGroup
 from fastproto.models.search.shortlist import Shortlist
 from fastproto.models.through_forward import for_scoring
-from fastproto.models.untrained import Untrained
+from fastproto.models.untrained import Untrained, has_undecided_head
 
 _NUMBERS_AT_ONCE = 1 << 21  # in a batch of episodes: their encoded sentences, or their attention logits
 _NUMBERS_OF_QUERIES = 1 << 24  # of one large episode's queries
@@ -65,7 +65,7 @@ class EpisodeScorer:
             self.queries = len(truth) * sampler.way // len(sampler.classes)  # on average
         with progress_bar(len(first_tensor(inputs)), "text", progress and model.encoder.is_slow) as bar:
             self.encode = RowEncoder(self.model, inputs, episodes * (self.shots + self.queries), bar.update)
-        if isinstance(model, Untrained) and model.head_undecided:
+        if has_undecided_head(model):
             self.model = self._with_best_head(model)
 
     def _with_best_head(self, model: Untrained) -> Untrained:

@@ -22,7 +22,7 @@ from fastproto.models import Model
 from fastproto.models.batches import first_tensor, split_batch
 from fastproto.models.model import Encoded
 from fastproto.models.through_forward import for_scoring
-from fastproto.models.untrained import Untrained
+from fastproto.models.untrained import has_undecided_head
 
 _QUERIES_AT_ONCE = 2048
 _LOGITS_AT_ONCE = 1 << 20
@@ -44,7 +44,7 @@ class Predictor:
         self.encoded = encoded
         self.classes = classes.to(first_tensor(encoded).device)
         self.shortlist = shortlist
-        if isinstance(model, Untrained) and model.head_undecided:
+        if has_undecided_head(model):
             model = choose_head(model, [(model.vectors_in(encoded), self.classes)])
         self.model = for_scoring(model).eval()
         rows = torch.arange(len(classes), device=self.classes.device)

@@ -10,19 +10,23 @@ from fastproto.data.limits import check_memory
 from fastproto.episodes.resolving import encoder_for
 from fastproto.episodes.training.config import TrainingConfig
 from fastproto.models import HEADS, MODELS, Model
-from fastproto.models.registry import CNN_SETTINGS, Blueprint, brings_own_encoder, construct, model_names, parameters_of
+from fastproto.models.registry import (
+    CNN_SETTINGS,
+    Blueprint,
+    brings_own_encoder,
+    check_model_argument,
+    construct,
+    parameters_of,
+)
 
 _BYTES_A_POSITION = 80  # two tables, each with two rows of five float32 numbers
 
 
 def blueprint_of(model: Any) -> Blueprint:
     """Looks a name up. A name of both a model and a head stands for the model."""
+    check_model_argument(model)
     if isinstance(model, str):
-        if model not in model_names():
-            raise ValueError(f"{argument('model')} must be one of {', '.join(model_names())}; got {model!r}")
         return MODELS.get(model) or HEADS[model]
-    if not callable(model):
-        raise TypeError(f"model must be a name, a Model, a head, or the class of either; got {model!r}")
     return model
 
 

@@ -25,8 +25,8 @@ def make_optimizers(model: Model, config: TrainingConfig) -> list[Optimizer]:
             raise ValueError("optimizer has none of the parameters of the model that is being trained")
         return [optimizer]
     pretrained = [x for x in model.encoder.pretrained_parameters() if x.requires_grad]
-    is_pretrained = set(pretrained).__contains__
-    others = [x for x in parameters if not is_pretrained(x)]
+    pretrained_set = set(pretrained)  # a list would compare tensors by their values
+    others = [x for x in parameters if x not in pretrained_set]
     optimizers: list[Optimizer] = []
     if others:
         # A user's own model may read rows of the table that are not in its batch.

@@ -12,7 +12,7 @@ from fastproto.data.examples import Examples
 from fastproto.episodes.checkpoint.description import describe_model
 from fastproto.episodes.checkpoint.errors import reporting_damage
 from fastproto.episodes.checkpoint.folder import Contents, to_json
-from fastproto.episodes.checkpoint.structure import first_difference
+from fastproto.episodes.checkpoint.structure import first_difference, without_name
 from fastproto.episodes.training.config import TrainingConfig
 from fastproto.episodes.training.optimizers import summary
 from fastproto.episodes.training.stepper import Stepper
@@ -49,12 +49,12 @@ def check_same_run(out: Path, stored: Contents, model: Model, record: dict[str, 
         return ValueError(f"cannot resume {out}: {change}; {argument('resume')} needs the same arguments")
 
     new = json.loads(to_json(describe_model(model)))
-    asked = {"model": new["model"], **record, **new["settings"], "encoder": _without_name(new["encoder"])}
+    asked = {"model": new["model"], **record, **new["settings"], "encoder": without_name(new["encoder"])}
     with reporting_damage(out):
         old = stored.description
         defaults = TrainingConfig().recorded()  # for the options that did not exist when it was saved
         was = {**defaults, "model": old["model"], **old["training"], **(old["settings"] or {})}
-        was["encoder"] = _without_name(old.get("encoder", new["encoder"]))
+        was["encoder"] = without_name(old.get("encoder", new["encoder"]))
         difference = first_difference(old.get("structure", new["structure"]), new["structure"])
     for name, value in asked.items():
         if name not in was:
@@ -65,8 +65,3 @@ def check_same_run(out: Path, stored: Contents, model: Model, record: dict[str, 
             raise refusal(f"it was trained with {argument(name)} {was[name]}, not {value}")
     if difference:
         raise refusal(f"it is another model: {difference}")
-
-
-def _without_name(encoder: dict[str, Any]) -> dict[str, Any]:
-    """A pretrained encoder may have moved."""
-    return {key: value for key, value in encoder.items() if key != "name"}

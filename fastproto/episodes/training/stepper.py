@@ -81,6 +81,7 @@ class Stepper:
 
     def step(self) -> Tensor:
         """Returns this process's share of the loss. It stays on the device, so nothing here waits for a GPU."""
+        self._clear_gradients()
         encoder = self.model.encoder
         episodes = self.sampler.sample(self.batch, self.done * self.batch)
         support = select_rows(self.inputs, episodes.support)
@@ -92,7 +93,6 @@ class Stepper:
         my_support = encoder.placed(select_rows(support, mine))
         my_query = encoder.placed(select_rows(query, mine))
         share = self.loss(my_support, my_query, labels) * (len(labels) / self.batch)
-        self._clear_gradients()
         (share * self.group.size).backward()  # the processes' gradients are averaged
         self.done += 1
 

@@ -86,13 +86,13 @@ def own_prepare(head: nn.Module | None) -> Head | None:
 
 def prepare_with(head: nn.Module, support: Tensor, support_mask: Tensor | None) -> PreparedClasses:
     """`prepare` for any head. A `prepare` that was inherited from above the head's `forward` is passed over."""
-    if isinstance(head, Head) and head.has_own_prepare:
-        return head.prepare(support, support_mask)
-    return _through_forward(head, support, support_mask)
+    own = own_prepare(head)
+    return _through_forward(head, support, support_mask) if own is None else own.prepare(support, support_mask)
 
 
 def takes_groups(head: nn.Module | None) -> bool:
-    return isinstance(head, Head) and head.has_own_prepare and head.takes_groups
+    own = own_prepare(head)
+    return own is not None and own.takes_groups
 
 
 def check_head(head: nn.Module) -> None:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from fastproto.models.heads.attention import AttentionHead, Keyed
+from fastproto.models.heads.base import own_prepare
 from fastproto.models.heads.prepared import PreparedClasses
 from fastproto.models.model import Encoded, Model, Recipe
 
@@ -25,9 +26,8 @@ class AttentionModel(Model):
         raise NotImplementedError
 
     def _head_that_takes_keys(self) -> AttentionHead | None:
-        head = self.head
-        is_unchanged = isinstance(head, AttentionHead) and type(head).prepare is AttentionHead.prepare
-        return head if isinstance(head, AttentionHead) and is_unchanged and head.has_own_prepare else None
+        head = own_prepare(self.head)
+        return head if isinstance(head, AttentionHead) and type(head).prepare is AttentionHead.prepare else None
 
     def for_reuse(self, encoded: Encoded) -> Encoded:
         head = self._head_that_takes_keys()
