@@ -21,11 +21,11 @@ MOVED = {
         f"ops.{name}": [f"ops.layers.{name}"]
         for name in ("bilstm_pool", "dropout", "feature_scores", "hull_bounds", "match_tokens", "word_attention")
     },
-    "data.columns": ["data.formats.columns", "data.formats.options", "data.formats.table"],
+    "data.columns": ["data.formats.options", *(f"data.formats.tables.{name}" for name in ("columns", "names", "rows"))],
     "data.delimited": ["data.formats.delimited"],
     "data.embeddings": ["data.formats.embeddings"],
     "data.fewrel": ["data.formats.fewrel"],
-    "data.json_tables": ["data.formats.json_records"],
+    "data.json_tables": ["data.formats.tables.records"],
     "data.semeval": ["data.formats.semeval"],
     "data.vectors": ["data.word_vectors"],
     "data.words": ["data.tokenizer"],

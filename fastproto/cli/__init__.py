@@ -17,7 +17,7 @@ from fastproto.arguments import spelled_by
 from fastproto.backends import BackendError
 from fastproto.cli import check, evaluate, info, predict, sample, train
 from fastproto.cli.models import OWN_CLASS
-from fastproto.cli.options import with_lists_joined
+from fastproto.cli.options import refuse_repeats, with_lists_joined
 from fastproto.cli.spelling import spelling_for
 from fastproto.data.text import printable
 from fastproto.episodes.checkpoint.errors import ModelNeededError
@@ -68,6 +68,7 @@ def _parser() -> argparse.ArgumentParser:
     for module in (train, evaluate, predict, info, check, sample):
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
+        refuse_repeats(command)
         module.add_arguments(command)
         command.set_defaults(run=module.run)
     return parser

@@ -3,10 +3,12 @@
 import argparse
 import dataclasses
 import json
+from contextlib import ExitStack
 
-from fastproto.cli.files import in_chosen_classes, read_data, read_support
+from fastproto.cli.files import add_files, in_chosen_classes, input_paths, read_data, read_support
 from fastproto.cli.options import add_classifier, add_episodes, add_option, keywords_for
-from fastproto.data.writing import check_new, write_rows
+from fastproto.data.outputs import check_apart, claiming_file
+from fastproto.data.writing import write_rows
 from fastproto.episodes import Report, distributed, evaluate
 from fastproto.episodes.evaluation.sweep import check_plot, plot, sweep
 
@@ -20,13 +22,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--per-class", metavar="FILE", help="write each class's results: .csv, .tsv, .jsonl or .json")
     parser.add_argument("--plot", metavar="FILE", help="draw accuracy against way, shot or noise: .png, .svg or .pdf")
     parser.add_argument("--overwrite", action="store_true", help="replace those two files")
+    add_files(parser, "support")
 
 
 def run(args: argparse.Namespace) -> None:
     if args.plot is not None:
         check_plot(args.plot, len(args.way) * len(args.shot) * len(args.noise))
-    for path in filter(None, [args.plot, args.per_class]):
-        check_new(path, args.overwrite)
+    outputs = list(filter(None, [args.plot, args.per_class]))
+    check_apart(outputs, input_paths(args))
+    with ExitStack() as claims:
+        for path in outputs if distributed.is_first() else []:
+            claims.enter_context(claiming_file(path, args.overwrite))
+        _evaluate(args)
+
+
+def _evaluate(args: argparse.Namespace) -> None:
     examples, support = in_chosen_classes(args, read_data(args), read_support(args))
     keywords = keywords_for(evaluate, args)
     keywords["support"] = support if args.support else None

@@ -1,29 +1,108 @@
-"""Reads the data files that a command's flags name."""
+"""The flags that say how data files are read, and the reading itself.
+
+A command reads its main files, and perhaps one other kind: the support, or the validation data. That kind has a twin
+of each flag, such as `--support-split`.
+"""
 
 import argparse
 from typing import Any
 
+from fastproto.cli.spelling import flag_of
 from fastproto.data import select_classes
+from fastproto.data.formats import FORMATS
 from fastproto.data.formats.options import ReadOptions
+from fastproto.data.labels import spelled_alike
 from fastproto.data.reading import read_with
 
+_COLUMN = {"metavar": "NAME", "help": "a name, or a number from 1; by default found by its name or content"}
+_FLAGS: dict[str, dict[str, Any]] = {
+    "text_column": _COLUMN,
+    "label_column": _COLUMN,
+    "vector_column": _COLUMN,
+    "no_header": {"action": "store_true", "default": None, "help": "a table's first row is data"},
+    "split": {"metavar": "NAME", "help": "the part of a file that has several, such as test or val,test"},
+    "format": {"metavar": "NAME", "help": f"{', '.join(FORMATS)}; by default told by the extension and content"},
+    "separator": {"metavar": "CHARACTER", "help": "between a table's cells, such as ';' or tab"},
+    "skip_rows": {"metavar": "N", "type": int, "help": "lines at the top to pass over"},
+    "encoding": {"metavar": "NAME", "help": "such as utf-8 or cp1252; by default detected"},
+}
+_FOR_EVERY_FILE = ("text_column", "label_column", "vector_column", "no_header")  # unless the twin is given
 
-def read_options(args: argparse.Namespace, split_argument: str = "split") -> ReadOptions:
-    """Each file has a flag of its own for the split, and shares the others."""
-    split = getattr(args, split_argument)
-    return ReadOptions(args.text_column, args.label_column, split, not args.no_header, split_argument=split_argument)
+
+def add_files(parser: argparse.ArgumentParser, other: str) -> None:
+    """`other` names the flag of the command's other kind of file."""
+    group = parser.add_argument_group(
+        "reading files",
+        f"Each flag has a twin for the files of --{other}, such as --{other}-format. The flags for columns and "
+        "--no-header apply to those files too, unless the twin is given.",
+    )
+    for name, settings in _FLAGS.items():
+        group.add_argument(flag_of(name), **settings)
+        unlisted: dict[str, Any] = {**settings, "help": argparse.SUPPRESS}
+        group.add_argument(flag_of(f"{other}_{name}"), **unlisted)
+    for flag, verb in [("--classes", "use only"), ("--exclude-classes", "leave out")]:
+        text = f"{verb} these classes: labels, a data file, or a file with a label a line"
+        parser.add_argument(flag, nargs="+", action="extend", metavar="LABEL_OR_FILE", help=text)
+    parser.set_defaults(other_files=other)
+
+
+def main_options(args: argparse.Namespace) -> ReadOptions:
+    _refuse_twins_without_file(args)
+    return _options({name: getattr(args, name) for name in _FLAGS}, _shared(args), args, prefix="")
+
+
+def other_options(args: argparse.Namespace) -> ReadOptions:
+    prefix = f"{args.other_files}_"
+    shared = _shared(args)
+    values = {name: getattr(args, name if name in shared else prefix + name) for name in _FLAGS}
+    if args.command == "predict":  # queries have no labels, so that flag can only be meant for the support
+        shared = [name for name in shared if name != "label_column"]
+    return _options(values, shared, args, prefix)
+
+
+def _shared(args: argparse.Namespace) -> list[str]:
+    """The flags that were given for both kinds of file."""
+    if not getattr(args, args.other_files):
+        return []
+    given = [name for name in _FOR_EVERY_FILE if getattr(args, name) is not None]
+    return [name for name in given if getattr(args, f"{args.other_files}_{name}") is None]
+
+
+def _options(values: dict[str, Any], shared: list[str], args: argparse.Namespace, prefix: str) -> ReadOptions:
+    given = {name: value for name, value in values.items() if value is not None}
+    header = not given.pop("no_header", False)
+    options = [name.removeprefix("no_") for name in shared]
+    twins = {option: f"{args.other_files}_{option}" for option in options}
+    return ReadOptions(**given, header=header, prefix=prefix, shared=twins)
+
+
+def _refuse_twins_without_file(args: argparse.Namespace) -> None:
+    for name in _FLAGS:
+        twin = f"{args.other_files}_{name}"
+        if getattr(args, twin) is not None and not getattr(args, args.other_files) and name != "split":
+            raise ValueError(f"{flag_of(twin)} needs {flag_of(args.other_files)}")
 
 
 def read_data(args: argparse.Namespace) -> list[Any]:
-    return read_with(read_options(args), *args.data)
+    return read_with(main_options(args), *args.data)
 
 
 def read_support(args: argparse.Namespace) -> list[Any]:
-    return read_with(read_options(args, "support_split"), *args.support or [])
+    return read_with(other_options(args), *args.support or [])
 
 
 def in_chosen_classes(args: argparse.Namespace, *sets: list[Any]) -> list[list[Any]]:
     """Each set of examples, cut down by `--classes` and `--exclude-classes`."""
-    pooled = [example for examples in sets for example in examples]
+    alike = spelled_alike(*sets)
+    pooled = [example for examples in alike for example in examples]
     labels = {example.label for example in select_classes(pooled, args.classes, args.exclude_classes)}
-    return [[example for example in examples if example.label in labels] for examples in sets]
+    return [[example for example in examples if example.label in labels] for examples in alike]
+
+
+def input_paths(args: argparse.Namespace) -> list[str]:
+    """Everything that the command may read, so that no output takes its place."""
+    paths: list[str] = []
+    for name in ("data", args.other_files, "classes", "exclude_classes", "checkpoint", "encoder", "vectors"):
+        value = getattr(args, name, None) or []
+        paths += [value] if isinstance(value, str) else value
+    return paths

@@ -15,6 +15,22 @@ Parser = argparse.ArgumentParser
 Function = Callable[..., Any]  # or a dataclass; what a command hands its flags to, as keywords
 
 
+class _StoreOnce(argparse.Action):
+    """argparse would keep the last of several values, and drop the others in silence."""
+
+    def __call__(self, parser: Parser, namespace: argparse.Namespace, values: Any, flag: str | None = None) -> None:
+        given = vars(namespace).setdefault("given_flags", set())
+        if self.dest in given:
+            raise argparse.ArgumentError(self, "may be given only once")
+        given.add(self.dest)
+        setattr(namespace, self.dest, values)
+
+
+def refuse_repeats(parser: Parser) -> None:
+    """Applies to the flags with one value that are added from here on."""
+    parser.register("action", None, _StoreOnce)
+
+
 def _default(function: Function, name: str) -> Any:
     return inspect.signature(function).parameters[name].default
 
@@ -58,17 +74,6 @@ def with_lists_joined(argv: Sequence[str]) -> list[str]:
     return joined
 
 
-def add_files(parser: Parser) -> None:
-    """How data files are read."""
-    for name in ("text", "label"):
-        parser.add_argument(f"--{name}-column", metavar="NAME", help="a name, or a number from 1; by default guessed")
-    parser.add_argument("--no-header", action="store_true", help="a table's first row is data")
-    parser.add_argument("--split", metavar="NAME", help="the part of a file that has several, such as test or val,test")
-    for flag, verb in [("--classes", "use only"), ("--exclude-classes", "leave out")]:
-        text = f"{verb} these classes: labels, a data file, or a file with a label a line"
-        parser.add_argument(flag, nargs="+", action="extend", metavar="LABEL_OR_FILE", help=text)
-
-
 def add_running(parser: Parser) -> None:
     """Where and how the model runs."""
     parser.add_argument("--device", default="cpu", help="cpu, cuda, cuda:1, ... (cpu)")
@@ -79,7 +84,6 @@ def add_running(parser: Parser) -> None:
 def add_classifier(parser: Parser, support: str, required: bool) -> None:
     """What `evaluate` and `predict` classify with."""
     parser.add_argument("--support", action="append", required=required, metavar="FILE", help=f"{support}; repeatable")
-    parser.add_argument("--support-split", metavar="NAME", help="as --split, for that file")
     parser.add_argument("--checkpoint", metavar="DIR", help="a folder written by `fastproto train`")
     text = "a Hugging Face model (all-MiniLM-L6-v2, if there is no checkpoint)"
     parser.add_argument("--encoder", metavar="NAME_OR_FOLDER", help=text)
@@ -90,9 +94,8 @@ def add_classifier(parser: Parser, support: str, required: bool) -> None:
 
 def add_episodes(parser: Parser, function: Function, several: bool = False) -> None:
     """What `train` and `evaluate` draw episodes from, and how. With `several`, a setting takes a list of values."""
-    text = "CSV, TSV, JSON lines, JSON, SemEval-style text, or vectors (.npz, safetensors); files are pooled"
+    text = "files or folders of labelled texts or vectors, in any format that --format lists; they are pooled"
     parser.add_argument("data", nargs="+", metavar="DATA", help=text)
-    add_files(parser)
     _add_episode_setting(parser, function, "way", "classes an episode, or all", several)
     _add_episode_setting(parser, function, "shot", "support sentences a class", several)
     add_option(parser, function, "queries", "query sentences a class")

@@ -5,7 +5,7 @@ from typing import Any
 
 from fastproto.arguments import Spelling, in_python
 
-_OTHER_NAMES = {"header": "no_header", "select_classes": "exclude_classes"}
+_OTHER_NAMES = {"select_classes": "exclude_classes"}
 
 
 def flag_of(name: str) -> str:
@@ -16,7 +16,7 @@ def spelling_for(args: argparse.Namespace) -> Spelling:
     """An argument that the command has no flag for keeps its name."""
 
     def spell(name: str, value: Any) -> str:
-        option = _OTHER_NAMES.get(name, name)
+        option = _OTHER_NAMES.get(name, name.replace("header", "no_header"))
         if option not in vars(args):
             return in_python(name, value)
         return flag_of(option) if value is None or isinstance(value, bool) else f"{flag_of(option)} {value}"

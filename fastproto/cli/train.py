@@ -3,12 +3,14 @@
 import argparse
 import dataclasses
 
-from fastproto.cli.files import in_chosen_classes, read_data, read_options
+from fastproto.cli.files import add_files, in_chosen_classes, input_paths, other_options, read_data
 from fastproto.cli.models import add_model
 from fastproto.cli.options import add_episodes, add_option, keywords_for
 from fastproto.cli.spelling import flag_of
+from fastproto.data.outputs import check_apart
 from fastproto.data.reading import read_with
 from fastproto.episodes import TrainingConfig, distributed, train
+from fastproto.episodes.training.run_folder import files_of_run
 from fastproto.models import MODELS
 
 
@@ -22,15 +24,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--max-length", type=int, metavar="N", help=text)
     add_episodes(parser, TrainingConfig)
     parser.add_argument("--val", metavar="FILE", help="data to report accuracy on")
-    parser.add_argument("--val-split", metavar="NAME", help="as --split, for that file")
+    add_files(parser, "val")
     for field in dataclasses.fields(TrainingConfig):
         if field.metadata["help"]:
             add_option(parser, TrainingConfig, field.name, field.metadata["help"], field.metadata["parse"])
 
 
 def run(args: argparse.Namespace) -> None:
+    check_apart(files_of_run(args.out), input_paths(args))
     keywords = keywords_for(TrainingConfig, args)
-    val = None if args.val is None else read_with(read_options(args, "val_split"), args.val)
+    val = None if args.val is None else read_with(other_options(args), args.val)
     settings = dict.fromkeys(args.off or [], False)
     if args.max_length is not None:
         settings["max_length"] = args.max_length

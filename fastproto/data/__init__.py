@@ -5,7 +5,7 @@ from fastproto.data.examples import Embedded, Example
 from fastproto.data.formats.fewrel import write_fewrel
 from fastproto.data.reading import read_examples
 from fastproto.data.sample import synthetic_sample
-from fastproto.data.text import DataError
+from fastproto.data.source import DataError
 from fastproto.data.tokenizer import example_of
 from fastproto.data.vocabulary import Sentences, Vocabulary
 from fastproto.data.word_vectors import WordVectors, read_vectors

@@ -6,8 +6,9 @@ import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from fastproto.data.labels import Spellings
 from fastproto.data.reading import labels_of_file
-from fastproto.data.text import PathLike
+from fastproto.data.source import PathLike
 
 Classes = PathLike | Iterable[PathLike]
 
@@ -34,17 +35,23 @@ def select_classes(
 
 def _resolve(items: Classes, known: set[str], what: str) -> set[str]:
     """The labels that the items stand for. `known` are those of the data, and `what` names the items in messages."""
+    spellings = Spellings()
+    spellings.of(known)
+
+    def as_in_data(labels: set[str]) -> set[str]:
+        return {label if label in known else spelling for label, spelling in spellings.of(labels).items()}
+
     labels = set()
     for item in [str(items)] if isinstance(items, str | os.PathLike) else map(str, items):
-        if item in known:
-            labels.add(item)
+        if as_in_data({item}) <= known:
+            labels |= as_in_data({item})
         elif os.path.exists(item):
-            found = labels_of_file(item)
+            found = as_in_data(labels_of_file(item))
             if not found & known:
                 warnings.warn(f"{what}: no label of {item} is in the data", stacklevel=3)
             labels |= found
         else:
-            parts = {part.strip() for part in _COMMA.split(item)} - {""}
+            parts = as_in_data({part.strip() for part in _COMMA.split(item)} - {""})
             if parts - known:  # a mistyped file name must not exclude nothing in silence
                 raise ValueError(f"{what}: {min(parts - known)!r} is neither a label in the data nor a file")
             labels |= parts

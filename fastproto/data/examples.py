@@ -2,7 +2,8 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,11 +16,12 @@ Examples = Sequence[Any]  # all `Example`, or all `Embedded`
 class Example:
     """A sentence. `head` and `tail` are a relation's two entities; plain text has neither."""
 
-    tokens: tuple[str, ...]
+    tokens: Sequence[str]  # a tuple, except that a very long text is split on demand
     label: str
     head: Span | None = None
     tail: Span | None = None
-    text: str | None = field(default=None, compare=False, repr=False)  # as it was written, if that is known
+    text: str | None = field(default=None, compare=False, repr=False)  # before it was split, if that is known
+    original: str | None = field(default=None, compare=False, repr=False)  # before `text` was stripped and composed
 
     def __post_init__(self) -> None:
         if isinstance(self.tokens, str):
@@ -33,8 +35,12 @@ class Example:
                 raise ValueError(f"the {name} entity is empty or lies outside the {len(self.tokens)} tokens")
 
     def as_text(self) -> str:
-        """The text as it was written, or else the tokens joined by spaces."""
+        """The text, or else the tokens joined by spaces."""
         return self.text or " ".join(self.tokens)
+
+    def as_written(self) -> str:
+        """Exactly what the user gave, for output."""
+        return self.original or self.as_text()
 
     def cut(self, length: int) -> "Example":
         """Keeps at most `length` tokens.
@@ -42,7 +48,7 @@ class Example:
         These are the first tokens if they hold both entities, else a window that does, else the tokens nearest to
         either entity.
         """
-        if len(self.tokens) <= length:
+        if len(self.tokens[: length + 1]) <= length:
             return self
         if self.head is None or self.tail is None:
             return Example(self.tokens[:length], self.label)
@@ -71,6 +77,15 @@ class Example:
         return Example(tokens, self.label, renumbered(self.head), renumbered(self.tail))
 
 
+def _unpickle(example: Example, state: list[Any]) -> None:
+    """A pickle of version 0.1.0 lacks the last field."""
+    for one_field, value in zip_longest(fields(example), state):
+        object.__setattr__(example, one_field.name, value)
+
+
+Example.__setstate__ = _unpickle  # type: ignore[attr-defined]
+
+
 class Embedded(NamedTuple):
     """An example that is already a vector."""
 
@@ -80,6 +95,9 @@ class Embedded(NamedTuple):
 
     def as_text(self) -> str:
         return self.text or ""
+
+    def as_written(self) -> str:
+        return self.as_text()
 
 
 def are_vectors(examples: Examples) -> bool:

@@ -4,9 +4,13 @@ import contextlib
 import os
 from pathlib import Path
 
-LINE = 1 << 24  # characters, and so also of a cell
+LINE = 1 << 24  # characters
+TEXT = 1 << 24  # characters of one text, in any format
 JSON_LINE = 1 << 30  # a whole document is often one line
 CLASSES = 10_000_000
+START = 1 << 24  # bytes of a file, by which its encoding is chosen
+UNPACKED = 1 << 28  # bytes that any compressed file may unpack to
+UNPACKED_RATIO = 100  # beyond that, the most that it may grow
 
 
 def memory() -> int | None:
@@ -30,6 +34,13 @@ def check_memory(needed: int, what: str, remedy: str, available: int | None = No
             f"{what} would need at least {needed // 10**8 / 10:,.1f} GB of memory, and there is "
             f"{available / 1e9:.1f}; {remedy}"
         )
+
+
+def check_unpacked(size: int, packed_size: int) -> None:
+    limit = max(UNPACKED, UNPACKED_RATIO * packed_size)
+    if size > limit:
+        raise ValueError(f"it unpacks to more than the limit of {limit:,} bytes; save it without compression")
+    check_memory(size, "unpacking it", "split it")
 
 
 def check_classes(count: int) -> None:

@@ -1,67 +1,149 @@
-"""Reads data files of any known format."""
+"""Reads data of any known format."""
 
 import itertools
-import unicodedata
-from collections.abc import Iterator
+import os
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from fastproto.data.examples import Example
-from fastproto.data.formats import delimited, format_of, json_document
+from fastproto.data.examples import Embedded, Example
+from fastproto.data.formats import delimited, format_of, frames, json_document, lines, seq_in
 from fastproto.data.formats.file import DataFile
 from fastproto.data.formats.options import ReadOptions
-from fastproto.data.text import DataError, PathLike
+from fastproto.data.formats.tables.cells import as_string, is_missing
+from fastproto.data.formats.tables.names import is_usual_name
+from fastproto.data.labels import Spellings
+from fastproto.data.source import DataError, PathLike
+from fastproto.data.tokenizer import example_of
 
 
 def read_examples(
-    *paths: PathLike,
-    text_column: str | None = None,
-    label_column: str | None = None,
+    *paths: Any,
+    text_column: str | int | None = None,
+    label_column: str | int | None = None,
     split: str | None = None,
     header: bool = True,
+    vector_column: str | int | None = None,
+    format: str | None = None,
+    separator: str | None = None,
+    skip_rows: int = 0,
+    encoding: str | None = None,
+    labelled: bool = True,
 ) -> list[Any]:
-    """The labelled rows of these files, pooled. The content tells the format, not the name.
+    """The rows of these files, folders, DataFrames or Hugging Face data sets, pooled.
 
-    Texts come as `Example` and ready-made vectors as `Embedded`. Columns that are not named are guessed where that is
-    plain, and the guess goes to the logger `fastproto`. `split` may join several names by commas.
+    Texts come as `Example` and ready-made vectors as `Embedded`. Columns that are not named are found by the rules in
+    docs/data.md, and the choice goes to the logger `fastproto`.
+
+    Args:
+        text_column: a name, or a number from 1; so too `label_column` and `vector_column`.
+        split: the part to read, or several joined by commas.
+        header: false if a table's first row is data.
+        format: overrides the extension and the content.
+        separator: the character between a table's cells.
+        skip_rows: the lines at the top to pass over.
+        encoding: by default chardet's choice.
+        labelled: false for queries, which need no labels. An empty one in a file then comes as None.
     """
-    return read_with(ReadOptions(text_column, label_column, split, header), *paths)
+    options = ReadOptions(
+        text_column, label_column, split, header, labelled, vector_column, format, separator, skip_rows, encoding
+    )
+    return read_with(options, *paths)
 
 
-def read_with(options: ReadOptions, *paths: PathLike) -> list[Any]:
-    spellings: dict[str, str] = {}
-
-    def respelt(example: Any) -> Any:
-        """An accent may be one character or two. Labels that differ in that alone take the first one's spelling."""
-        label = spellings.setdefault(unicodedata.normalize("NFC", example.label), example.label)
-        if label == example.label:
-            return example
-        return replace(example, label=label) if isinstance(example, Example) else example._replace(label=label)
-
-    return [respelt(example) for path in paths for example in _stream(DataFile(path), options)]
+def read_with(options: ReadOptions, *paths: Any) -> list[Any]:
+    if not options.labelled:
+        return [query for path in paths for query in _stream(path, options)]
+    spellings = Spellings()
+    return [example for path in _sources(paths) for example in spellings.applied_to(list(_stream(path, options)))]
 
 
 def stream_queries(path: PathLike, options: ReadOptions) -> Iterator[Any]:
     """A file's rows, which need no label, with None for an empty text. A fault in its start is raised at once."""
-    return _stream(DataFile(path), replace(options, labelled=False))
+    return _stream(path, replace(options, labelled=False))
 
 
-def _stream(file: DataFile, options: ReadOptions) -> Iterator[Any]:
-    rows = iter(format_of(file, options).read(file, options))
+def _sources(paths: Iterable[Any]) -> Iterator[Any]:
+    """The files `seq.in` and `label` stand for their folder, whether one or both are given."""
+    folders = set()
+    for path in paths:
+        folder = seq_in.folder_of(path) if isinstance(path, str | os.PathLike) else None
+        if folder not in folders:
+            yield folder or path
+        if folder is not None:
+            folders.add(folder)
+
+
+def _stream(path: Any, options: ReadOptions) -> Iterator[Any]:
+    if frames.is_table(path):
+        return _without_missing(frames.read(path, options), f"the {type(path).__name__}")
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"expected a path, a DataFrame or a Hugging Face Dataset; got {type(path).__name__}")
+    return _examples_of_file(DataFile(path, options))
+
+
+def _without_missing(examples: Iterable[Any], name: str) -> Iterator[Any]:
+    for number, example in enumerate(examples, 1):
+        if example is None:
+            raise DataError(f"{name}, row {number}: the text is empty; fill in or delete the row")
+        yield example
+
+
+def _examples_of_file(file: DataFile) -> Iterator[Any]:
+    rows = iter(format_of(file).reader.read(file))
     first = list(itertools.islice(rows, 1))
     if not first:
         raise DataError(f"{file.path} holds no sentences")
     return itertools.chain(first, rows)
 
 
+def as_examples(data: Any, name: str) -> Any:
+    """What a user passed as labelled examples, checked. `name` is the argument's."""
+    if frames.is_table(data):
+        return read_examples(data)
+    if isinstance(data, str | os.PathLike):
+        raise TypeError(f"{name} must be examples, not a path; read_examples reads a file")
+    data = data if hasattr(data, "__len__") else list(data)
+    for i, example in enumerate(data):
+        if not hasattr(example, "label"):
+            problem = "is missing" if is_missing(example) else f"must be an Example, got {type(example).__name__}"
+            raise ValueError(f"{name}[{i}] {problem}")
+        if is_missing(example.label):
+            raise ValueError(f"the label of {name}[{i}] is missing")
+    return data
+
+
+def as_queries(data: Any) -> Iterator[Example | Embedded | None]:
+    """Queries may also be strings. None stands for an empty text, as it does in what a file gives."""
+    if frames.is_table(data):
+        return _stream(data, ReadOptions(labelled=False))
+    if isinstance(data, str | os.PathLike):
+        raise TypeError("queries must be examples or texts, not one string; read_examples reads a file")
+    return itertools.starmap(_as_query, enumerate(data))
+
+
+def _as_query(position: int, query: Any) -> Any:
+    if isinstance(query, str):
+        return example_of(query) if query.strip() else None
+    if query is not None and not hasattr(query, "as_text"):
+        problem = "is missing" if is_missing(query) else f"must be a text or an Example, got {type(query).__name__}"
+        raise ValueError(f"queries[{position}] {problem}")
+    return query
+
+
 def labels_of_file(path: PathLike) -> set[str]:
     """The labels of a data file, of a JSON list of labels, or of a file with a label on each line."""
-    file = DataFile(path)
-    options = ReadOptions()
-    found = format_of(file, options)
-    is_list = found is json_document and isinstance(file.document, list)
-    if is_list and all(isinstance(label, str | int) for label in file.document):
-        return {str(label).strip() for label in file.document}
-    if found is delimited and not delimited.has_columns(file.first_line):
+    file = DataFile(path, ReadOptions())
+    reader = format_of(file).reader
+    is_list = reader is json_document and isinstance(file.document, list)
+    if is_list and all(isinstance(label, str | int | float) for label in file.document):
+        return {as_string(label, "label").strip() for label in file.document}
+    if reader is lines or (reader is delimited and not _has_columns(file.filled_top[0])):
         return {line.strip() for line in file.lines} - {""}
-    return {example.label for example in _stream(file, options)}
+    return {example.label for example in _examples_of_file(file)}
+
+
+def _has_columns(first_line: str) -> bool:
+    """Labels may hold commas, as SemEval's do, so only tabs or a header make a table of them."""
+    cells = [cell.strip('" ') for cell in first_line.replace(";", ",").replace("|", ",").split(",")]
+    return "\t" in first_line or (len(cells) > 1 and any(map(is_usual_name, cells)))

@@ -1,36 +1,30 @@
-"""The one place where a user's file becomes text: encodings, line ends and JSON."""
+"""The one place where a user's file becomes text: lines, and JSON."""
 
-import codecs
 import io
 import itertools
 import json
-import os
 import re
 import warnings
 from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
+import chardet
+
+from fastproto.arguments import argument
 from fastproto.data import limits
+from fastproto.data.source import DataError, PathLike, Source
 
-PathLike = str | os.PathLike[str]
-
-_BYTE_ORDER_MARKS = [
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-]
-_ARCHIVES = {b"\x1f\x8b": "a gzip file", b"PK\x03\x04": "a zip archive", b"\xfd7zXZ": "an xz file"}
-_DOUBLE_BYTES = re.compile(rb"[\xa1-\xfe]{6}|[\xb0-\xfe][\xa1-\xfe]{3}")  # no Western word has such a run of accents
-_NOT_UTF8 = re.compile("[\udc80-\udcff]")
-
-
-class DataError(ValueError):
-    """A file cannot be read. The message names it, and the line where there is one."""
+# The encodings in common use. With all that chardet knows, it often takes a short Western file for a rare one.
+_ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+_ENCODINGS += ["cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "koi8-r"]
+_ENCODINGS += ["gb18030", "big5", "cp932", "euc-jp", "cp949"]
+_UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 class NumberAsWritten(float):
     """A number that prints as it was written, so that the label 1.10 stays 1.10."""
+
+    __slots__ = ("text",)
 
     def __init__(self, text: str) -> None:
         self.text = text
@@ -44,12 +38,29 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-def _encoding(path: PathLike, start: bytes) -> str:
-    for magic, kind in _ARCHIVES.items():
-        if start.startswith(magic):
-            workbook = str(path).lower().endswith((".xlsx", ".ods"))
-            raise DataError(f"{path} is " + ("a workbook; save it as CSV" if workbook else f"{kind}; unpack it first"))
-    return next((name for mark, name in _BYTE_ORDER_MARKS if start.startswith(mark)), "utf-8")
+def read_lines(file: PathLike | Source, encoding: str | None = None, remedy: str | None = None) -> Iterator[str]:
+    """The lines of a file, streamed. Every line end becomes a line feed.
+
+    Args:
+        encoding: by default chardet's choice.
+        remedy: what messages advise if the encoding is wrong.
+    """
+    source = file if isinstance(file, Source) else Source(file)
+    path = source.path
+    remedy = remedy or f"save it as UTF-8, or name its {argument('encoding')}"
+    if encoding is None:
+        found = chardet.detect(source.start, max_bytes=limits.START, include_encodings=_ENCODINGS)["encoding"]
+        encoding = "utf-8" if found in (None, "ascii") else str(found)
+        if not encoding.lower().startswith("utf"):
+            warnings.warn(f"{path} is read as {encoding}; if that is wrong, {remedy}", stacklevel=2)
+    try:
+        decoded = io.TextIOWrapper(source.stream(), encoding, "surrogateescape")
+        for number, line in enumerate(_lines_within_limit(path, decoded), 1):
+            if "\0" in line or (not line.isascii() and _UNDECODED.search(line)):
+                raise DataError(f"{path}, line {number} is binary data, or is not {encoding} text; {remedy}")
+            yield line.lstrip("\ufeff")  # files that were joined have byte-order marks in the middle too
+    except (UnicodeError, LookupError) as error:
+        raise DataError(f"{path} cannot be read as {encoding} text ({error}); {remedy}") from None
 
 
 def _lines_within_limit(path: PathLike, file: IO[str]) -> Iterator[str]:
@@ -68,43 +79,12 @@ def _lines_within_limit(path: PathLike, file: IO[str]) -> Iterator[str]:
         yield line
 
 
-def read_lines(path: PathLike) -> Iterator[str]:
-    """The lines of a file in UTF-8, UTF-16 or UTF-32 with a mark, or Windows-1252, with any line ends, streamed."""
-    warned = False
-    with open(path, "rb") as file:
-        encoding = _encoding(path, file.peek(8))
-        decoded = io.TextIOWrapper(file, encoding, "surrogateescape")
-        try:
-            for number, line in enumerate(_lines_within_limit(path, decoded), 1):
-                if "\0" in line:
-                    raise DataError(
-                        f"{path}, line {number}: this is binary data, or UTF-16 without a byte-order mark; "
-                        "save it as UTF-8 text"
-                    )
-                if not line.isascii() and _NOT_UTF8.search(line):
-                    raw = line.encode("utf-8", "surrogateescape")
-                    if _DOUBLE_BYTES.search(raw):
-                        raise DataError(
-                            f"{path}, line {number} is not UTF-8, and looks like GBK, EUC-KR or another national "
-                            "encoding; save it as UTF-8"
-                        )
-                    line = raw.decode("cp1252")
-                    if not warned:
-                        warnings.warn(f"{path}, line {number} is not UTF-8; reading it as Windows-1252", stacklevel=2)
-                    warned = True
-                yield line.lstrip("\ufeff")  # files that were joined have marks in the middle too
-        except UnicodeDecodeError as error:
-            raise DataError(f"{path} is not valid {encoding.upper()} text ({error.reason}); save it as UTF-8") from None
-
-
-def first_and_all(path: PathLike) -> tuple[str, Iterator[str]]:
-    """The first line that is not blank, stripped, and all the lines. The file is read once, so it may be a pipe."""
-    lines = read_lines(path)
-    seen = []
-    for line in lines:
-        seen.append(line)
+def first_and_all(path: PathLike, lines: Iterator[str] | None = None) -> tuple[str, Iterator[str]]:
+    """The first line that is not blank, stripped, and all the lines."""
+    lines = lines or read_lines(path)
+    for blank_lines, line in enumerate(lines):
         if line.strip():
-            return line.strip(), itertools.chain(seen, lines)
+            return line.strip(), itertools.chain(itertools.repeat("\n", blank_lines), [line], lines)
     raise DataError(f"{path} is empty")
 
 

@@ -1,7 +1,10 @@
 """From a user's raw text to an example's tokens and entities."""
 
+import itertools
 import re
 import unicodedata
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from fastproto.data.examples import Example, Span
 
@@ -11,15 +14,52 @@ _PUNCTUATION = "!-&(-/:-@\\[-^`{-~\u00a1\u00ab\u00bb\u00bf\u2010-\u2027\u3001-\u
 _UNSPACED = "\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"  # Chinese and Japanese: a token a character
 # A token is a word, an ending such as 's, or any other single character.
 _TOKEN = re.compile(f"[^\\s'{_PUNCTUATION}{_UNSPACED}]+|'[a-zA-Z]{{1,2}}\\b|\\S")
+_LONG_TEXT = 100_000  # characters
+
+
+class _TokensOnDemand(Sequence[str]):
+    """The tokens of a long text. Encoders read only its start, and all its tokens would take ten times its memory."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+    def __iter__(self) -> Iterator[str]:
+        return (match[0] for match in _TOKEN.finditer(self.text))
+
+    def __getitem__(self, index: Any) -> Any:
+        is_start = isinstance(index, slice) and index.start is index.step is None and (index.stop or 0) > 0
+        return tuple(itertools.islice(self, index.stop)) if is_start else tuple(iter(self))[index]
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __bool__(self) -> bool:
+        return bool(self[:1])
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, tuple | _TokensOnDemand) and self[:] == other[:]
+
+    def __hash__(self) -> int:
+        return hash(self[:])
 
 
 def example_of(text: str, label: str = "") -> Example:
     """Splits at spaces and punctuation. `<e1>`, `<e2>` and their closing tags mark a relation's entities."""
-    text = unicodedata.normalize("NFC", text).strip()
-    if ENTITY_TAG.search(text):
-        tagged = tagged_example(text, label)
-        return Example(tagged.tokens, label, tagged.head, tagged.tail, text)
-    return Example(tuple(_TOKEN.findall(text)), label, text=text)
+    clean = unicodedata.normalize("NFC", text).strip()
+    if ENTITY_TAG.search(clean):
+        tagged = tagged_example(clean, label)
+        return Example(tagged.tokens, label, tagged.head, tagged.tail, clean, text)
+    tokens = _TokensOnDemand(clean) if len(clean) > _LONG_TEXT else tuple(_TOKEN.findall(clean))
+    return Example(tokens, label, None, None, clean, text)
+
+
+def example_of_tokens(tokens: Any, label: str = "", head: Span | None = None, tail: Span | None = None) -> Example:
+    """FewRel has a few tokens of white space alone. They are dropped, so that every format gives the same sentence."""
+    if not isinstance(tokens, list) or not all(isinstance(token, str) for token in tokens):
+        raise ValueError("the tokens must be a list of strings")
+    example = Example(tuple(map(str.strip, tokens)), label, head, tail)
+    words = [i for i, token in enumerate(example.tokens) if token]
+    return example if len(words) == len(tokens) else example.keeping(words)
 
 
 def tagged_example(sentence: str, label: str) -> Example:

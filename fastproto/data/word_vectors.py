@@ -1,5 +1,6 @@
-"""Word vectors: GloVe text, word2vec text, and the FewRel toolkit's JSON list."""
+"""Word vectors: GloVe text, word2vec text or binary, and the FewRel toolkit's JSON list."""
 
+import io
 import itertools
 import re
 from collections.abc import Iterable, Iterator
@@ -9,13 +10,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastproto.data.text import DataError, PathLike, first_and_all, parse_json
+from fastproto.data import limits
+from fastproto.data.source import DataError, PathLike, Source
+from fastproto.data.text import first_and_all, parse_json, read_lines
 from fastproto.data.vocabulary import Vocabulary, normal_form
 
 _BLANKS = " \t\n"  # other white space, such as a no-break space, occurs in words
 _GAP = re.compile("[ \t]+")
 _JSON_START = re.compile(r"\[\s*(\{|\]|$)")  # "[" is also a word
 _LINES_AT_ONCE = 20_000
+_WORD2VEC_START = re.compile(rb"(\d{1,18}) (\d{1,9}) ?\n[^ ]+ ")
+_WRITTEN_NUMBERS = re.compile(rb"[-+.,\w \t]*[\r\n]?")
+_FASTTEXT_MODEL = (793712314).to_bytes(4, "little")
+_LONGEST_WORD = 10_000  # bytes
 
 
 class WordVectors(NamedTuple):
@@ -25,9 +32,7 @@ class WordVectors(NamedTuple):
 
 def read_vectors(path: PathLike) -> WordVectors:
     """Of words that differ in case alone, the one in lower case is kept, or else the first."""
-    first, lines = first_and_all(path)
-    parse = _parse_json if _JSON_START.match(first) else _parse_text
-    words, matrix = parse(path, lines)
+    words, matrix = _parse(Source(path))
     broken = np.flatnonzero(~np.isfinite(matrix).all(1))
     if len(broken):
         raise DataError(f"{path}: the vector of {words[broken[0]]!r} holds NaN or infinity")
@@ -39,6 +44,56 @@ def read_vectors(path: PathLike) -> WordVectors:
     vectors = torch.zeros(len(rows) + 1, matrix.shape[1])
     vectors[1:] = torch.from_numpy(matrix[list(rows.values())])
     return WordVectors(Vocabulary(rows), torch.nn.functional.normalize(vectors, out=vectors))
+
+
+def _parse(source: Source) -> tuple[list[str], np.ndarray]:
+    path = source.path
+    if source.start.startswith(_FASTTEXT_MODEL):
+        raise DataError(f"{path} is a whole fastText model; use its .vec file, which is word2vec text")
+    if _is_binary(source.start):
+        return _parse_binary(source)
+    first, lines = first_and_all(path, read_lines(source, remedy="save it as UTF-8"))
+    return _parse_json(path, lines) if _JSON_START.match(first) else _parse_text(path, lines)
+
+
+def _is_binary(start: bytes) -> bool:
+    """Both of word2vec's formats begin with the count, the size and a word. In text, numerals fill the line."""
+    header = _WORD2VEC_START.match(start)
+    if header is None:
+        return False
+    size = int(header[2])
+    rest_of_line = _WRITTEN_NUMBERS.match(start, header.end())
+    assert rest_of_line is not None
+    is_whole_line = rest_of_line[0].endswith((b"\r", b"\n")) or rest_of_line.end() == len(start)
+    if is_whole_line and len(rest_of_line[0].split()) >= size:
+        return False
+    first_vector = start[header.end() : header.end() + 4 * size]
+    return not first_vector.isascii() or b"\0" in first_vector
+
+
+def _parse_binary(source: Source) -> tuple[list[str], np.ndarray]:
+    """After the header, each entry is a word, a space and its numbers as float32, and perhaps a line feed."""
+    stream = source.stream()
+    count, size = map(int, stream.readline().split())
+    words = []
+    numbers = bytearray()
+    for number in range(1, count + 1):
+        word = bytes(itertools.islice(_bytes_before_space(stream), _LONGEST_WORD))
+        vector = stream.read(4 * size) if size <= limits.LINE else b""
+        if len(vector) < 4 * size or len(word) == _LONGEST_WORD:
+            raise DataError(
+                f"{source.path}: this binary word2vec file is cut short or damaged at word {number} of {count}"
+            )
+        words.append(word.lstrip(b"\n").decode("utf-8", "replace"))  # word2vec cuts long words inside a character
+        numbers += vector
+    if not words or stream.read(2).strip():
+        raise DataError(f"{source.path}: this binary word2vec file does not hold the {count} vectors that it announces")
+    return words, np.frombuffer(numbers, "<f4").reshape(count, size)
+
+
+def _bytes_before_space(stream: io.BufferedReader) -> Iterator[int]:
+    while (byte := stream.read(1)) not in (b" ", b""):
+        yield byte[0]
 
 
 def _parse_json(path: PathLike, lines: Iterable[str]) -> tuple[list[str], np.ndarray]:

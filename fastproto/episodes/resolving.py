@@ -9,7 +9,7 @@ from torch import nn
 
 from fastproto.arguments import argument, check_at_least
 from fastproto.data.examples import Examples, are_vectors
-from fastproto.data.text import PathLike
+from fastproto.data.source import PathLike
 from fastproto.devices import usable_device
 from fastproto.episodes.checkpoint import Checkpoint
 from fastproto.models import HEADS, Encoder, Model, PretrainedEncoder, VectorEncoder

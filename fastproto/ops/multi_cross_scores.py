@@ -1,5 +1,7 @@
 """The s and q blocks of the weight are plain products, once a vector. A private op does what depends on the pair."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
@@ -36,16 +38,41 @@ def multi_cross_scores(query: Tensor, support: Tensor, weight: Tensor, bias: Ten
     """
     dtype = check_call(_SIGNATURE, (query, support, weight, bias)).dtypes[0]
     for_shots, for_query, gap_weights, product_weights = weight.unflatten(1, (4, query.shape[-1])).unbind(1)
-    with without_autocast(query):
-        query_terms = _linear_in(dtype, query, for_query, bias)
-        shot_terms = _linear_in(dtype, support, for_shots, None)
+    operands: list[Any] = [
+        x if x is None or x.dtype == dtype else x.to(dtype) for x in (query, support, for_query, for_shots, bias)
+    ]
+    needs_gradient = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in operands)
+    query_terms, shot_terms = (_Terms.apply if needs_gradient else _Terms.forward)(*operands)
     return _PAIRS(query, support, gap_weights, product_weights, query_terms, shot_terms)
 
 
-def _linear_in(dtype: torch.dtype, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if x.dtype == weight.dtype == dtype and (bias is None or bias.dtype == dtype):
-        return linear(x, weight, bias)  # even a `to` that does nothing costs a microsecond
-    return linear(x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
+class _Terms(torch.autograd.Function):
+    """The two plain products. The backward of PyTorch's own would follow an autocast that is on at that time."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(query: Tensor, support: Tensor, for_query: Tensor, for_shots: Tensor, bias: Tensor | None) -> Any:
+        with without_autocast(query):
+            return linear(query, for_query, bias), linear(support, for_shots)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.save_for_backward(*inputs[:4])
+
+    @staticmethod
+    def backward(ctx: Any, query_grad: Tensor, shot_grad: Tensor) -> tuple[Tensor | None, ...]:
+        query, support, for_query, for_shots = ctx.saved_tensors
+        needs = ctx.needs_input_grad
+        query_rows = query_grad.flatten(0, -2)
+        with without_autocast(query):
+            return (
+                query_grad @ for_query if needs[0] else None,
+                shot_grad @ for_shots if needs[1] else None,
+                query_rows.mT @ query.flatten(0, -2) if needs[2] else None,
+                shot_grad.flatten(0, -2).mT @ support.flatten(0, -2) if needs[3] else None,
+                query_rows.sum(0) if needs[4] else None,
+            )
 
 
 def paired_cross_scores(query: Tensor, support: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -145,7 +145,7 @@ def test_the_default_encoder():
 @pytest.mark.parametrize("finetune", [False, True])
 def test_bfloat16_runs_under_autocast_and_has_a_cache_of_its_own(folder, finetune):
     encoder, dtypes = PretrainedEncoder(folder, finetune).eval(), set()
-    layer = next(module for module in encoder._held[0].modules() if isinstance(module, torch.nn.Linear))
+    layer = next(module for module in encoder.pipeline.network.modules() if isinstance(module, torch.nn.Linear))
     layer.register_forward_hook(lambda _, __, output: dtypes.add(output.dtype))
     encoder.precision = "bfloat16"
     rough = encode(encoder, TEXTS)
@@ -181,7 +181,7 @@ def test_batches_follow_the_memory_and_the_cache_is_written_once(folder, monkeyp
     encoder, calls = PretrainedEncoder(folder), []
     monkeypatch.setattr("fastproto.devices.gpu_memory", lambda device: gigabytes * 10**9)
     monkeypatch.setattr(encoder.cache, "put", lambda values: calls.append(len(values)))
-    encoder._held[0].register_forward_hook(lambda *_: calls.append("batch"))
+    encoder.pipeline.network.register_forward_hook(lambda *_: calls.append("batch"))
     encoder(Sentences(torch.randint(5, 30, (256, 32)), torch.ones(256, 32, dtype=torch.bool)))
     assert calls == ["batch"] * batches + [256]
 

@@ -1,34 +1,123 @@
 """The table of file formats.
 
-A format is a module with two functions. `recognises(file, options)` says whether a `DataFile` is of this format, and
-`read(file, options)` gives its examples in order, with None for a query whose text is empty.
+A format is a module with two functions. `recognises(file)` says whether a `DataFile`'s content is of this format, and
+`read(file)` gives its examples in order, with None for a query whose text is empty.
 """
 
+import os
 from collections.abc import Iterable
-from typing import Any, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
-from fastproto.data.formats import delimited, embeddings, fewrel, json_document, json_lines, semeval
-from fastproto.data.formats.file import DataFile
-from fastproto.data.formats.options import ReadOptions
-
-
-class Format(Protocol):
-    def recognises(self, file: DataFile, options: ReadOptions) -> bool: ...
-
-    def read(self, file: DataFile, options: ReadOptions) -> Iterable[Any]: ...
-
-
-# The first format that recognises a file reads it. Binary formats come before those that look at lines, and the last
-# takes any text.
-FORMATS: list[Format] = [
+from fastproto.data.formats import (
+    class_folders,
+    delimited,
     embeddings,
-    json_lines,
+    fasttext,
     fewrel,
     json_document,
+    json_lines,
+    lines,
+    parquet,
+    rasa,
     semeval,
-    delimited,
-]
+    seq_in,
+    xlsx,
+)
+from fastproto.data.formats.file import TABLE_EXTENSIONS, DataFile
+from fastproto.data.source import DataError
 
 
-def format_of(file: DataFile, options: ReadOptions) -> Format:
-    return next(candidate for candidate in FORMATS if candidate.recognises(file, options))
+class Reader(Protocol):
+    def recognises(self, file: DataFile) -> bool: ...
+
+    def read(self, file: DataFile) -> Iterable[Any]: ...
+
+
+class Format(NamedTuple):
+    reader: Reader
+    kind: Literal["folder", "binary", "text"]
+    extensions: tuple[str, ...] = ()  # those that tell this format
+
+
+FORMATS = {
+    "seq-in": Format(seq_in, "folder"),
+    "folders": Format(class_folders, "folder"),
+    "vectors": Format(embeddings, "binary", (".npz", ".npy", ".safetensors")),
+    "parquet": Format(parquet, "binary", (".parquet", ".pq")),
+    "xlsx": Format(xlsx, "binary", (".xlsx", ".xlsm")),
+    "jsonl": Format(json_lines, "text", (".jsonl", ".ndjson")),
+    "fewrel": Format(fewrel, "text"),
+    "json": Format(json_document, "text", (".json",)),
+    "rasa": Format(rasa, "text", (".yml", ".yaml")),
+    "semeval": Format(semeval, "text"),
+    "fasttext": Format(fasttext, "text"),
+    "csv": Format(delimited, "text", TABLE_EXTENSIONS),
+    "lines": Format(lines, "text"),
+}
+_OTHER_NAMES = {"txt": "lines", "tacred": "json", "opennre": "jsonl"}
+_NOT_READ = {
+    b"PK\x03\x04": "a zip archive or an OpenDocument file; unpack it, or save it as XLSX or CSV",
+    b"\xd0\xcf\x11\xe0": "an old or encrypted Office file; save it as XLSX or CSV",
+    b"\xfd7zXZ": "an xz file; unpack it first",
+    b"BZh91AY": "a bzip2 file; unpack it first",
+    b"\x28\xb5\x2f\xfd": "a Zstandard file; unpack it first",
+    b"ARROW1": "an Arrow file; save it as Parquet",
+    b"%PDF-": "a PDF document; save its texts as a table",
+    **{b"\x80" + bytes([protocol]): "a pickle, which is never opened; save it as Parquet" for protocol in range(2, 6)},
+}
+
+
+def format_of(file: DataFile) -> Format:
+    """The format that the user named, or else the one that the content and the extension tell."""
+    if file.options.format is not None:
+        chosen = _named(file)
+    elif file.is_folder:
+        chosen = next(found for found in FORMATS.values() if found.kind == "folder" and found.reader.recognises(file))
+    else:
+        chosen = _of_file(file)
+    _check_applies(chosen, file)
+    return chosen
+
+
+def _named(file: DataFile) -> Format:
+    """A format's extension serves as its name too."""
+    name = str(file.options.format).lower().lstrip(".")
+    name = _OTHER_NAMES.get(name, name)
+    for own_name, found in FORMATS.items():
+        if name == own_name or f".{name}" in found.extensions:
+            return found
+    raise ValueError(f"{file.options.argument('format')} must be one of {', '.join(FORMATS)}; got {name!r}")
+
+
+def _of_file(file: DataFile) -> Format:
+    """Content that is plainly of a format higher in the table outweighs the extension, as JSON lines in a .json do."""
+    for found in FORMATS.values():
+        if found.kind == "binary" and found.reader.recognises(file):
+            return found
+    for signature, problem in _NOT_READ.items():
+        if file.source.start.startswith(signature):
+            raise DataError(f"{file.path} is {problem}")
+    if file.options.separator is not None:
+        return FORMATS["csv"]
+    recognising = (found for found in FORMATS.values() if found.kind == "text" and found.reader.recognises(file))
+    by_content = next(recognising)
+    by_extension = next((found for found in FORMATS.values() if file.extension in found.extensions), by_content)
+    return by_extension if by_content.reader is lines else by_content
+
+
+def _check_applies(chosen: Format, file: DataFile) -> None:
+    """An option that would have no effect was probably meant for another file."""
+    options = file.options
+    if file.is_folder != (chosen.kind == "folder") and os.path.exists(file.path):
+        kind = "a folder" if file.is_folder else "no folder"
+        raise DataError(f"{file.path} is {kind}, so {options.argument('format', options.format)} does not apply")
+    if chosen.kind == "binary" and not os.path.isfile(file.path) and file.source.start:
+        raise DataError(f"{file.path} is in a binary format, which cannot be read from a pipe")
+    applies = {
+        "separator": chosen.reader is delimited,
+        "skip_rows": chosen.kind == "text" or chosen.reader is xlsx,
+        "encoding": chosen.kind != "binary",
+    }
+    for option, has_effect in applies.items():
+        if getattr(options, option) and not has_effect:
+            raise DataError(f"{options.argument(option)} does not apply to the format of {file.path}")

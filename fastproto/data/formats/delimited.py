@@ -1,173 +1,105 @@
-"""CSV and its kin: finds the separator and the header, and streams the records."""
+"""CSV and its kin: finds the separator, and whether the file is a table at all."""
 
-import csv
+import contextlib
 import itertools
-import logging
 import re
-from collections import Counter, deque
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
-from fastproto.data import limits
-from fastproto.data.examples import Example
-from fastproto.data.formats.file import JSON_START, DataFile
-from fastproto.data.formats.options import ReadOptions
-from fastproto.data.formats.table import Row, examples_of_table
-from fastproto.data.text import DataError, PathLike
+from fastproto.data.formats.csv_rows import NO_SEPARATOR, CsvRows
+from fastproto.data.formats.file import PROSE_EXTENSIONS, TABLE_EXTENSIONS, DataFile
+from fastproto.data.formats.tables.header import Evidence, find_header, is_code, take_header
+from fastproto.data.formats.tables.one_column import examples_of_one_column, is_plain_name
+from fastproto.data.formats.tables.rows import Row, examples_of_table
+from fastproto.data.source import DataError
 
-_LINES_TO_GUESS_BY = 200
 _SEPARATORS = "\t,;|"
-_NO_SEPARATOR = "\x1f"  # for a file with one column
 _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[,;\t]*\s*', re.IGNORECASE)  # Excel's convention
+_COMMENTED_JSON = re.compile(r'(?:#|//).*\n\s*(?:\{|\[\s*(?:$|["{\[]))|```')
 
 
-class _Record(NamedTuple):
-    line: int  # that it starts on
-    cells: list[str]
-
-
-class _Guess(NamedTuple):
-    """How a file reads with one separator."""
+class _Trial(NamedTuple):
+    """How the top of a file reads with one separator."""
 
     separator: str
-    header: int | None  # the position of the header among the records; None for a text on each line
-    fit: float = 0  # the share of records that are as wide as the header
-    has_usual_names: bool = False
+    rows: list[Row]  # from the likeliest header down
+    evidence: Evidence  # that the first of them is a header
+
+    @property
+    def width(self) -> int:
+        return len(self.rows[0].cells)
+
+    @property
+    def fit(self) -> float:
+        """The share of the rows that are as wide as the first."""
+        return sum(len(row.cells) == self.width for row in self.rows) / len(self.rows)
 
 
-def recognises(file: DataFile, options: ReadOptions) -> bool:
-    """Any text can be read as a table."""
-    return True
+def recognises(file: DataFile) -> bool:
+    is_commented_json = _COMMENTED_JSON.match("\n".join(file.filled_top[:2]))
+    return bool(is_commented_json or _as_table(file) or is_plain_name(file.filled_top[0].strip('"'), file.options))
 
 
-def has_columns(first_line: str) -> bool:
-    """Whether a file that may be a plain list of labels is a table after all."""
-    cells = re.split(f"[{_SEPARATORS}]", first_line)
-    names_a_column = any(ReadOptions().is_column_name(cell.strip('" ')) for cell in cells)
-    return len(cells) > 1 and ("\t" in first_line or names_a_column)
-
-
-def read(file: DataFile, options: ReadOptions) -> Iterator[Example | None]:
+def read(file: DataFile) -> Iterator[Any]:
     path = file.path
-    is_commented_json = file.first_line.startswith(("//", "#")) and JSON_START.match(file.second_line)
-    if file.first_line.startswith("```") or is_commented_json:
-        raise DataError(f"{path} starts with a code fence or a comment, {file.first_line[:30]!r}; delete such lines")
-    start = list(itertools.islice(file.lines, _LINES_TO_GUESS_BY))
-    separators = _SEPARATORS
-    first = next((i for i, line in enumerate(start) if line.strip()), 0)
-    if stated := _SEPARATOR_LINE.fullmatch(start[first]):
-        separators = stated[1]
-        start[first] = "\n"
-    guess = _best_guess(path, start, separators, options)
-    records = _records(path, itertools.chain(start, file.lines), guess.separator)
-    names, records = _take_header(path, records, guess.header if options.header else None)
-    if len(names) == 1 and not options.labelled:  # a name given for the support file's column need not be here too
-        options = replace(options, text_column=None)
-    return examples_of_table(path, names, (Row(f"line {line}", cells) for line, cells in records), options)
+    options = file.options
+    if _COMMENTED_JSON.match("\n".join(file.filled_top[:2])):
+        raise DataError(f"{path} starts with a code fence or a comment, {file.filled_top[0][:30]!r}; delete such lines")
+    table = _as_table(file)
+    lines = itertools.chain(_top(file), itertools.islice(file.lines, len(file.top), None))
+    if table is None:
+        return examples_of_one_column(path, iter(CsvRows(path, lines, NO_SEPARATOR, width=1)), options)
+    names, rows = take_header(path, iter(CsvRows(path, lines, table.separator, table.width)), options)
+    return examples_of_table(path, names, rows, options)
 
 
-def _take_header(path: PathLike, records: Iterator[_Record], header: int | None) -> tuple[list[str], Iterator[_Record]]:
-    """The names of the columns, which are their numbers if there is no header, and the records below it."""
-    top = list(itertools.islice(records, (header or 0) + 1))
-    if not top:
-        raise DataError(f"{path} holds no rows")
-    if header is None:
-        return [str(number) for number, _ in enumerate(top[0].cells, 1)], itertools.chain(top, records)
-    if header > 0:
-        logging.getLogger("fastproto").info(
-            f"{path}: the header is on line {top[-1].line}; what is above it is not read"
-        )
-    return top[-1].cells, records
+def _top(file: DataFile) -> list[str]:
+    """The first lines, in which one that states the separator is made blank."""
+    top = list(file.top)
+    if _stated_separator(file):
+        top[next(i for i, line in enumerate(top) if line.strip())] = "\n"
+    return top
 
 
-def _best_guess(path: PathLike, start: list[str], separators: str, options: ReadOptions) -> _Guess:
-    """A file of queries that shows no sign of being a table has a text on each line."""
-    guesses = [_guess(start, separator, options) for separator in separators]
-    best = max(guesses, key=lambda guess: guess.fit + guess.has_usual_names)
-    if best.has_usual_names:
-        return best
-    for position, record in enumerate(_sample(start, _NO_SEPARATOR)[:3]):
-        if options.is_column_name(record.cells[0]):
-            return _Guess(_NO_SEPARATOR, position)
-    is_prose = str(path).lower().endswith(".txt") and best.separator != "\t"
-    if not options.labelled and (best.fit < 0.9 or is_prose):
-        return _Guess(_NO_SEPARATOR, None)
-    return best
+def _stated_separator(file: DataFile) -> str | None:
+    stated = _SEPARATOR_LINE.fullmatch(next(line for line in file.top if line.strip()))
+    return stated and stated[1]
 
 
-def _guess(start: list[str], separator: str, options: ReadOptions) -> _Guess:
-    """The header is the first row with the usual name of a column, or else the first of the most common width."""
-    rows = [record.cells for record in _sample(start, separator)]
-    widths = Counter(len(cells) for cells in rows if len(cells) > 1)
-    if not widths:
-        return _Guess(separator, 0)
-    common_width = max(widths, key=lambda width: (widths[width], width))
-    filled = [i for i, cells in enumerate(rows[:20]) if sum(map(bool, cells)) > 1]
-    full_width = [i for i in filled if len(rows[i]) == common_width]
-
-    def names_columns(i: int) -> bool:
-        """A usual name below rows that look like data is data too. Two such names outweigh up to four rows."""
-        usual_names = sum(map(options.is_column_name, rows[i]))
-        rows_above = sum(j < i for j in full_width)
-        return usual_names > 0 and rows_above <= (4 if usual_names > 1 else 0)
-
-    named = list(filter(names_columns, filled))
-    header = (named or full_width or filled or [0])[0]
-    fit = sum(len(cells) == len(rows[header]) for cells in rows[header:]) / len(rows)
-    return _Guess(separator, header, fit, bool(named))
+def _as_table(file: DataFile) -> _Trial | None:
+    """The best way to part the cells, or None if the file has one column."""
+    stated = file.options.delimiter or _stated_separator(file)
+    trials = [trial for separator in stated or _SEPARATORS if (trial := _try(file, separator))]
+    if not stated:
+        trials = [trial for trial in trials if _is_table(trial, file)]
+    return max(trials, key=lambda trial: (trial.evidence >= Evidence.NAMED, trial.fit, trial.evidence), default=None)
 
 
-def _sample(lines: list[str], separator: str) -> list[_Record]:
-    found = []
-    try:
-        for record in _records("", lines, separator):
-            found.append(record)
-    except DataError:  # the sample may end inside a quoted cell, or the separator is another
-        pass
-    return found
+def _try(file: DataFile, separator: str) -> _Trial | None:
+    rows = []
+    with contextlib.suppress(DataError):  # the top may end inside a quoted cell, or the separator is another
+        for row in CsvRows(file.path, _top(file), separator):
+            rows.append(row)
+    if not any(len(row.cells) > 1 for row in rows):
+        return None
+    position, evidence = find_header(rows, file.options)
+    has_title = position > 0 and not evidence
+    if has_title and 2 * sum(len(row.cells) > 1 for row in rows) <= len(rows):  # a comma in a list of texts
+        return None
+    trial = _Trial(separator, rows[position:], evidence)
+    return trial if trial.width > 1 else None
 
 
-def _records(path: PathLike, lines: Iterable[str], separator: str) -> Iterator[_Record]:
-    """All records but the blank ones.
-
-    Tab-separated files are often written with no quoting at all. So there a line is taken as it stands if its quotes do
-    not parse, or would swallow another whole row.
-    """
-    csv.field_size_limit(max(csv.field_size_limit(), limits.LINE))
-    may_be_unquoted = separator in ("\t", _NO_SEPARATOR)
-    unread = iter(lines)
-    put_back: deque[str] = deque()
-    taken: list[str] = []  # the lines of the record that is being parsed
-
-    def feed() -> Iterator[str]:
-        while line := put_back.popleft() if put_back else next(unread, ""):
-            taken.append(line)
-            yield line
-
-    def new_reader() -> Iterator[list[str]]:
-        return csv.reader(feed(), delimiter=separator, strict=True, skipinitialspace=True)
-
-    reader = new_reader()
-    number = 1
-    while True:
-        try:
-            cells = next(reader, None)
-            if may_be_unquoted and len(taken) > 1 and 0 < taken[0].count(separator) == taken[1].count(separator):
-                raise csv.Error
-        except csv.Error as error:
-            if not may_be_unquoted:
-                raise DataError(
-                    f"{path}, line {number}: not valid CSV ({error}); a quote inside a quoted cell must be doubled"
-                ) from None
-            put_back.extendleft(reversed(taken[1:]))
-            del taken[1:]
-            cells = taken[0].split(separator)
-            reader = new_reader()
-        if cells is None:
-            return
-        cells = [cell.strip() for cell in cells]
-        if any(cells):
-            yield _Record(number, cells)
-        number += len(taken)
-        taken.clear()
+def _is_table(trial: _Trial, file: DataFile) -> bool:
+    """Commas occur in sentences too, so queries are a table only on evidence."""
+    if trial.evidence == Evidence.SURE:
+        return True
+    if file.options.labelled:
+        return trial.evidence >= Evidence.NAMED or trial.fit > 0.5 or all(len(row.cells) > 1 for row in trial.rows)
+    is_like_a_sentence = trial.separator != "\t" and any(cell.startswith(" ") for cell in trial.rows[0].cells)
+    if file.extension in PROSE_EXTENSIONS and trial.separator != "\t":
+        return trial.fit >= 0.9 and bool(trial.evidence) and not is_like_a_sentence
+    if trial.evidence >= Evidence.NAMED and not is_like_a_sentence:
+        return True
+    has_ids = all(len(row.cells) > 1 and is_code(row.cells[0]) for row in trial.rows[1:])
+    return trial.fit >= 0.9 or (has_ids and file.extension in TABLE_EXTENSIONS)

@@ -1,7 +1,6 @@
-"""Ready-made vectors: an .npz or safetensors file with `embeddings` and `labels`, and perhaps `texts`."""
+"""Ready-made vectors: an .npz or safetensors file with `embeddings`, `labels` and perhaps `texts`, or a bare .npy."""
 
 import json
-import os
 import tokenize
 import zipfile
 import zlib
@@ -13,9 +12,8 @@ import safetensors
 
 from fastproto.data.examples import Embedded
 from fastproto.data.formats.file import DataFile
-from fastproto.data.formats.options import ReadOptions
-from fastproto.data.limits import check_memory
-from fastproto.data.text import DataError, PathLike
+from fastproto.data.formats.tables.cells import as_string, is_missing
+from fastproto.data.source import DataError, PathLike, check_unpacked
 
 _WANTED = ("embeddings", "labels", "texts")
 # NumPy parses an array's header as Python, and trusts the shape that it gives, so damage shows in many ways.
@@ -28,41 +26,48 @@ class _Content(NamedTuple):
     arrays: dict[str, np.ndarray]  # the wanted ones
 
 
-def _container_of(path: PathLike) -> str | None:
-    """Tells "npz" and "safetensors" by their first bytes. A pipe is neither, and is left unread."""
-    if not os.path.isfile(path):
-        return None
-    with open(path, "rb") as file:
-        start = file.read(512)
+def _container_of(file: DataFile) -> str | None:
+    start = file.source.start[:512]
     if start.startswith(b"PK\x03\x04"):
         return "npz" if b".npy" in start else None
+    if start.startswith(b"\x93NUMPY"):
+        return "npy"
     return "safetensors" if start[4:9] == b"\0\0\0\0{" else None
 
 
-def recognises(file: DataFile, options: ReadOptions) -> bool:
-    return _container_of(file.path) is not None
+def recognises(file: DataFile) -> bool:
+    return _container_of(file) is not None
 
 
-def read(file: DataFile, options: ReadOptions) -> Iterator[Embedded]:
+def read(file: DataFile) -> Iterator[Embedded]:
     path = file.path
-    options.check_splits(path, [])
-    names, arrays = _load(path)
-    for name in ["embeddings", "labels"] if options.labelled else ["embeddings"]:
+    labelled = file.options.labelled
+    file.options.check_splits(path, [])
+    if labelled and _container_of(file) == "npy":
+        raise DataError(f"{path} is a bare .npy array, which has no labels; save an .npz with embeddings and labels")
+    names, arrays = _load(file)
+    for name in ["embeddings", "labels"] if labelled else ["embeddings"]:
         if name not in arrays:
             raise DataError(f"{path} has no array {name!r}; it has {', '.join(map(repr, names[:20]))}")
     vectors = _finite_vectors(path, arrays["embeddings"])
     count = len(vectors)
-    labels = _strings(path, "labels", arrays["labels"], count) if "labels" in arrays else [""] * count
-    texts = _strings(path, "texts", arrays["texts"], count) if "texts" in arrays else [None] * count
+    labels = [x.strip() for x in _strings(path, "label", arrays["labels"], count)] if labelled else [""] * count
+    if labelled and "" in labels:
+        raise DataError(f"{path}, row {labels.index('') + 1}: the label is empty")
+    texts = _strings(path, "text", arrays["texts"], count) if "texts" in arrays else [None] * count
     return map(Embedded, vectors, labels, texts)
 
 
-def _load(path: PathLike) -> _Content:
+def _load(file: DataFile) -> _Content:
+    path = file.path
+    container = _container_of(file)
+    if container is None:
+        raise DataError(f"{path} is damaged, or is no .npz, .npy or safetensors file")
     try:
-        return _load_npz(path) if _container_of(path) == "npz" else _load_safetensors(path)
+        return {"npz": _load_npz, "npy": _load_npy, "safetensors": _load_safetensors}[container](path)
+    except DataError:
+        raise
     except _DAMAGE as error:
-        if "GB of memory" in str(error):
-            raise DataError(f"{path}: {error}") from None
         if "pickle" in str(error):
             raise DataError(
                 f"{path} holds Python objects, which are never unpickled; save labels as np.array(labels, dtype=str)"
@@ -70,10 +75,14 @@ def _load(path: PathLike) -> _Content:
         raise DataError(f"{path} is damaged: {error}") from None
 
 
+def _load_npy(path: PathLike) -> _Content:
+    return _Content(["embeddings"], {"embeddings": np.load(path, allow_pickle=False)})
+
+
 def _load_npz(path: PathLike) -> _Content:
     with np.load(path, allow_pickle=False) as file:
-        unpacked = sum(x.file_size for x in file.zip.infolist() if x.filename.removesuffix(".npy") in _WANTED)
-        check_memory(unpacked, "unpacking it", "split it")
+        wanted = [entry for entry in file.zip.infolist() if entry.filename.removesuffix(".npy") in _WANTED]
+        check_unpacked(path, sum(entry.file_size for entry in wanted))
         return _Content(file.files, {name: file[name] for name in _WANTED if name in file})
 
 
@@ -82,7 +91,7 @@ def _load_safetensors(path: PathLike) -> _Content:
     with safetensors.safe_open(path, "pt") as file:
         names = list(file.keys())
         metadata = file.metadata() or {}
-        arrays = {name: np.array(json.loads(metadata[name]), dtype=str) for name in _WANTED[1:] if name in metadata}
+        arrays = {name: np.array(json.loads(metadata[name]), dtype=object) for name in _WANTED[1:] if name in metadata}
         for name in set(_WANTED).intersection(names):
             tensor = file.get_tensor(name)
             arrays[name] = (tensor.float() if tensor.is_floating_point() else tensor).numpy()
@@ -102,7 +111,13 @@ def _finite_vectors(path: PathLike, array: np.ndarray) -> np.ndarray:
     return vectors
 
 
-def _strings(path: PathLike, name: str, array: np.ndarray, count: int) -> list[str]:
+def _strings(path: PathLike, role: str, array: np.ndarray, count: int) -> list[str]:
     if array.shape not in ((count,), (count, 1)):
-        raise DataError(f"{path}: {name} must have one entry for each of {count} embeddings, got {array.shape}")
-    return [x.decode("utf-8", "replace") if isinstance(x, bytes) else str(x) for x in array.ravel().tolist()]
+        raise DataError(f"{path}: {role}s must have one entry for each of {count} embeddings, got {array.shape}")
+    strings = []
+    for number, value in enumerate(array.ravel().tolist(), 1):
+        try:
+            strings.append(as_string(value, role) if is_missing(value) or isinstance(value, bytes) else str(value))
+        except ValueError as error:
+            raise DataError(f"{path}, row {number}: {error}") from None
+    return strings

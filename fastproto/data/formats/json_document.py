@@ -1,72 +1,118 @@
-"""A table as one JSON value: a list of rows; or an object of splits, of columns, or of each label's texts."""
+"""A table as one JSON value: a list of rows; any orientation of pandas'; splits; or each label's texts."""
 
 import itertools
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from fastproto.arguments import argument
-from fastproto.data.examples import Example
+from fastproto.data.formats import fewrel
 from fastproto.data.formats.file import DataFile
-from fastproto.data.formats.json_records import Record, examples_of_records
-from fastproto.data.formats.options import ReadOptions, plain
-from fastproto.data.text import DataError, PathLike
+from fastproto.data.formats.options import ReadOptions
+from fastproto.data.formats.tables.cells import preview
+from fastproto.data.formats.tables.columns import reads_like_text
+from fastproto.data.formats.tables.names import PLAINEST_NAMES, is_one_of, is_usual_name, plain
+from fastproto.data.formats.tables.records import Record, examples_of_records, numbered
+from fastproto.data.formats.tables.rows import Row, examples_of_pairs, examples_of_table
+from fastproto.data.source import DataError, PathLike
 
 _USUAL_SPLITS = {"train", "training", "val", "valid", "validation", "dev", "test"}
 
 Lists = dict[str, list[Any]]
 
 
-def recognises(file: DataFile, options: ReadOptions) -> bool:
+def recognises(file: DataFile) -> bool:
     return file.starts_like_json
 
 
-def read(file: DataFile, options: ReadOptions) -> Iterator[Example | None]:
+def read(file: DataFile) -> Iterator[Any]:
     path = file.path
+    options = file.options
     document = file.document
+    if fewrel.recognises(file):
+        return iter(fewrel.read(file))
     if isinstance(document, list):
-        return examples_of_records(path, _numbered(document), options)
+        return examples_of_records(path, numbered(document), options)
     if not isinstance(document, dict) or not document:
         raise DataError(f"{path} holds no sentences")
+    records = _records_from_pandas(document, options)
+    if records is not None:
+        return examples_of_records(path, records, options)
     lists = {key: value for key, value in document.items() if isinstance(value, list)}
+    if lists.keys() >= {"columns", "data"}:  # pandas' orientation "split"
+        rows = (Row(place, cells if isinstance(cells, list) else [cells]) for place, cells in numbered(lists["data"]))
+        return examples_of_table(path, list(map(preview, lists["columns"])), rows, options)
+    if len(lists) == len(document) and _are_columns(lists, options):
+        return _read_columns(path, lists, options)
     holds_rows = any(rows and isinstance(rows[0], list | dict) for rows in lists.values())
     if holds_rows or options.splits or (lists and set(map(plain, lists)) <= _USUAL_SPLITS):
         return _read_splits(path, lists, options)
-    if all(isinstance(value, dict) for value in document.values()):  # as pandas writes a table
-        index = dict.fromkeys(key for column in document.values() for key in column)
-        lists = {name: list(map(column.get, index)) for name, column in document.items()}
-    elif len(lists) < len(document):
+    if len(lists) < len(document):
         other = next(key for key in document if key not in lists)
         raise DataError(f"{path}: {other!r} must be a list of texts or of rows")
-    if sum(map(options.is_column_name, lists)) >= (2 if options.labelled else 1):
-        rows = (dict(zip(lists, cells, strict=True)) for cells in itertools.zip_longest(*lists.values()))
-        return examples_of_records(path, _numbered(rows), options)
     return _read_classes(path, lists, options)
 
 
-def _numbered(values: Iterable[Any], within: str = "") -> Iterator[Record]:
-    return (Record(f"{within}row {number}", value) for number, value in enumerate(values, 1))
+def _records_from_pandas(document: dict[str, Any], options: ReadOptions) -> Iterator[Record] | None:
+    """The rows of the orientations "table", "index" and "columns", and of a Series; None for any other document."""
+    is_series = document.keys() == {"name", "index", "data"}
+    if (is_series or document.keys() == {"schema", "data"}) and isinstance(document["data"], list):
+        return numbered(document["data"])
+    values = list(document.values())
+    if all(map(str.isdecimal, document)) and all(isinstance(value, str | None) for value in values):
+        return numbered(values)
+    if not all(isinstance(value, dict) for value in values):
+        return None
+    inner_keys = list(dict.fromkeys(key for value in values for key in value))
+    if _likeness_to_names(inner_keys, options) > _likeness_to_names(list(document), options):
+        return numbered(values)
+    return numbered({name: column.get(key) for name, column in document.items()} for key in inner_keys)
 
 
-def _read_splits(path: PathLike, splits: Lists, options: ReadOptions) -> Iterator[Example | None]:
-    options.check_splits(path, splits)
-    if len(splits) > 1 and not options.splits:
-        names = ", ".join(list(splits)[:20])
-        raise DataError(f"{path} has the splits {names}; choose with {argument(options.split_argument)}")
-    chosen = [name for name in splits if not options.splits or plain(name) in options.splits]
-    records = itertools.chain.from_iterable(_numbered(splits[name], f"split {name!r}, ") for name in chosen)
+def _likeness_to_names(keys: list[str], options: ReadOptions) -> tuple[bool, bool]:
+    """Of a table's two axes, the columns have usual names, or at least are not numbered."""
+    has_name = any(is_usual_name(key) or options.is_given_name(key) for key in keys[:1000])
+    return has_name, not all(any(map(str.isdigit, key)) for key in keys)
+
+
+def _are_columns(lists: Lists, options: ReadOptions) -> bool:
+    """The alternative is that each key is a class or a split, and then every list holds texts or rows."""
+    if any(map(options.is_given_name, lists)) and len(set(map(len, lists.values()))) == 1:
+        return True
+    if any(is_one_of(key, PLAINEST_NAMES) for key in lists):
+        return len(lists) <= 2 or len(set(map(len, lists.values()))) == 1
+    if len(set(map(len, lists.values()))) > 1 or set(map(plain, lists)) <= _USUAL_SPLITS:
+        return False
+    if all(map(is_usual_name, lists)):
+        return True
+    flat = [values[:1000] for values in lists.values() if values and not isinstance(values[0], list | dict)]
+    return any(not reads_like_text(list(map(preview, values))) for values in flat) and any(
+        reads_like_text(list(map(preview, values))) for values in flat
+    )
+
+
+def _read_columns(path: PathLike, columns: Lists, options: ReadOptions) -> Iterator[Any]:
+    lengths = {name: len(cells) for name, cells in columns.items()}
+    if len(set(lengths.values())) > 1:
+        raise DataError(f"{path}: the columns differ in length: {lengths}")
+    rows = itertools.starmap(Row, numbered(zip(*columns.values(), strict=True)))
+    return examples_of_table(path, list(columns), rows, options)
+
+
+def _read_splits(path: PathLike, splits: Lists, options: ReadOptions) -> Iterator[Any]:
+    chosen = options.chosen_splits(path, splits)
+    records = itertools.chain.from_iterable(numbered(splits[name], f"split {name!r}, ") for name in chosen)
     return examples_of_records(path, records, replace(options, split=None))
 
 
-def _read_classes(path: PathLike, classes: Lists, options: ReadOptions) -> Iterator[Example | None]:
+def _read_classes(path: PathLike, classes: Lists, options: ReadOptions) -> Iterator[Any]:
     logging.getLogger("fastproto").info(f"{path}: each key is a label, and its list holds the texts")
     for label, texts in classes.items():
         if not texts:
             raise DataError(f"{path}: class {label!r} must be a list of one or more sentences")
-    records = (
-        Record(place, [text, label])
+    rows = (
+        Row(place, [text, label])
         for label, texts in classes.items()
-        for place, text in _numbered(texts, f"class {label!r}, ")
+        for place, text in numbered(texts, f"class {label!r}, ")
     )
-    return examples_of_records(path, records, replace(options, text_column=None, label_column=None))
+    return examples_of_pairs(path, rows, options)

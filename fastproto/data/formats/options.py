@@ -1,55 +1,68 @@
 """What the user says about a file."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
-from fastproto.arguments import argument
-from fastproto.data.text import DataError, PathLike
+from fastproto.arguments import argument, check_at_least
+from fastproto.data.formats.tables.names import listed, plain
+from fastproto.data.source import DataError, PathLike
 
-TEXT_NAMES = ["text", "sentence", "utterance", "query", "question", "message", "review", "content", "tweet", "document"]
-TEXT_NAMES += ["文本", "内容", "句子", "텍스트", "문장", "내용"]
-LABEL_NAMES = ["label", "category", "intent", "class", "target", "topic", "relation", "tag"]
-LABEL_NAMES += ["标签", "类别", "分类", "라벨", "레이블", "분류"]
-
-
-def plain(name: str) -> str:
-    """The form in which the names of columns and splits are compared."""
-    return " ".join(name.casefold().replace("_", " ").split())
-
-
-def is_one_of(name: str, usual_names: Sequence[str]) -> bool:
-    """In the singular or the plural."""
-    name = plain(name)
-    return name in usual_names or name.removesuffix("s") in usual_names
-
-
-def listed(names: Sequence[str]) -> str:
-    """For a message, which must stay short."""
-    return ", ".join(repr(name[:40]) for name in names[:20]) + (", ..." if len(names) > 20 else "")
+_SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
 
 
 @dataclass(frozen=True)
 class ReadOptions:
-    text_column: str | None = None
-    label_column: str | None = None
+    """The first fields are the arguments of `read_examples`."""
+
+    text_column: str | int | None = None
+    label_column: str | int | None = None
     split: str | None = None  # names, joined by commas
     header: bool = True
     labelled: bool = True  # false for queries
-    split_argument: str = "split"  # where `split` came from, for messages
+    vector_column: str | int | None = None
+    format: str | None = None
+    separator: str | None = None
+    skip_rows: int = 0
+    encoding: str | None = None
+    prefix: str = ""  # of this file's own arguments, such as "support_"
+    # The options that were given for several files at once, each with the argument that sets it for one file alone.
+    shared: Mapping[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        check_at_least(0, **{self.prefix + "skip_rows": self.skip_rows})
+        if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
+            raise ValueError(f"{self.argument('separator')} must be one character, or tab; got {self.separator!r}")
+
+    @property
+    def delimiter(self) -> str | None:
+        return self.separator and _SEPARATOR_NAMES.get(self.separator, self.separator)
 
     @property
     def splits(self) -> list[str]:
         return [plain(name) for name in (self.split or "").split(",") if name.strip()]
 
-    def is_column_name(self, cell: str) -> bool:
-        """Whether a cell holds the name of a column that the user gave, or a usual one."""
-        given = [plain(column) for column in (self.text_column, self.label_column) if column and not column.isdigit()]
-        return plain(cell) in given or is_one_of(cell, TEXT_NAMES + LABEL_NAMES)
+    def argument(self, option: str, value: Any = None) -> str:
+        """How the user sets an option for this file."""
+        return argument(self.prefix + option, value)
+
+    def is_given_name(self, cell: str) -> bool:
+        """Whether the user gave this as the name of a column."""
+        given = [str(column) for column in (self.text_column, self.label_column, self.vector_column) if column]
+        return any(plain(cell) == plain(name) for name in given if not name.isdigit())
 
     def check_splits(self, path: PathLike, found: Iterable[str]) -> None:
         """Raises unless every wanted split is among those that the file has."""
         names = list(dict.fromkeys(map(plain, found)))
         for split in self.splits:
             if split not in names:
-                others = listed(names) if names else f"none, so leave out {argument(self.split_argument)}"
+                others = listed(names) if names else f"none, so leave out {self.argument('split')}"
                 raise DataError(f"{path} has no split {split!r}; it has {others}")
+
+    def chosen_splits(self, path: PathLike, found: Iterable[str], kind: str = "splits") -> list[str]:
+        """The wanted ones among a file's parts. If there are several, the user has to choose."""
+        names = list(found)
+        self.check_splits(path, names)
+        if len(names) > 1 and not self.splits:
+            raise DataError(f"{path} has the {kind} {', '.join(names[:20])}; choose with {self.argument('split')}")
+        return [name for name in names if not self.splits or plain(name) in self.splits]

@@ -1,5 +1,6 @@
 """A model with its vocabulary and the record of its training."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -7,7 +8,8 @@ from typing import Any
 from torch import nn
 
 from fastproto.data import Vocabulary
-from fastproto.data.text import PathLike
+from fastproto.data.outputs import claiming_folder
+from fastproto.data.source import PathLike
 from fastproto.episodes.checkpoint.description import describe_model, rebuild_model, stored_part
 from fastproto.episodes.checkpoint.errors import reporting_damage
 from fastproto.episodes.checkpoint.folder import (
@@ -58,7 +60,9 @@ class Checkpoint:
         """
         check_destination(folder, overwrite)
         description, own_weights = self.describe()
-        write_folder(Path(folder), Contents(description, weights or own_weights, self.vocabulary.words, state))
+        with claiming_folder(folder) if Path(folder).is_dir() else nullcontext():  # a new one appears in one step
+            check_destination(folder, overwrite)
+            write_folder(Path(folder), Contents(description, weights or own_weights, self.vocabulary.words, state))
 
     @classmethod
     def load(cls, folder: PathLike, encoder: str | nn.Module | None = None, model: Blueprint = None) -> "Checkpoint":

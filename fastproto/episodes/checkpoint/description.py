@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from fastproto.arguments import argument
-from fastproto.data.text import PathLike
+from fastproto.data.source import PathLike
 from fastproto.episodes.checkpoint.errors import CheckpointError, ModelNeededError, reporting_damage
 from fastproto.episodes.checkpoint.folder import Tensors
 from fastproto.episodes.checkpoint.structure import class_name, first_difference, is_fastprotos, structure_of
@@ -159,4 +159,4 @@ def _new_encoder(where: PathLike, description: Description, given: str | nn.Modu
         settings["name"] = given
     # A pretrained encoder that is missing or has changed says so itself, and that is no damage.
     with reporting_damage(where, (TypeError,)) if "name" in settings else reporting_damage(where):
-        return ENCODERS[kind](**settings)
+        return ENCODERS[kind].from_settings(settings)

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import safetensors
 
-from fastproto.data.text import PathLike
+from fastproto.data.source import PathLike
 
 DAMAGE = (KeyError, TypeError, ValueError, AttributeError, OverflowError, RuntimeError, safetensors.SafetensorError)
 

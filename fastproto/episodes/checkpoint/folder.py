@@ -18,7 +18,7 @@ import safetensors.torch
 import torch
 
 from fastproto.arguments import argument
-from fastproto.data.text import PathLike
+from fastproto.data.source import PathLike
 from fastproto.data.writing import draft_of, replacing
 from fastproto.episodes.checkpoint.errors import CheckpointError, reporting_damage
 
@@ -89,9 +89,12 @@ def write_folder(folder: Path, contents: Contents) -> None:
 
 
 def _write_files(folder: Path, contents: Contents) -> None:
+    like = folder / MANIFEST  # a part's name changes with its content, and its permissions must not
+
     def write_part(part: str, suffix: str, content: bytes) -> str:
         name = f"{part}-{_checksum(content)}.{suffix}"
-        with replacing(folder / name, "wb") as file:
+        earlier = next(folder.glob(f"{part}-*.{suffix}"), like)
+        with replacing(folder / name, "wb", earlier) as file:
             file.write(content)
         return name
 

@@ -27,8 +27,8 @@ def class_name(cls: Any) -> str:
 
 
 def without_name(settings: dict[str, Any]) -> dict[str, Any]:
-    """A pretrained encoder may have moved, so it is known by its fingerprint and not by its name."""
-    return {key: value for key, value in settings.items() if key != "name"}
+    """A pretrained encoder may have moved, so it is known by its fingerprint and not by where or how it was found."""
+    return {key: value for key, value in settings.items() if key not in ("name", "revision", "whole_pipeline")}
 
 
 def structure_of(module: nn.Module, path: str = "") -> Structure:

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from fastproto.arguments import argument, check_at_least
 from fastproto.backends import backend_for
 from fastproto.data.examples import Examples
+from fastproto.data.labels import spelled_alike
+from fastproto.data.reading import as_examples
 from fastproto.episodes.distributed import ProcessGroup
 from fastproto.episodes.encoding import evaluating
 from fastproto.episodes.evaluation.report import Report
@@ -58,6 +60,9 @@ def evaluate(
         precision: "bfloat16" runs a pretrained encoder under autocast.
     """
     check_at_least(1, episodes=episodes, queries=queries, top_k=top_k)
+    examples = as_examples(examples, "examples")
+    if support is not None:
+        support, examples = spelled_alike(as_examples(support, "support"), examples)
     pool = examples if support is None else support
     labels = [example.label for example in pool]
     sampler = EpisodeSampler(

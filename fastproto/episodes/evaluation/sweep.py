@@ -8,7 +8,9 @@ from typing import Any
 
 from fastproto.arguments import argument
 from fastproto.data.examples import Examples
-from fastproto.data.text import PathLike
+from fastproto.data.reading import as_examples
+from fastproto.data.source import PathLike
+from fastproto.data.writing import replacing
 from fastproto.episodes.evaluation.report import Report
 from fastproto.episodes.evaluation.run import evaluate
 from fastproto.episodes.resolving import resolve_model
@@ -20,6 +22,7 @@ def sweep(
     examples: Examples, *, way: Sequence[Any], shot: Sequence[int], noise: Sequence[float], **options: Any
 ) -> Iterator[Report]:
     """`evaluate` for each combination, with the model loaded once."""
+    examples = as_examples(examples, "examples")
     settings = list(itertools.product(way, shot, noise))
     if len(settings) > 1:
         choice = {name: options.pop(name, None) for name in ("checkpoint", "encoder", "model")}
@@ -56,4 +59,5 @@ def plot(reports: Sequence[Report], path: PathLike) -> None:
         errors = [100 * point.ci95 for point in points]
         axes.errorbar(values, accuracies, errors, marker="o", capsize=3, label=name)
     axes.legend()
-    figure.savefig(path, dpi=120)
+    with replacing(Path(path), "wb") as file:
+        figure.savefig(file, format=Path(path).suffix[1:].lower(), dpi=120)

@@ -68,7 +68,7 @@ def _score_fold(model: Model, encoded: Encoded, classes: Tensor, shortlist: int 
     truth = classes[fold.held_out]
     logits, found = support.topk(query, support.largest_k if shortlist else min(_CLASSES_TO_COMPARE, support.count))
     is_true = found == truth.unsqueeze(1)
-    true_logits, _ = support.explain(query, truth)
+    true_logits = support.logits_for(query, truth)
     return _HeldOut(true_logits, logits.masked_fill(is_true, -math.inf), is_true.any(1))
 
 

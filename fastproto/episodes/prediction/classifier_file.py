@@ -1,4 +1,8 @@
-"""A saved `FewShotClassifier`: one safetensors file, with all that is no tensor as JSON in its metadata."""
+"""A saved `FewShotClassifier`: one safetensors file.
+
+Its metadata, which is limited to 100 MB, holds only the format and its version. All else that is no tensor is JSON,
+whose bytes are the tensor `state`. The tensor `classes` gives each example's place in the state's list of labels.
+"""
 
 import json
 from pathlib import Path
@@ -6,9 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors.torch
+import torch
 from torch import Tensor, nn
 
-from fastproto.data.text import PathLike
+from fastproto.data.source import PathLike
 from fastproto.data.writing import replacing
 from fastproto.episodes.checkpoint import Checkpoint, CheckpointError
 from fastproto.episodes.checkpoint.errors import reporting_damage
@@ -16,7 +21,8 @@ from fastproto.episodes.checkpoint.folder import storable, to_json
 from fastproto.models.registry import Blueprint
 
 FORMAT = "fastproto-classifier"
-VERSION = 2  # version 1 did not record the model's structure
+# Versions 1 and 2 have the state in the metadata, with a label for each example. 1 lacks the model's structure.
+VERSION = 3
 
 
 class SavedClassifier(NamedTuple):
@@ -24,23 +30,27 @@ class SavedClassifier(NamedTuple):
     encoded: list[Tensor]  # the examples' encodings, in the order of their fields
     labels: np.ndarray
     parameters: dict[str, Any]  # those of the classifier that the source does not tell
+    column_names: np.ndarray | None = None
 
 
 def write_classifier(path: PathLike, saved: SavedClassifier) -> None:
     description, weights = saved.source.describe()
+    labels, classes = np.unique(saved.labels, return_inverse=True)
     state = {
-        "format": FORMAT,
-        "format_version": VERSION,
         "source": description,
         "vocabulary": saved.source.vocabulary.words,
-        "labels": saved.labels.tolist(),
+        "labels": labels.tolist(),
         "label_dtype": saved.labels.dtype.str,
         "parameters": saved.parameters,
+        "column_names": None if saved.column_names is None else saved.column_names.tolist(),
     }
     tensors = storable({f"encoded.{i}": x for i, x in enumerate(saved.encoded)})
     tensors |= {f"weights.{name}": x for name, x in weights.items()}
+    tensors["classes"] = torch.from_numpy(classes)
+    tensors["state"] = torch.frombuffer(bytearray(to_json(state).encode()), dtype=torch.uint8)
+    metadata = {"fastproto": to_json({"format": FORMAT, "format_version": VERSION})}
     with replacing(Path(path), "wb") as file:
-        file.write(safetensors.torch.save(tensors, {"fastproto": to_json(state)}))
+        file.write(safetensors.torch.save(tensors, metadata))
 
 
 def read_classifier(path: PathLike, encoder: str | nn.Module | None, model: Blueprint) -> SavedClassifier:
@@ -49,19 +59,31 @@ def read_classifier(path: PathLike, encoder: str | nn.Module | None, model: Blue
             state = json.loads((file.metadata() or {})["fastproto"])
             tensors = {name: file.get_tensor(name).clone() for name in list(file.keys())}
         found = state["format"], state["format_version"]
-        description = state["source"]
     except (KeyError, TypeError, ValueError, RecursionError, safetensors.SafetensorError) as error:
         raise CheckpointError(f"{path} is not a saved FewShotClassifier, or is damaged: {error}") from None
     if found not in [(FORMAT, version) for version in range(1, VERSION + 1)]:
         raise CheckpointError(
             f"{path} has the format {found}, and this fastproto reads up to version {VERSION}; upgrade"
         )
+    with reporting_damage(path):
+        if state["format_version"] >= 3:
+            state = json.loads(tensors["state"].numpy().tobytes())
+        description = state["source"]
     weights = {name.removeprefix("weights."): x for name, x in tensors.items() if name.startswith("weights.")}
     source = Checkpoint.rebuild(path, description, weights, state.get("vocabulary"), encoder, model)
     with reporting_damage(path):
-        encoded = [tensors[f"encoded.{i}"] for i in range(len(tensors) - len(weights))]
+        encoded = [tensors[f"encoded.{i}"] for i in range(sum(name.startswith("encoded.") for name in tensors))]
         labels = np.array(state["labels"], dtype=state["label_dtype"])
+        if "classes" in tensors:
+            labels = labels[_checked_classes(tensors["classes"].numpy(), len(labels))]
         if {x.shape[:1] for x in encoded} != {labels.shape}:
             raise ValueError("its labels do not fit its examples")
         parameters = {name: state["parameters"][name] for name in ("model", "shortlist")}
-    return SavedClassifier(source, encoded, labels, parameters)
+        names = state.get("column_names")
+    return SavedClassifier(source, encoded, labels, parameters, names and np.array(names, dtype=object))
+
+
+def _checked_classes(classes: np.ndarray, count: int) -> np.ndarray:
+    if classes.dtype.kind != "i" or not ((classes >= 0) & (classes < count)).all():
+        raise ValueError("its examples' classes do not fit its labels")
+    return classes

@@ -1,6 +1,7 @@
 """A support set from flat rows, whose classes may differ greatly in size."""
 
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,8 +11,10 @@ from fastproto.models.batches import first_tensor, map_tensors, select_rows
 from fastproto.models.heads.base import ClassGroup
 from fastproto.models.model import Encoded
 from fastproto.models.search.topk import best_of
+from fastproto.ops.weighted_sqdist import weighted_sqdist
 
 _NUMBERS_AT_ONCE = 1 << 22
+_MANY_SHOTS = 64  # from here on, a step for each class costs less than a copy of it for each query
 
 
 class _Group(NamedTuple):
@@ -20,6 +23,16 @@ class _Group(NamedTuple):
     classes: Tensor  # (N), in ascending order
     rows: Tensor  # (N, K), each shot's row; padding repeats a class's first shot
     prepared: PreparedClasses
+
+
+class _Part(NamedTuple):
+    """Some queries, each with one class."""
+
+    queries: Tensor  # (Q), their numbers
+    asked: Any  # the queries, as `prepared` takes them
+    prepared: PreparedClasses
+    shots: Tensor  # (Q, K), the rows of each one's class; (1, K) if all have the same
+    pick: Callable[[Tensor], Tensor]  # takes each query's own class from a result of `prepared`
 
 
 class SupportSet:
@@ -72,38 +85,59 @@ class SupportSet:
         logits, places = best_of(torch.cat(found_logits, -1).gather(-1, order), k)
         return logits, classes.gather(-1, places)
 
-    def explain(self, query: Encoded, classes: Tensor) -> tuple[Tensor, Tensor]:
-        """For one class of each query: its logit, and the row of the shot that weighs most in it."""
+    def logits_for(self, query: Encoded, classes: Tensor) -> Tensor:
+        """Each query's logit for its one class."""
         logits = torch.empty(len(classes), device=classes.device)
+        for part in self._parts(query, classes):
+            logits[part.queries] = part.pick(part.prepared(part.asked)).float()
+        return logits
+
+    def heaviest_shots(self, query: Encoded, classes: Tensor) -> Tensor:
+        """For one class of each query, the row of the shot that weighs most. Of equal weights, the nearest wins."""
         heaviest = torch.empty_like(classes)
+        for part in self._parts(query, classes):
+            weights = part.pick(part.prepared.attention(part.asked))
+            vectors = self.model.vectors_in(select_rows(query, part.queries))
+            if vectors.dim() == 2:
+                shots = self.model.vectors_in(select_rows(self.encoded, part.shots))
+                distances = weighted_sqdist(vectors.view(len(shots), -1, vectors.shape[1]), shots).flatten(0, 1)
+                weights = -distances.masked_fill(weights != weights.amax(-1, keepdim=True), torch.inf)
+            rows = part.shots.expand(len(weights), -1)
+            heaviest[part.queries] = rows.gather(1, weights.argmax(-1, keepdim=True)).flatten()
+        return heaviest
+
+    def explain(self, query: Encoded, classes: Tensor) -> tuple[Tensor, Tensor]:
+        return self.logits_for(query, classes), self.heaviest_shots(query, classes)
+
+    def _parts(self, query: Encoded, classes: Tensor) -> Iterator[_Part]:
+        """Pairs each query with its class, in parts of bounded memory."""
         numbers_a_row = first_tensor(self.encoded)[0].numel()
+        has_tokens = first_tensor(self.encoded).dim() > 2
         for number, group in enumerate(self.groups):
             N, K = group.rows.shape
-            numbers_a_query = K * (numbers_a_row if group.prepared.can_select else N * numbers_a_row)
             queries = (self.group_of_class[classes] == number).nonzero().flatten()
-            for some in filter(len, queries.split(max(1, _NUMBERS_AT_ONCE // numbers_a_query))):
-                places = torch.searchsorted(group.classes, classes[some])
-                asked = select_rows(query, some)
-                logits[some], weights = self._logit_and_weights(group.prepared, asked, places)
-                shots = group.rows[places]
-                heaviest[some] = shots.gather(1, self._heaviest(weights, asked, shots)).flatten()
-        return logits, heaviest
+            places = torch.searchsorted(group.classes, classes[queries])
+            if group.prepared.can_select and K >= _MANY_SHOTS:
+                size = max(1, _NUMBERS_AT_ONCE // (K * (numbers_a_row if has_tokens else 4)))
+                for place in places.unique().view(-1, 1):
+                    for some in queries[places == place].split(size):
+                        yield self._one_class(group, query, some, place)
+            elif len(queries):
+                size = max(1, _NUMBERS_AT_ONCE // (K * numbers_a_row * (1 if group.prepared.can_select else N)))
+                for some, their_places in zip(queries.split(size), places.split(size), strict=True):
+                    yield self._own_classes(group, query, some, their_places)
 
-    def _logit_and_weights(self, prepared: PreparedClasses, query: Encoded, places: Tensor) -> tuple[Tensor, Tensor]:
-        """Of each query for its one class: (Q) and (Q, K)."""
-        asked = self.model.as_query(query)
-        if prepared.can_select:
-            chosen = prepared.select(places[:, None])
-            asked = map_tensors(lambda x: x.unsqueeze(1), asked)
-            return chosen(asked).flatten().float(), chosen.attention(asked)[:, 0, 0]
-        each = torch.arange(len(places), device=places.device)
-        return prepared(asked)[each, places].float(), prepared.attention(asked)[each, places]
+    def _one_class(self, group: _Group, query: Encoded, queries: Tensor, place: Tensor) -> _Part:
+        """The queries share one copy of a large class."""
+        asked = map_tensors(lambda x: x.unsqueeze(0), self.model.as_query(select_rows(query, queries)))
+        return _Part(queries, asked, group.prepared.select(place[:, None]), group.rows[place], lambda x: x[0, :, 0])
 
-    def _heaviest(self, weights: Tensor, query: Encoded, shots: Tensor) -> Tensor:
-        """The position (Q, 1) of each query's heaviest shot. Of equal weights, the nearest shot wins."""
-        is_heaviest = weights == weights.amax(-1, keepdim=True)
-        vectors = self.model.vectors_in(query)
-        if vectors.dim() != 2:
-            return weights.argmax(-1, keepdim=True)
-        gaps = self.model.vectors_in(select_rows(self.encoded, shots)) - vectors.unsqueeze(1)
-        return gaps.square().sum(-1).masked_fill(~is_heaviest, torch.inf).argmin(-1, keepdim=True)
+    def _own_classes(self, group: _Group, query: Encoded, queries: Tensor, places: Tensor) -> _Part:
+        """Each query gets a copy of its class, or else all classes are scored."""
+        asked = self.model.as_query(select_rows(query, queries))
+        shots = group.rows[places]
+        if not group.prepared.can_select:
+            each = torch.arange(len(places), device=places.device)
+            return _Part(queries, asked, group.prepared, shots, lambda x: x[each, places])
+        asked = map_tensors(lambda x: x.unsqueeze(1), asked)
+        return _Part(queries, asked, group.prepared.select(places[:, None]), shots, lambda x: x[:, 0, 0])

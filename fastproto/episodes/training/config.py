@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from fastproto.arguments import argument, check_at_least
 from fastproto.data import WordVectors
-from fastproto.data.text import PathLike
+from fastproto.data.source import PathLike
 
 
 def option(default: Any, flag_help: str | None = None, recorded: bool = True, parse: Any = None) -> Any:

@@ -10,7 +10,10 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from fastproto.arguments import argument
 from fastproto.backends import backend_for
 from fastproto.data.examples import Examples
+from fastproto.data.labels import spelled_alike
 from fastproto.data.limits import check_memory
+from fastproto.data.outputs import claiming_folder
+from fastproto.data.reading import as_examples
 from fastproto.devices import gpu_memory, usable_device
 from fastproto.episodes.checkpoint import Checkpoint, check_destination
 from fastproto.episodes.distributed import ProcessGroup
@@ -23,6 +26,7 @@ from fastproto.episodes.training.stepper import Stepper
 from fastproto.episodes.training.trainer import Trainer
 from fastproto.episodes.training.validation import Validation, validation_sampler
 from fastproto.models import Model
+from fastproto.models.encoders.cuts import CutTexts
 
 
 def train(
@@ -43,11 +47,25 @@ def train(
         options: any fields of `TrainingConfig`, such as `steps`, `out`, `optimizer` and `schedule`.
     """
     config = dataclasses.replace(config or TrainingConfig(), **options)
+    examples = as_examples(examples, "examples")
+    if val is not None:
+        examples, val = spelled_alike(examples, as_examples(val, "val"))
     group = ProcessGroup.of(config.distributed)
+    _check_arguments(config, group, has_val=val is not None)
+    if config.out is None or group.rank > 0:
+        return _train(examples, model, val, config, group)
+    check_destination(config.out, overwrite=True)
+    with claiming_folder(config.out):
+        check_destination(config.out, config.overwrite or config.resume)
+        return _train(examples, model, val, config, group)
+
+
+def _train(
+    examples: Examples, model: Any, val: Examples | None, config: TrainingConfig, group: ProcessGroup
+) -> Checkpoint:
     own_device = model.encoder.device if isinstance(model, Model) else "cpu"
     device = usable_device(own_device if config.device is None else config.device)
     backend = backend_for(device)
-    _check_arguments(config, group, has_val=val is not None)
     labels = [example.label for example in examples]
     sampler = EpisodeSampler(
         labels, config.way, config.shot, config.queries, config.noise, config.seed, config.drop_small_classes
@@ -61,8 +79,11 @@ def train(
         network = build_model(model, examples, config)
         network.encoder.adapt(examples)
         place(network, device, config.precision)
-        inputs = network.encoder.inputs_of(examples)
-        validation = Validation(network, val, val_sampler, config.val_episodes) if val and val_sampler else None
+        cuts = CutTexts()
+        with cuts.collecting():
+            inputs = network.encoder.inputs_of(examples)
+            validation = Validation(network, val, val_sampler, config.val_episodes) if val and val_sampler else None
+        cuts.report()
         if group.rank > 0:  # the processes have the same weights, and different dropout
             torch.manual_seed((int(config.seed) + group.rank) % 2**64)
         stepper = Stepper(network, inputs, sampler, config, group)
@@ -88,8 +109,6 @@ def _check_arguments(config: TrainingConfig, group: ProcessGroup, has_val: bool)
         raise ValueError(
             f"{argument('batch')} must be at least the number of processes, {group.size}; got {config.batch}"
         )
-    if config.out is not None and group.rank == 0:
-        check_destination(config.out, config.overwrite or config.resume)
 
 
 def _check_step_fits(sampler: EpisodeSampler, episodes: int, device: torch.device) -> None:
@@ -107,6 +126,6 @@ def _check_step_fits(sampler: EpisodeSampler, episodes: int, device: torch.devic
 def _check_stepper(stepper: Stepper, has_val: bool) -> None:
     if not stepper.steps:
         text = f"{stepper.model.name} has nothing to train over a frozen encoder, and is saved as it is"
-        warnings.warn(text, stacklevel=3)
+        warnings.warn(text, stacklevel=4)
     if not has_val and any(isinstance(x, ReduceLROnPlateau) and x.mode == "max" for x in stepper.schedules):
         raise ValueError("schedule: ReduceLROnPlateau in the mode 'max' watches the validation accuracy, and needs val")

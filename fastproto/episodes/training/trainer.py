@@ -13,14 +13,15 @@ import torch
 from torch import Tensor
 
 from fastproto.arguments import argument
-from fastproto.episodes.checkpoint import MANIFEST, Checkpoint
+from fastproto.episodes.checkpoint import Checkpoint
 from fastproto.episodes.checkpoint.errors import reporting_damage
-from fastproto.episodes.checkpoint.folder import Tensors, read_folder, storable, to_json
+from fastproto.episodes.checkpoint.folder import Tensors, storable, to_json
 from fastproto.episodes.progress import progress_bar
 from fastproto.episodes.training.config import TrainingConfig
-from fastproto.episodes.training.history import Entry, HistoryFiles
+from fastproto.episodes.training.history import Entry
 from fastproto.episodes.training.interrupts import deferred_interrupt
 from fastproto.episodes.training.record import check_same_run
+from fastproto.episodes.training.run_folder import RunFolder
 from fastproto.episodes.training.state import load_state, optimisation_state, state_of
 from fastproto.episodes.training.stepper import Stepper
 from fastproto.episodes.training.validation import Validation
@@ -39,8 +40,7 @@ class Trainer:
         self.checkpoint = Checkpoint(stepper.model, training=record)
         self.out = None if config.out is None else Path(config.out)
         self.is_first = stepper.group.rank == 0
-        self.may_replace = config.overwrite or config.resume
-        self.files = HistoryFiles(self.out, self.may_replace) if self.out is not None and self.is_first else None
+        self.folder = RunFolder(self.out, config.overwrite, config.resume) if self.out and self.is_first else None
         self.saved_step = 0
         self.history: list[Entry] = []
         self.losses: list[float] = []  # since the last report
@@ -73,15 +73,15 @@ class Trainer:
         return self.checkpoint
 
     def _resume_and_tell_if_finished(self) -> bool:
-        assert self.out is not None
+        out = self.out
+        assert out is not None
         stored = None
-        if self.is_first and (self.out / MANIFEST).exists():
-            stored = read_folder(self.out, with_state=True)
-            check_same_run(self.out, stored, self.model, self.checkpoint.training)
+        if self.folder is not None:
+            stored = self.folder.stored_run(lambda x: check_same_run(out, x, self.model, self.checkpoint.training))
         stored, *_ = self.stepper.group.gather(stored)
         if stored is None:
             return False
-        with reporting_damage(self.out):
+        with reporting_damage(out):
             if stored.state is None:
                 self.stepper.finish()
                 self.model.load_state_dict(stored.weights)
@@ -145,8 +145,8 @@ class Trainer:
                 self.best_weights = storable(self.model.state_dict())
         self.stepper.report_to_schedules(entry["loss"], entry.get("val_accuracy"))
         self._say(text)
-        if self.files is not None:
-            self.files.log(self.history)
+        if self.folder is not None:
+            self.folder.log(self.history)
 
     def _best_step(self) -> int:
         return int(max(self.history, key=lambda entry: entry["val_accuracy"])["step"])
@@ -161,32 +161,30 @@ class Trainer:
         self._refuse_nan_weights()
         state = state_of(self.stepper) | {"losses": torch.tensor(self.losses, dtype=torch.float64)}
         with self.stepper.up_to_date():
-            self._save(dataclasses.replace(self.checkpoint, training=self._record_so_far()), state)
+            if self.folder is not None:
+                unfinished = dataclasses.replace(self.checkpoint, training=self._record_so_far())
+                self.folder.save_unfinished(unfinished, state, self.best_weights, self.history)
+                self.saved_step = self.stepper.done
 
     def _finish(self) -> None:
         self.stepper.finish()
         if self.best_weights is not None:
             self.model.load_state_dict(self.best_weights)
         self.checkpoint.training = self._record_so_far()
-        self._save(self.checkpoint, None)
-
-    def _save(self, checkpoint: Checkpoint, state: Tensors | None) -> None:
-        if self.out is None or self.files is None:
-            return
-        self.out.mkdir(parents=True, exist_ok=True)
-        checkpoint.save(self.out, self.may_replace, state=state, weights=self.best_weights)
-        self.may_replace = True
-        self.saved_step = self.stepper.done
-        self.files.draw(self.history)
+        if self.folder is not None:
+            self.folder.save_finished(self.checkpoint, self.best_weights, self.history)
 
     @contextmanager
     def _saying_what_is_saved(self) -> Iterator[None]:
         try:
             yield
-        except (KeyboardInterrupt, OSError, ValueError) as error:
-            if not self.saved_step:
+        except BaseException as error:
+            if self.folder is not None:
+                self.folder.drop_unsaved()
+            if not self.saved_step or not isinstance(error, KeyboardInterrupt | OSError | ValueError):
                 raise
-            saved = f"{self.out} holds the checkpoint of step {self.saved_step}"
+            place = self.out if self.folder is None else self.folder.work
+            saved = f"{place} holds the checkpoint of step {self.saved_step}"
             if isinstance(error, ValueError):
                 raise ValueError(f"{error}; {saved}") from error
             saved += f", and {argument('resume', True)} continues from it"

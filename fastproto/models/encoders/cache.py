@@ -6,12 +6,16 @@ import sqlite3
 import warnings
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 
 import numpy as np
 
 _KEYS_A_QUERY = 500
+_DEFAULT_GIGABYTES = 4
+
+_is_storing = ContextVar("is_storing", default=True)
 
 
 class DamagedCacheWarning(UserWarning):
@@ -25,6 +29,25 @@ def cache_folder() -> Path | None:
     if chosen:
         return Path(chosen).expanduser()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "fastproto").expanduser()
+
+
+def size_limit() -> float:
+    """The bytes that all the cache's files may take together."""
+    text = os.environ.get("FASTPROTO_CACHE_GB") or str(_DEFAULT_GIGABYTES)
+    with suppress(ValueError):
+        if float(text) > 0:
+            return float(text) * 1e9
+    raise ValueError(f"FASTPROTO_CACHE_GB must be a positive number, got {text!r}")
+
+
+@contextmanager
+def storing(is_on: bool) -> Iterator[None]:
+    """While this is off, the cache is only read."""
+    token = _is_storing.set(is_on)
+    try:
+        yield
+    finally:
+        _is_storing.reset(token)
 
 
 def key_of(kind: str, ids: np.ndarray) -> bytes:
@@ -71,11 +94,31 @@ class VectorCache:
         return found
 
     def put(self, values: Mapping[bytes, np.ndarray]) -> None:
-        if self.path is None:
+        if self.path is None or not _is_storing.get():
             return
+        limit = size_limit()
         blobs = ((key, value.astype("<f4").tobytes()) for key, value in values.items())
         try:
             with self._open(self.path) as database:
                 database.executemany("REPLACE INTO vectors VALUES (?, ?, ?)", ((k, zlib.crc32(b), b) for k, b in blobs))
+            self._shrink(self.path, limit)
         except (sqlite3.Error, OSError) as error:
             self._give_up(error)
+
+    def _shrink(self, path: Path, limit: float) -> None:
+        """Other models' files go first, the oldest first. Then this one drops its oldest entries, to half the limit."""
+        with suppress(FileNotFoundError):  # another process is doing the same
+            files = {file: file.stat() for file in path.parent.glob("vectors-1-*.sqlite")}
+            total = sum(status.st_size for status in files.values())
+            for other in sorted(files.keys() - {path}, key=lambda file: files[file].st_mtime):
+                if total > limit:
+                    other.unlink()
+                    total -= files[other].st_size
+            if total > limit:
+                with self._open(path) as database:
+                    (count,) = database.execute("SELECT COUNT(*) FROM vectors").fetchone()
+                    dropped = count - int(count * limit / 2 / total)
+                    oldest = "SELECT rowid FROM vectors ORDER BY rowid LIMIT ?"
+                    database.execute(f"DELETE FROM vectors WHERE rowid IN ({oldest})", [dropped])
+                    database.commit()
+                    database.execute("VACUUM")

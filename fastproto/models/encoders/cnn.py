@@ -11,6 +11,7 @@ from fastproto.data.examples import Examples
 from fastproto.data.vocabulary import Sentences, Vocabulary, unknown_share
 from fastproto.models.batches import gather_rows
 from fastproto.models.encoders.base import Encoder
+from fastproto.models.encoders.cuts import note_cuts
 from fastproto.models.encoders.vectors import as_encoder
 from fastproto.ops.conv_max_pool import conv_max_pool
 from fastproto.ops.layers.convolve import convolve
@@ -96,7 +97,9 @@ class CNNEncoder(Encoder):
                 f"the CNN has {self.words.num_embeddings} word ids and no vocabulary; build it with the Vocabulary in "
                 "place of its size, as in ProtoNet(Vocabulary.from_examples(examples))"
             )
-        return self.vocabulary.encode(examples, self.max_length)
+        limit = self.max_length
+        note_cuts(sum(len(example.tokens[: limit + 1]) > limit for example in examples), len(examples), limit)
+        return self.vocabulary.encode(examples, limit)
 
     def unknown_share(self, batch: Sentences) -> float:
         return unknown_share(batch)

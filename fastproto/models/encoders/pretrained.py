@@ -15,9 +15,11 @@ from fastproto.arguments import argument, check_at_least
 from fastproto.data.examples import Examples
 from fastproto.data.vocabulary import Sentences
 from fastproto.devices import chunk_size, upload
+from fastproto.models.batches import Batch
 from fastproto.models.encoders import hub, subwords
 from fastproto.models.encoders.base import TOKENS_AT_ONCE, Encoder
 from fastproto.models.encoders.cache import VectorCache, key_of
+from fastproto.models.encoders.pipeline import Pipeline
 
 DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 PRECISIONS = ("float32", "bfloat16")
@@ -30,6 +32,9 @@ class PretrainedEncoder(Encoder):
 
     The sentences are best left on the CPU, where they are sorted by length. The vectors are on the encoder's device.
 
+    A model that needs more than ids and a mask, such as static embeddings, has `reads_tokens` off. `tokenize` then
+    gives its vectors straight away, and it cannot be tuned.
+
     Args:
         name: a folder, or a model on the hub.
         finetune: on, the model's weights are this module's parameters. Off, they are no part of its `state_dict`, and
@@ -37,11 +42,14 @@ class PretrainedEncoder(Encoder):
         max_length: tokens a text; by default the model's own limit.
         fingerprint: refuse a model with any other content.
         precision: "bfloat16" runs the model under autocast. Its weights and results stay float32.
+        revision: a commit, branch or tag on the hub. With a `fingerprint` it is only the first place to look.
+        whole_pipeline: off, a prompt is always pooled and `truncate_dim` is ignored, as files of version 0.1.0 need.
     """
 
     kind = "pretrained"
     takes_leading_dimensions = True
     is_slow = True
+    max_length: int | None
     _precision = "float32"
 
     def __init__(
@@ -51,40 +59,65 @@ class PretrainedEncoder(Encoder):
         max_length: int | None = None,
         fingerprint: str | None = None,
         precision: str = "float32",
+        revision: str | None = None,
+        whole_pipeline: bool = True,
     ) -> None:
         super().__init__()
         self.precision = precision
         name = os.fspath(name)
-        folder = hub.locate(name)
+        folder, self.fingerprint = hub.find(name, revision, fingerprint)
         self.name = os.path.abspath(name) if os.path.isdir(name) else name
+        self.revision = None if os.path.isdir(name) else folder.name
         self.finetune = finetune
-        self.fingerprint = hub.fingerprint(folder)
-        if fingerprint not in (None, self.fingerprint):
-            raise ValueError(
-                f"the encoder {name!r} differs from the one that this model was made with; "
-                f"{argument('encoder')} names that one"
-            )
+        self.whole_pipeline = whole_pipeline
         network = hub.load(name, folder)
-        self._held = [network]  # inside a list it is no submodule, so a frozen model stays out of `state_dict`
+        network.requires_grad_(finetune)
         if finetune:
             self.network = network
-        network.requires_grad_(finetune)
-        self.tokenizer = network.tokenizer
-        self.prompt = network.prompts.get(network.default_prompt_name) or ""
-        limit = min(network.max_seq_length or 512, 8192)
+        with hub.quietly():
+            self.pipeline = Pipeline(network, whole_pipeline)  # no module, so a frozen model stays out of `state_dict`
+            self.reads_tokens = self.pipeline.has_halves
+            if self.reads_tokens and whole_pipeline and not finetune:
+                self.reads_tokens = self.pipeline.halves_equal_encode()
+        self.tokenizer = self.pipeline.tokenizer
+        self.normalises = any(type(module).__name__ == "Normalize" for module in network)
+        self.cache = VectorCache(self.fingerprint) if self.reads_tokens and not finetune else None
+        self.encoded = 0  # texts that have been through the network
+        if self.reads_tokens:
+            self._measure(max_length)
+        elif finetune or max_length is not None:
+            raise self._has_no_tokens(f"{argument('finetune')} and {argument('max_length')} do not apply")
+        else:
+            self.max_length = None
+            self.dim = self.token_dim = self.pipeline.encode(["a text"], self.device).shape[-1]
+
+    def _measure(self, max_length: int | None) -> None:
+        limit = self.pipeline.token_limit
         self.max_length = limit if max_length is None else min(max_length, limit)
         check_at_least(1, max_length=self.max_length)
-        self.normalises = any(type(module).__name__ == "Normalize" for module in network)
-        self.cache = None if finetune else VectorCache(self.fingerprint)
-        self.encoded = 0  # texts that have been through the network
         with torch.no_grad():
             probe = self._run(torch.zeros(1, 2, dtype=torch.long), torch.tensor([2]))
-        self.dim = probe["sentence_embedding"].shape[-1]
+        self.dim = probe["sentence_embedding"][:, : self.pipeline.kept_features].shape[-1]
         self.token_dim = probe["token_embeddings"].shape[-1]
+
+    def _has_no_tokens(self, consequence: str) -> ValueError:
+        return ValueError(f"the encoder {self.name} gives only a vector for each whole text, so {consequence}")
+
+    @classmethod
+    def from_settings(cls, settings: dict[str, Any]) -> Encoder:
+        return super().from_settings({"whole_pipeline": False} | settings)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle of version 0.1.0 has the network in a list."""
+        if "_held" in state:
+            state |= {"revision": None, "whole_pipeline": False, "reads_tokens": True}
+            state["pipeline"] = Pipeline(state.pop("_held")[0], whole=False)
+        super().__setstate__(state)
 
     @property
     def settings(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("name", "finetune", "max_length", "fingerprint")}
+        names = ("name", "finetune", "max_length", "fingerprint", "revision", "whole_pipeline")
+        return {name: getattr(self, name) for name in names}
 
     @property
     def precision(self) -> str:
@@ -105,22 +138,30 @@ class PretrainedEncoder(Encoder):
         return self.name
 
     def pretrained_parameters(self) -> list[nn.Parameter]:
-        return list(self._held[0].parameters()) if self.finetune else []
+        return list(self.network.parameters()) if self.finetune else []
 
-    def tokenize(self, examples: Examples) -> Sentences:
-        sentences = subwords.subword_ids(examples, self.tokenizer, self.prompt, self.max_length)
+    def tokenize(self, examples: Examples) -> Batch:
+        if not self.reads_tokens:
+            self.encoded += len(examples)
+            with torch.autocast(self.device.type, torch.bfloat16, enabled=self.precision == "bfloat16"):
+                return self.pipeline.encode(list(map(subwords.with_entities_marked, examples)), self.device)
+        sentences = subwords.subword_ids(examples, self.pipeline, self.max_length or self.pipeline.token_limit)
         subwords.warn_of_other_language(examples, self.name, self.tokenizer, self.unknown_share(sentences))
         return sentences
 
-    def unknown_share(self, batch: Sentences) -> float:
+    def unknown_share(self, batch: Batch) -> float:
+        if not self.reads_tokens:
+            return 0.0
         return float((batch.words[batch.mask].numpy() == self.tokenizer.unk_token_id).mean())
 
     def placed(self, batch: Sentences) -> Sentences:
         """They stay on the CPU, where they are sorted by length."""
         return batch
 
-    def chunks(self, batch: Sentences) -> Sequence[Tensor | slice]:
+    def chunks(self, batch: Batch) -> Sequence[Tensor | slice]:
         """The longest come first, so that a chunk's texts are of about one length."""
+        if not self.reads_tokens:
+            return [slice(None)]
         count, T = batch.words.shape
         size = max(1, max(chunk_size(TOKENS_AT_ONCE, self.device), _LEAST_TOKENS_A_CHUNK) // T)
         if count <= size:
@@ -134,12 +175,8 @@ class PretrainedEncoder(Encoder):
         return nullcontext() if self.cache is None else torch.autocast(self.device.type, enabled=False)
 
     def _run(self, ids: Tensor, lengths: Tensor) -> dict[str, Tensor]:
-        """Takes tensors on the CPU."""
-        mask = torch.arange(ids.shape[1]) < lengths.unsqueeze(1)
-        padded = ids.masked_fill(~mask, self.tokenizer.pad_token_id or 0)
-        features = {"input_ids": upload(padded, self.device), "attention_mask": upload(mask.long(), self.device)}
         with self._autocast():
-            return self._held[0].to(self.device)(features)
+            return self.pipeline.run(ids, lengths, self.device)
 
     def _by_length(self, ids: Tensor, lengths: Tensor, output: str) -> Iterator[tuple[Tensor, Tensor]]:
         """Runs batches of about equal lengths, and gives each one's row numbers and results."""
@@ -158,6 +195,8 @@ class PretrainedEncoder(Encoder):
     ) -> Tensor:
         """All batches are queued before any is read back, and the cache is written once."""
         kind = output if self.precision == "float32" else f"{output} in {self.precision}"
+        if self.pipeline.constants.get("prompt_length"):
+            kind += " after a prompt"
         sizes = lengths.tolist()
         keys = [key_of(kind, row[:size]) for row, size in zip(ids.numpy(), sizes, strict=True)]
         known = cache.get(keys)
@@ -172,7 +211,8 @@ class PretrainedEncoder(Encoder):
         known |= fresh
         out = np.zeros((len(keys), math.prod(shape)), np.float32)
         for out_row, key in zip(out, keys, strict=True):
-            out_row[: len(known[key])] = known[key]
+            numbers = known[key][: len(out_row)]  # `truncate_dim` may keep only the first
+            out_row[: len(numbers)] = numbers
         return upload(torch.from_numpy(out), self.device)
 
     def _encode(self, sentences: Sentences, output: str, shape: tuple[int, ...]) -> Tensor:
@@ -188,13 +228,17 @@ class PretrainedEncoder(Encoder):
         else:
             out = torch.zeros(len(ids), *shape, device=self.device)
             for rows, results in self._by_length(ids, lengths, output):
-                out[upload(rows, self.device), : results.shape[1]] = results.to(out.dtype)
+                out[upload(rows, self.device), : results.shape[1]] = results[:, : shape[0]].to(out.dtype)
         return out.view(*words.shape[:-1], *shape)
 
-    def forward(self, sentences: Sentences) -> Tensor:
+    def forward(self, sentences: Batch) -> Tensor:
+        if not self.reads_tokens:
+            return upload(sentences, self.device)
         return self._encode(sentences, "sentence_embedding", (self.dim,))
 
     def states(self, sentences: Sentences, dropout: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+        if not self.reads_tokens:
+            raise self._has_no_tokens("word attention and MLMAN cannot use it")
         states = self._encode(sentences, "token_embeddings", (sentences.words.shape[-1], self.token_dim))
         return states if dropout is None else dropout(states)
 

@@ -10,13 +10,15 @@ import torch
 from fastproto.arguments import argument
 from fastproto.data.examples import Example
 from fastproto.data.vocabulary import Sentences
+from fastproto.models.encoders.cuts import note_cuts
+from fastproto.models.encoders.pipeline import Pipeline
 
-_TEXTS_AT_ONCE = 4096
+_SPARE_TOKENS = 128  # more than a word has, so that cutting through one changes no token that is read
 _MULTILINGUAL_ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 _LAST_LATIN_CHARACTER = "\u036f"
 
 
-def _with_entities_marked(example: Example) -> str:
+def with_entities_marked(example: Example) -> str:
     """The head entity between @ signs and the tail between # signs, which every vocabulary has."""
     if example.head is None or example.tail is None:
         return example.as_text()
@@ -27,27 +29,46 @@ def _with_entities_marked(example: Example) -> str:
     return " ".join(tokens)
 
 
-def subword_ids(examples: Sequence[Example], tokenizer: Any, prompt: str, limit: int) -> Sentences:
+def subword_ids(examples: Sequence[Example], pipeline: Pipeline, limit: int) -> Sentences:
     """At most `limit` ids for each example. A long relation is cut around its entities."""
-
-    def tokenize(some: Sequence[Example], **options: Any) -> list[list[int]]:
-        texts = [prompt + _with_entities_marked(example) for example in some]
-        return tokenizer(texts, verbose=False, **options)["input_ids"]
-
-    rows = []
-    for start in range(0, len(examples), _TEXTS_AT_ONCE):
-        rows += tokenize(examples[start : start + _TEXTS_AT_ONCE], truncation=False)
-    for i, example in enumerate(examples):
-        while len(rows[i]) > limit and example.head and len(example.tokens) > 2:
-            example = example.cut(max(2, len(example.tokens) * limit // len(rows[i])))
-            (rows[i],) = tokenize([example], truncation=False)
-        if len(rows[i]) > limit:
-            (rows[i],) = tokenize([example], truncation=True, max_length=limit)
+    texts = [_part_that_is_read(with_entities_marked(example), pipeline, limit) for example in examples]
+    rows = pipeline.ids(texts, limit)
+    full = [i for i, row in enumerate(rows) if len(row) >= limit]
+    cut = [
+        i for i, row in zip(full, pipeline.ids([texts[i] for i in full], limit + 1), strict=True) if len(row) > limit
+    ]
+    for i in cut:
+        if examples[i].head is not None:
+            rows[i] = _ids_around_entities(examples[i], pipeline, limit)
+    note_cuts(len(cut), len(examples), limit)
     lengths = np.array(list(map(len, rows)))
     mask = np.arange(max(1, lengths.max())) < lengths[:, None]
     ids = np.zeros(mask.shape, np.int64)
-    ids[mask] = [token for row in rows for token in row]
+    ids[mask] = np.concatenate(rows)
     return Sentences(torch.from_numpy(ids), torch.from_numpy(mask))
+
+
+def _part_that_is_read(text: str, pipeline: Pipeline, limit: int) -> str:
+    """A tokenizer splits all of a text before it cuts it, which for a huge one takes gigabytes."""
+    enough = limit + _SPARE_TOKENS
+    characters = 16 * enough
+    while characters < len(text):
+        part = text[-characters:] if pipeline.tokenizer.truncation_side == "left" else text[:characters]
+        if len(pipeline.ids([part], enough)[0]) >= enough:
+            return part
+        characters *= 4
+    return text
+
+
+def _ids_around_entities(example: Example, pipeline: Pipeline, limit: int) -> np.ndarray:
+    most = 64 * limit  # tokens that are worth counting
+    example = example.cut(most)
+    while len(example.tokens) > 2:
+        count = len(pipeline.ids([with_entities_marked(example)], most)[0])
+        if count <= limit:
+            break
+        example = example.cut(max(2, len(example.tokens) * limit // count))
+    return pipeline.ids([with_entities_marked(example)], limit)[0]
 
 
 def warn_of_other_language(examples: Sequence[Example], name: str, tokenizer: Any, unknown_share: float) -> None:

@@ -10,6 +10,8 @@ from fastproto.models.heads.mean import MeanPrototypes
 from fastproto.models.heads.prepared import PreparedClasses, shot_weights
 from fastproto.ops.cross_attention import cross_attention
 
+_NUMBERS_AT_ONCE = 1 << 20
+
 
 class ContextAttentionHead(Head):
     """Within a class, S ← softmax(scale · S Sᵀ) S; then as `ProtoHead`. The scale is 1/√D by default."""
@@ -42,5 +44,10 @@ class _ContextPrototypes(MeanPrototypes):
         """A shot's weight is the mean of the attention that the class's shots pay it."""
         equal_weights = super().attention(query)
         shots = self.support.to(equal_weights.dtype)
-        among_shots = shot_weights(self.scale * shots @ shots.mT, self.kept.unsqueeze(-2))
-        return torch.einsum("...qnj,...njk->...qnk", equal_weights, among_shots)
+        shares = self.kept / self.kept.sum(-1, keepdim=True).clamp(min=1).to(shots.dtype)
+        size = max(1, _NUMBERS_AT_ONCE // max(1, self.kept.numel()))
+        weights = torch.zeros_like(shares)
+        for some, their_shares in zip(shots.split(size, -2), shares.split(size, -1), strict=True):
+            paid = shot_weights(self.scale * some @ shots.mT, self.kept.unsqueeze(-2))
+            weights = weights + (their_shares.unsqueeze(-1) * paid).sum(-2)
+        return weights.unsqueeze(-3) + torch.zeros_like(equal_weights)

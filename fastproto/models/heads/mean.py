@@ -9,6 +9,7 @@ from torch import Tensor
 from fastproto.models.batches import gather_rows
 from fastproto.models.heads.base import Head
 from fastproto.models.heads.prepared import PreparedClasses, check_features, numbers_per_class
+from fastproto.models.search.topk import best_of
 from fastproto.ops.masked_pool import masked_avg_pool
 from fastproto.ops.nearest_prototypes import nearest_prototypes
 from fastproto.ops.weighted_sqdist import weighted_sqdist
@@ -46,11 +47,18 @@ class MeanPrototypes(PreparedClasses):
         if self.count < _MANY_CLASSES or (self.has_shots is not None and needs_gradient):
             return super().search(query, k)
         if self.has_shots is not None and not (prototypes.is_cpu and self.has_shots.all()):
+            if prototypes.is_cpu and not query.isfinite().all():  # it would be at NaN from the classes with no shot too
+                return super().search(query, k)
             # A class with no shot is put infinitely far away.
             prototypes = prototypes.where(self.has_shots.unsqueeze(-1), math.inf)
             scores = None if scores is None else scores.where(self.has_shots.unsqueeze(-1), 1)
         distances, classes = nearest_prototypes(query, prototypes, k, scores)
-        return -distances, classes
+        if self.has_shots is None or prototypes.is_cpu:
+            return -distances, classes
+        # Asking a GPU whether a query holds NaN would wait for it. Such a query gets the first classes with shots.
+        logits_of_nan, classes_of_nan = best_of(torch.where(self.has_shots, math.nan, -math.inf).unsqueeze(-2), k)
+        has_nan = query.isnan().any(-1, keepdim=True)
+        return logits_of_nan.where(has_nan, -distances), classes_of_nan.where(has_nan, classes)
 
     def select(self, classes: Tensor) -> "MeanPrototypes":
         chosen = copy.copy(self)

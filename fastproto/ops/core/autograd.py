@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fastproto.backends import forced
-from fastproto.ops.core.execute import with_others_fixed
+from fastproto.ops.core.execute import with_others_fixed, without_autocast
 from fastproto.torch_internals import can_skip_dispatcher, quick_apply
 
 if TYPE_CHECKING:
@@ -135,7 +135,8 @@ class Backward(torch.autograd.Function):
 
         leaves = [x for x, is_chosen in zip(operands, chosen, strict=True) if is_chosen]
         pull_back = torch.func.vjp(with_others_fixed(first_derivatives, operands, chosen), *leaves)[1]
-        return None, None, *_with_gaps(pull_back(grads), chosen)
+        with without_autocast(leaves[0]):
+            return None, None, *_with_gaps(pull_back(grads), chosen)
 
     @staticmethod
     def vmap(info: Any, dims: tuple[Any, ...], op: "Op", needs: tuple[bool, ...], *operands: Any) -> tuple[Any, Any]:

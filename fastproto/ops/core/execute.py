@@ -128,7 +128,7 @@ class Executor:
         return self._formula(*args)[: self.float_outputs]
 
     def _formula_backward(self, args: Sequence[Any], grads: Sequence[Tensor], needs: Sequence[bool]) -> list[Tensor]:
-        with autograd_restored(), torch.enable_grad():
+        with autograd_restored(), torch.enable_grad(), without_autocast(args[0]):
             leaves = [x.detach().requires_grad_() for x, need in zip(args, needs, strict=True) if need]
             outputs = with_others_fixed(self._differentiable, args, needs)(*leaves)
             results = torch.autograd.grad(outputs, leaves, grads[: self.float_outputs])
@@ -138,4 +138,5 @@ class Executor:
         """What `backward` gives, as a formula that can be differentiated again."""
         leaves = [x for x, need in zip(args, needs, strict=True) if need]
         pull_back = torch.func.vjp(with_others_fixed(self._differentiable, args, needs), *leaves)[1]
-        return pull_back(tuple(grads[: self.float_outputs]))
+        with without_autocast(args[0]):
+            return pull_back(tuple(grads[: self.float_outputs]))

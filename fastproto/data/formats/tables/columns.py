@@ -1,0 +1,190 @@
+"""Which columns of a table hold the text, the vector and the label."""
+
+import logging
+import re
+import warnings
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastproto.arguments import argument
+from fastproto.data.formats.options import ReadOptions
+from fastproto.data.formats.tables.cells import is_list, is_missing, is_vector, preview
+from fastproto.data.formats.tables.names import (
+    BOOKKEEPING_NAMES,
+    LABEL_NAMES,
+    TEXT_NAMES,
+    VECTOR_NAMES,
+    is_one_of,
+    listed,
+    plain,
+    words_of,
+)
+from fastproto.data.source import DataError, PathLike
+
+_IDENTIFIER = re.compile(r"[!-~]*(?:[\d_/@\\]|\.\w)[!-~]*")  # one word, such as img7, a/b.jpg or an address
+
+
+class Columns(NamedTuple):
+    text: int | None  # None where the vectors have no text beside them
+    label: int | None  # None in a file of queries
+    vector: int | None = None
+
+
+def reads_like_text(values: Sequence[str]) -> bool:
+    """Most values are words, and not numbers or identifiers. Short ones must vary, since labels are words too."""
+    worded = [x for x in values if 2 * sum(map(str.isalpha, x)) > len(x) - x.count(" ")]
+    worded = [x for x in worded if not _IDENTIFIER.fullmatch(x)]
+    if 2 * len(worded) <= len(values):
+        return False
+    return 2 * len(set(values)) > len(values) or sum(map(len, values)) >= 15 * len(values)
+
+
+def are_phrases(values: Sequence[str]) -> bool:
+    return 2 * sum(" " in value or not value.isascii() for value in values) > len(values)
+
+
+def choose_columns(
+    path: PathLike, names: list[str], sample: list[Sequence[Any]], options: ReadOptions, text: int | None = None
+) -> Columns:
+    """Takes the columns that the user named, and finds the others by their names or by `sample`, the first rows.
+
+    `text` is the text's column, if the format tells it.
+    """
+    table = _Table(path, names, sample, options)
+    vector = table.named("vector")
+    text = table.named("text") if text is None else text
+    label = table.named("label") if options.labelled else None
+    if label is not None and label in (text, vector):
+        raise DataError(f"{path}: {names[label]!r} cannot be both the label and what is classified")
+    if text in table.vectors and vector is None:
+        text, vector = None, text
+    is_guess = (text is None and vector is None) or (options.labelled and label is None)
+    free = [i for i in table.in_use if i not in (text, label, vector)]
+    likely_labels = [label] if label is not None else table.with_usual_name(free, LABEL_NAMES, ["code"])
+
+    if text is None:
+        candidates = [i for i in free if likely_labels != [i] and i not in table.vectors]
+        texts = table.likely_texts(candidates, must_be_phrases=bool(table.vectors))
+        if vector is None and table.vectors and not texts:
+            vector = table.only(table.with_usual_name(table.vectors, VECTOR_NAMES) or table.vectors, "vector")
+        text = table.only(texts, "text") if vector is None else next(iter(texts), None)
+        if vector is None and table.vectors:
+            remedy = options.argument("vector_column", names[table.vectors[0]])
+            warnings.warn(f"{path}: the texts are read, and not the vectors; {remedy} reads those", stacklevel=2)
+    if options.labelled:
+        others = [i for i in free if i not in (text, vector)]
+        label = table.only([i for i in likely_labels if i != text] or table.likely_labels(others), "label")
+
+    columns = Columns(text, label, vector)
+    if is_guess and len(names) > 1:
+        roles = zip(["text from column", "labels from", "vectors from"], columns, strict=True)
+        chosen = ", ".join(f"{role} {names[i]!r}" for role, i in roles if i is not None)
+        logging.getLogger("fastproto").info(f"{path}: {chosen}")
+    return columns
+
+
+class _Table:
+    """The evidence about each column. Columns are given by their positions."""
+
+    def __init__(self, path: PathLike, names: list[str], sample: list[Sequence[Any]], options: ReadOptions) -> None:
+        self.path = path
+        self.names = names
+        self.options = options
+        self.row_count = len(sample)
+        positions = range(len(names))
+        self.cells = [[row[i] for row in sample if i < len(row) and not is_missing(row[i])] for i in positions]
+        self.values = [list(filter(None, map(preview, cells))) for cells in self.cells]
+        self.in_use = [i for i in positions if self.values[i] or is_one_of(names[i], TEXT_NAMES + LABEL_NAMES)]
+        self.vectors = list(filter(self._holds_vectors, positions))
+
+    def _holds_vectors(self, i: int) -> bool:
+        """Lists of whole numbers may be token ids or several labels, so they need a name."""
+        vectors = list(filter(is_vector, self.cells[i]))
+        if 2 * len(vectors) <= len(self.cells[i]) or is_one_of(self.names[i], LABEL_NAMES):
+            return False
+        has_fractions = any(isinstance(x, float | np.floating) for vector in vectors for x in vector)
+        return has_fractions or bool(self.with_usual_name([i], VECTOR_NAMES))
+
+    def named(self, role: str) -> int | None:
+        """The column that the user gave by name, or by its number from 1."""
+        option = f"{role}_column"
+        if getattr(self.options, option) is None:
+            return None
+        wanted = str(getattr(self.options, option))
+        is_shared = option in self.options.shared
+        flag = argument(option) if is_shared else self.options.argument(option)
+        remedy = (
+            f". It applies to every file, unless {argument(self.options.shared[option])} is given" if is_shared else ""
+        )
+        found = [i for i, name in enumerate(self.names) if name == wanted.strip()]
+        found = found or [i for i, name in enumerate(self.names) if plain(name) == plain(wanted)]
+        if len(found) > 1:
+            raise DataError(f"{self.path} has {len(found)} columns named {wanted!r}; give {flag} the number of one")
+        if not found and wanted.isdecimal() and 1 <= int(wanted) <= len(self.names):
+            found = [int(wanted) - 1]
+        if not found:
+            raise DataError(f"{self.path} has no column {wanted!r} ({flag}); it has {listed(self.names)}{remedy}")
+        if is_shared and wanted.isdecimal() and self._contradicts(role, found[0]):
+            raise DataError(f"{self.path}: column {wanted} ({flag}) does not seem to hold its {role}{remedy}")
+        return found[0]
+
+    def _contradicts(self, role: str, column: int) -> bool:
+        """Whether a number that was given for several files was plainly meant for another."""
+        usual = {"text": TEXT_NAMES, "label": LABEL_NAMES, "vector": VECTOR_NAMES}[role]
+        named = [i for i, name in enumerate(self.names) if is_one_of(name, usual)]
+        if named:
+            return column not in named
+        if role == "text":
+            return not are_phrases(self.values[column]) and any(map(are_phrases, self.values))
+        return role == "label" and self.likely_texts(self.in_use, must_be_phrases=True) == [column]
+
+    def with_usual_name(self, candidates: list[int], usual: list[str], hints: Sequence[str] = ()) -> list[int]:
+        """The columns with the first usual name, or else with any, or else with such a word or a hint in their name."""
+        named = [i for i in candidates if is_one_of(self.names[i], usual)]
+        most_usual = [i for i in named if plain(self.names[i]) == usual[0]]
+        containing = [i for i in candidates if set(words_of(self.names[i])) & {*usual, *hints}]
+        return most_usual or named or containing
+
+    def likely_texts(self, candidates: list[int], must_be_phrases: bool) -> list[int]:
+        """By name; or else, of the columns that read like text, those with over half as many letters as the fullest."""
+        exact = [i for i in candidates if is_one_of(self.names[i], TEXT_NAMES)]
+        worded = [i for i in candidates if reads_like_text(self.values[i]) and not self._is_bookkeeping(i)]
+        worded = [i for i in worded if are_phrases(self.values[i]) or not must_be_phrases]
+        letters = {i: sum(c.isalpha() for value in self.values[i] for c in value) for i in worded}
+        fullest = [i for i in worded if 2 * letters[i] > max(letters.values())]
+        return self.with_usual_name(exact or worded, TEXT_NAMES) or fullest
+
+    def likely_labels(self, candidates: list[int]) -> list[int]:
+        """The only column that is left, or else those whose values repeat."""
+        candidates = [i for i in candidates if not self._is_bookkeeping(i) and not any(map(is_list, self.cells[i]))]
+        if len(candidates) == 1:
+            return candidates
+        most = self.row_count * 0.75
+        return [i for i in candidates if 1 < len(set(self.values[i])) <= most < len(self.values[i])]
+
+    def _is_bookkeeping(self, i: int) -> bool:
+        """A column such as `team_id`, whose values repeat, may be the label all the same."""
+        name = self.names[i]
+        values = self.values[i]
+        is_unique = len(values) == len(set(values)) > 1
+        is_index = not name or name.startswith(("Unnamed:", "__index")) or name.lower().endswith(("_id", " id"))
+        return is_one_of(name, BOOKKEEPING_NAMES) or (is_index and is_unique and not are_phrases(values))
+
+    def only(self, found: list[int], role: str) -> int:
+        if len(found) == 1:
+            return found[0]
+        if len(self.names) == 1 and role == "label":
+            raise no_labels(self.path, self.options)
+        raise DataError(
+            f"{self.path}: cannot tell which column holds the {role}, of {listed(self.names)}; name it with "
+            f"{self.options.argument(f'{role}_column')}"
+        )
+
+
+def no_labels(path: PathLike, options: ReadOptions) -> DataError:
+    return DataError(
+        f"{path} has one column, and so no labels; if something else than a comma, semicolon, tab or | parts its "
+        f"cells, give it as {options.argument('separator')}"
+    )

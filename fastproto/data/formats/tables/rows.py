@@ -1,0 +1,131 @@
+"""From the rows of a table, in any format, to examples."""
+
+import itertools
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from fastproto.data import limits
+from fastproto.data.examples import Embedded, Example
+from fastproto.data.formats.options import ReadOptions
+from fastproto.data.formats.relations import Layout, layout_of
+from fastproto.data.formats.tables.cells import as_string, as_vector, is_tokens, preview
+from fastproto.data.formats.tables.columns import Columns, choose_columns
+from fastproto.data.formats.tables.names import plain
+from fastproto.data.source import DataError, PathLike
+from fastproto.data.tokenizer import example_of, example_of_tokens
+
+ROWS_TO_JUDGE_BY = 1000
+
+
+class Row(NamedTuple):
+    place: str  # for messages, as in "line 7"
+    cells: Sequence[Any]
+
+
+def examples_of_table(
+    path: PathLike, names: list[str], rows: Iterable[Row], options: ReadOptions, text_column: int | None = None
+) -> Iterator[Any]:
+    """An example for each wanted row. If splits are asked for, a column named `split` tells which rows are wanted.
+
+    `text_column` is the position of the text, if the format tells it.
+    """
+    rows = iter(rows)
+    sample = list(itertools.islice(rows, ROWS_TO_JUDGE_BY))
+    if not sample:
+        raise DataError(f"{path} has a header and no rows")
+    layout = layout_of(path, dict(zip(names, sample[0].cells, strict=False)), options)
+    if layout is not None:
+        text_column = next(names.index(key) for key in layout.TEXT_KEYS if key in names)
+    columns = choose_columns(path, names, [row.cells for row in sample], options, text_column)
+    converter = _Converter(path, names, columns, layout)
+    return map(converter.convert, _wanted(path, names, itertools.chain(sample, rows), options))
+
+
+def examples_of_pairs(path: PathLike, rows: Iterable[Row], options: ReadOptions) -> Iterator[Any]:
+    """For formats without columns. Each row is a text and, unless it is a query, a label."""
+    converter = _Converter(path, ["text", "label"], Columns(text=0, label=1 if options.labelled else None), None)
+    options.check_splits(path, [])
+    return map(converter.convert, rows)
+
+
+def _wanted(path: PathLike, names: list[str], rows: Iterable[Row], options: ReadOptions) -> Iterator[Row]:
+    """The rows of the chosen splits, each as wide as the header."""
+    header = list(map(plain, names))
+    wanted_splits = options.splits
+    if "split" not in header:
+        options.check_splits(path, [])
+    found_splits: dict[str, None] = {}
+    for row in rows:
+        if len(row.cells) != len(names):
+            row = _fitted(path, row, len(names))
+        if wanted_splits:
+            split = preview(row.cells[header.index("split")])
+            if not split:
+                raise DataError(f"{path}, {row.place}: the split is empty; fill in or delete the row")
+            found_splits[split] = None
+            if plain(split) not in wanted_splits:
+                continue
+        yield row
+    options.check_splits(path, found_splits)
+
+
+def _fitted(path: PathLike, row: Row, width: int) -> Row:
+    if any(map(preview, row.cells[width:])):
+        raise DataError(
+            f"{path}, {row.place}: {len(row.cells)} cells, where the header has {width}; put quotes round a text "
+            "that holds the separator"
+        )
+    return Row(row.place, [*row.cells, *[None] * (width - len(row.cells))])
+
+
+class _Converter:
+    """Turns rows into examples."""
+
+    def __init__(self, path: PathLike, names: list[str], columns: Columns, layout: Layout | None) -> None:
+        self.path = path
+        self.names = names
+        self.columns = columns
+        self.layout = layout
+        self.vector_size: int | None = None
+
+    def convert(self, row: Row) -> Example | Embedded | None:
+        """A query with an empty text gives None."""
+        try:
+            example = self._example(row.cells)
+        except ValueError as error:
+            raise DataError(f"{self.path}, {row.place}: {error}") from None
+        if example is None:
+            warnings.warn(f"{self.path}, {row.place}: the text is empty, so the row gets no label", stacklevel=2)
+        return example
+
+    def _example(self, cells: Sequence[Any]) -> Example | Embedded | None:
+        columns = self.columns
+        label = "" if columns.label is None else as_string(cells[columns.label], "label").strip()
+        text = None if columns.text is None else cells[columns.text]
+        example: Example | Embedded | None
+        if columns.vector is not None:
+            example = Embedded(self._vector(cells[columns.vector]), label, as_string(text, "text") or None)
+        elif self.layout is not None:
+            example = self.layout.example(dict(zip(self.names, cells, strict=False)), label)
+        else:
+            example = _sentence(text, label)
+        if columns.label is not None and (example is None or not label):
+            raise ValueError(f"the {'text' if example is None else 'label'} is empty; fill in or delete the row")
+        return example
+
+    def _vector(self, cell: Any) -> Any:
+        vector = as_vector(cell)
+        self.vector_size = self.vector_size or len(vector)
+        if vector.shape != (self.vector_size,):
+            raise ValueError(f"the vector has {vector.size} numbers, where the first has {self.vector_size}")
+        return vector
+
+
+def _sentence(cell: Any, label: str) -> Example | None:
+    if not isinstance(cell, str) and is_tokens(cell):
+        return example_of_tokens(list(cell), label)
+    text = as_string(cell, "text")
+    if len(text) > limits.TEXT:
+        raise ValueError(f"the text is longer than the limit of {limits.TEXT:,} characters")
+    return example_of(text, label) if text.strip() else None

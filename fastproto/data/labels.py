@@ -1,0 +1,57 @@
+"""When two labels are the same one."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+from fastproto.data.examples import Example, Examples
+
+_WHOLE_NUMBER_WITH_POINT = re.compile(r"-?\d+\.0")
+
+
+def _composed(label: Any) -> Any:
+    """An accent may be one character or two."""
+    return unicodedata.normalize("NFC", label).strip() if isinstance(label, str) else label
+
+
+def _as_value(label: Any) -> Any:
+    """Programs write the same value as 1 or 1.0, and as true, True or TRUE."""
+    if label in ("True", "TRUE", "False", "FALSE"):
+        return label.lower()
+    return label[:-2] if isinstance(label, str) and _WHOLE_NUMBER_WITH_POINT.fullmatch(label) else label
+
+
+class Spellings:
+    """Gives each label the spelling that it had in the first file."""
+
+    def __init__(self) -> None:
+        self.first: dict[Any, Any] = {}
+
+    def of(self, labels: Iterable[Any]) -> dict[Any, Any]:
+        """Maps one file's labels to their spellings. If that file itself has both 1 and 1.0, they stay apart."""
+        composed = {label: _composed(label) for label in labels}
+        forms_of_value = Counter(map(_as_value, set(composed.values())))
+        spellings = {}
+        for label, form in composed.items():
+            value = _as_value(form)
+            spellings[label] = self.first.setdefault(value if forms_of_value[value] == 1 else form, label)
+        return spellings
+
+    def applied_to(self, examples: Examples) -> list[Any]:
+        """One file's examples."""
+        spellings = self.of(dict.fromkeys(example.label for example in examples))
+        return [with_label(example, spellings[example.label]) for example in examples]
+
+
+def with_label(example: Any, label: str) -> Any:
+    if label == example.label:
+        return example
+    return replace(example, label=label) if isinstance(example, Example) else example._replace(label=label)
+
+
+def spelled_alike(*sets: Examples) -> list[list[Any]]:
+    spellings = Spellings()
+    return [spellings.applied_to(examples) for examples in sets]
