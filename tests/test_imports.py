@@ -20,7 +20,7 @@ MAY_IMPORT = {
     "ops.layers": ["ops", "ops.core", "reference"],
     "models": ["data", "ops", "ops.core", "ops.layers"],
     "compat": ["models", "ops", "ops.layers"],
-    "episodes": ["backends", "data", "models"],
+    "episodes": ["backends", "data", "models", "ops"],
     "diagnostics": ["backends", "ops.core"],
     "cli": ["backends", "data", "diagnostics", "episodes", "models"],
 }

@@ -96,5 +96,9 @@ def test_format_3_with_an_unfinished_run_and_classifier_format_2(name, tmp_path)
     history = train(SEEN, Complete if own else name, **options, **own, out=folder, resume=True).training["history"]
     assert [entry["loss"] for entry in history] == pytest.approx(expected, rel=1e-4)
     assert Checkpoint.load(STORED / "checkpoints/3" / name, model=Complete if own else None).training["steps_done"] == 4
-    loaded = FewShotClassifier.load(STORED / "classifiers/2.safetensors")
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_later_formats_of_classifiers(version):
+    loaded = FewShotClassifier.load(STORED / f"classifiers/{version}.safetensors")
     np.testing.assert_allclose(loaded.predict_proba(SEEN[:3]), PROBABILITIES["classifier-hapn"], atol=1e-3)

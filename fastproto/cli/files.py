@@ -33,13 +33,13 @@ def add_files(parser: argparse.ArgumentParser, other: str) -> None:
     """`other` names the flag of the command's other kind of file."""
     group = parser.add_argument_group(
         "reading files",
-        f"Each flag has a twin for the files of --{other}, such as --{other}-format. The flags for columns and "
-        "--no-header apply to those files too, unless the twin is given.",
+        f"Each flag has a twin for the files of --{other}. The flags for columns and --no-header apply to those "
+        "files too, unless the twin is given.",
     )
     for name, settings in _FLAGS.items():
         group.add_argument(flag_of(name), **settings)
-        unlisted: dict[str, Any] = {**settings, "help": argparse.SUPPRESS}
-        group.add_argument(flag_of(f"{other}_{name}"), **unlisted)
+        twin: dict[str, Any] = {**settings, "help": ""}
+        group.add_argument(flag_of(f"{other}_{name}"), **twin)
     for flag, verb in [("--classes", "use only"), ("--exclude-classes", "leave out")]:
         text = f"{verb} these classes: labels, a data file, or a file with a label a line"
         parser.add_argument(flag, nargs="+", action="extend", metavar="LABEL_OR_FILE", help=text)

@@ -76,17 +76,10 @@ def _sources(paths: Iterable[Any]) -> Iterator[Any]:
 
 def _stream(path: Any, options: ReadOptions) -> Iterator[Any]:
     if frames.is_table(path):
-        return _without_missing(frames.read(path, options), f"the {type(path).__name__}")
+        return frames.read(path, replace(options, allows_empty_queries=False))
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"expected a path, a DataFrame or a Hugging Face Dataset; got {type(path).__name__}")
     return _examples_of_file(DataFile(path, options))
-
-
-def _without_missing(examples: Iterable[Any], name: str) -> Iterator[Any]:
-    for number, example in enumerate(examples, 1):
-        if example is None:
-            raise DataError(f"{name}, row {number}: the text is empty; fill in or delete the row")
-        yield example
 
 
 def _examples_of_file(file: DataFile) -> Iterator[Any]:

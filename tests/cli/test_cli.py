@@ -11,6 +11,7 @@ from tests.support.backends import python
 
 TRAIN = "train synthetic_train.json --steps 2 --batch 1 --way 3"
 EVALUATE = "evaluate synthetic_test.json --checkpoint model --episodes 20"
+EVALUATE_WITH = "evaluate synthetic_test.json --episodes 2 --checkpoint"
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +54,7 @@ def test_training_options_reach_the_checkpoint(run, folder):
     )
     assert code == 0
     assert "validation" in err
-    assert "warning" not in err
+    assert err.count("warning") == err.count("2,400 of 2,400 texts were cut to the 9 tokens") == 1
     checkpoint = Checkpoint.load(folder / "other")
     assert (checkpoint.model.name, checkpoint.model.settings["max_length"], len(checkpoint.vocabulary)) == (
         "proto",
@@ -69,7 +70,7 @@ def test_every_model_whole_and_ablated(run, folder, name):
     for flags in ("", " ".join(f"--no-{switch.replace('_', '-')}" for switch in switches)):
         assert run(f"{TRAIN} --model {name} --queries 1 --out {name} --overwrite {flags}")[0] == 0
         assert all(Checkpoint.load(folder / name).model.settings[switch] == (not flags) for switch in switches)
-        assert json.loads(run(f"{EVALUATE} --episodes 2 --checkpoint {name} --json")[1])["model"] == name
+        assert json.loads(run(f"{EVALUATE_WITH} {name} --json")[1])["model"] == name
 
 
 @pytest.mark.parametrize(
@@ -78,14 +79,14 @@ def test_every_model_whole_and_ablated(run, folder, name):
         (f"{TRAIN} --out model", "already holds a checkpoint"),
         (f"{TRAIN} --out synthetic_test.json/x", "is not a folder"),
         (f"{TRAIN} --out x --no-word-attention", "hatt has no setting word_attention"),
-        (f"{TRAIN} --out x --steps 0", "steps must be"),
+        ("train synthetic_train.json --out x --steps 0", "steps must be"),
         (f"{TRAIN} --out x --device tpu9", "device 'tpu9' cannot be used"),
         (f"{TRAIN} --out x --vectors absent.txt", "absent.txt: No such file"),
         (f"{TRAIN} --out x --classes \x1b[2J", r"\x1b[2J"),
         (f"{EVALUATE} --way 20", "need 20 classes, and the data has 10"),
         (f"{EVALUATE} --shot 60", "--drop-small-classes"),
-        (f"{EVALUATE} --checkpoint \x1b[2J", r"\x1b[2J is not a checkpoint"),
-        ("evaluate . --checkpoint model", "Is a directory"),
+        (f"{EVALUATE_WITH} \x1b[2J", r"\x1b[2J is not a checkpoint"),
+        ("evaluate model --checkpoint model", "neither a folder for each class nor a seq.in"),
     ],
 )
 def test_errors_are_one_line(run, line, message):
@@ -105,13 +106,13 @@ def test_an_unused_gpu_is_mentioned_once(tmp_path, monkeypatch, capsys, has_gpu)
 def test_a_users_class(run, name):
     own = f"--model tests.support.own_parts:{name}"
     assert run(f"{TRAIN} {own} --out {name}")[0] == run(f"{TRAIN} {own} --out {name} --resume")[0] == 0
-    assert json.loads(run(f"{EVALUATE} --checkpoint {name} {own} --json")[1])["model"] == name
+    assert json.loads(run(f"{EVALUATE_WITH} {name} {own} --json")[1])["model"] == name
     code, out, _ = run(
         f"predict synthetic_test.json --support synthetic_test.json --checkpoint {name} {own} --classes "
         + ",".join(sorted({x.label for x in read_examples("synthetic_test.json")})[:2])
     )
     assert (code, out.count("\n")) == (0, 601)
-    code, _, err = run(f"{EVALUATE} --checkpoint {name}")
+    code, _, err = run(f"{EVALUATE_WITH} {name}")
     assert code == 1
     assert f"is a {name}; name its class with --model package.module:Name" in err
 

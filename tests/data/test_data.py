@@ -48,14 +48,14 @@ def saved(tmp_path):
     return save
 
 
-@pytest.mark.filterwarnings("ignore:.*Windows-1252")
+@pytest.mark.filterwarnings("ignore:.*is read as")
 @pytest.mark.parametrize("how", SAVED_AS)
 @pytest.mark.parametrize("text", [SEMEVAL, FEWREL], ids=["semeval", "fewrel"])
 def test_sentences(saved, text, how):
     assert read_examples(saved(SAVED_AS[how](text))) == EXAMPLES
 
 
-@pytest.mark.filterwarnings("ignore:.*Windows-1252")
+@pytest.mark.filterwarnings("ignore:.*is read as")
 @pytest.mark.parametrize("how", SAVED_AS)
 @pytest.mark.parametrize("form", ["glove", "word2vec", "json"])
 def test_vectors(saved, form, how):
@@ -76,8 +76,8 @@ def test_words_with_spaces(saved):
     [
         (read_examples, " \n", "is empty"),
         (read_examples, "{}", "holds no sentences"),
-        (read_examples, gzip.compress(b"{}", mtime=0), "gzip file; unpack it"),
-        (read_examples, "{}".encode("utf-16-le"), "UTF-16 without a byte-order mark"),
+        (read_examples, gzip.compress(b"{}", mtime=0)[:-3], "damaged gzip file"),
+        (read_examples, "{}".encode("utf-16-le"), "line 1 is binary data, or is not utf-8 text"),
         (read_examples, '{"a":\n [}', "line 2, column 3: not valid JSON"),
         (read_examples, "[" * 100_000, "nested too deeply"),
         (read_examples, "[1]", "cannot tell which column holds the text"),
@@ -97,7 +97,7 @@ def test_words_with_spaces(saved):
         (read_vectors, "a 1 2\nb nan 2\n", "'b' holds NaN"),
         (read_vectors, "a,1,2\n", "line 1: expected a word and its numbers"),
         (read_vectors, "3 2\na 1 2\n", "announces 3 vectors, and the file holds 1"),
-        (read_vectors, b"1 2\na \0\0\x80?\0\0\0@", "line 2: this is binary"),
+        (read_vectors, b"2 2\na \0\0\x80?\0\0\0@", "cut short or damaged at word 2"),
         (read_vectors, '[{"word": "a", "vec": [1]}, {"word": "b", "vec": [1, 2]}]', "entry 2: 2 numbers"),
         (read_vectors, '[{"word": "a"}]', "entry 1: expected"),
     ],

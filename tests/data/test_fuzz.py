@@ -1,5 +1,6 @@
 """A damaged file is read, or refused with a message that names it. Nothing else may happen."""
 
+import gzip
 import io
 import json
 import random
@@ -40,10 +41,18 @@ TABLES = [
     npz(np.savez),
     npz(np.savez_compressed),
     safetensors.numpy.save({"embeddings": np.eye(2)}, {"labels": '["a", "b"]'}),
+    b'[{"token": ["a", "b"], "subj_start": 0, "subj_end": 0, "obj_start": 1, "obj_end": 1, "relation": "x"}]',
+    b'{"text": "ab cd", "h": {"pos": [0, 2]}, "t": {"pos": [3, 5]}, "relation": "x"}\n' * 2,
+    b'{"embedding": [0.5, 1], "label": "x"}\n{"embedding": [2.5, 1], "label": "y"}\n',
+    b'{"columns": ["text", "label"], "index": [0, 1], "data": [["a", "x"], ["b", "y"]]}',
+    b"__label__x a b\n__label__y c\n",
+    b"nlu:\n- intent: x\n  examples: |\n    - a [b](c)\n- intent: y\n  examples:\n  - text: d\n",
+    gzip.compress(b"text,label\na,x\n", mtime=0),
 ]
 VECTORS = [
     b"a 1 2\nb c 3 4.5\n",
     b"2 2\na 1 2\nb 3 4\n",
+    b"2 2\na \0\0\x80?\0\0\0@\nb \0\0\x80?\0\0\0@\n",
     b'[{"word": "a", "vec": [1, 2.5]}, {"word": "b", "vec": [3, 4]}]',
 ]
 
@@ -89,6 +98,13 @@ def test_data_files(tmp_path, number):
     fuzz(tmp_path / "file", TABLES[number], [read_examples, queries, labels_of_file], 300)
 
 
+@pytest.mark.parametrize("method", ["to_parquet", "to_excel"])
+def test_binary_tables(tmp_path, method):
+    file = io.BytesIO()
+    getattr(pytest.importorskip("pandas").DataFrame({"text": ["a", "b"], "label": ["x", "y"]}), method)(file)
+    fuzz(tmp_path / "file", file.getvalue(), [read_examples], 200)
+
+
 @pytest.mark.parametrize("number", range(len(VECTORS)))
 def test_word_vectors(tmp_path, number):
     fuzz(tmp_path / "file", VECTORS[number], [read_vectors], 500)
@@ -99,6 +115,7 @@ def test_a_checkpoints_manifest(tmp_path):
     fuzz(path, path.read_bytes(), [Checkpoint.load], 300, refusal=ValueError, opened=path.parent)
 
 
-def test_a_saved_classifier(tmp_path):
-    content = (STORED / "classifiers/1.safetensors").read_bytes()
+@pytest.mark.parametrize("version", [1, 3])
+def test_a_saved_classifier(tmp_path, version):
+    content = (STORED / f"classifiers/{version}.safetensors").read_bytes()
     fuzz(tmp_path / "file", content, [FewShotClassifier.load], 300, refusal=ValueError)

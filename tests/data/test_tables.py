@@ -26,15 +26,6 @@ def as_csv(rows=ROWS, header=("text", "label"), **options):
     return out.getvalue()
 
 
-@pytest.fixture
-def write(tmp_path):
-    def write(content, name="data"):
-        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return tmp_path / name
-
-    return write
-
-
 def pairs(path, **options):
     return [(example.text, example.label) for example in read_examples(path, **options)]
 
@@ -66,7 +57,7 @@ FORMS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:.*(Windows-1252|repeats the header)")
+@pytest.mark.filterwarnings("ignore:.*(is read as|taken as the header|the header is on|repeats the header)")
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_reads_the_same(write, form):
     assert pairs(write(FORMS[form])) == ROWS
@@ -117,8 +108,6 @@ def test_splits(write):
         ('{"train": [["a", "x"]], "test": [["b", "y"]]}', {}, "has the splits train, test; choose with split"),
         ('{"text": "a", "label": "x"}\n{"text": "b"}\n', {}, "line 2: the label is empty"),
         ('{"text": "a", "label": "x"}\n\n{"text": "b", \n', {}, "line 3, column .*not valid JSON"),
-        ("text,label\n我的卡丢了,a\n".encode("gbk"), {}, "line 2 is not UTF-8, and looks like GBK"),
-        ("text,label\n카드를 잃어버렸어요,a\n".encode("cp949"), {}, "line 2 is not UTF-8"),
     ],
 )
 def test_faults_are_named(write, content, options, message):

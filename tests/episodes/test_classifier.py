@@ -7,9 +7,11 @@ import torch
 from fastproto import FewShotClassifier, group_by_class
 from fastproto.data import Embedded, Vocabulary, synthetic_sample
 from fastproto.episodes import Checkpoint, CheckpointError, evaluate, predict, train
+from fastproto.episodes.encoding import encode_examples
 from fastproto.episodes.prediction.folds import folds
 from fastproto.episodes.prediction.support_set import SupportSet
 from fastproto.models import HEADS, MODELS, VectorEncoder
+from fastproto.models.batches import select_rows
 from fastproto.models.untrained import Untrained
 from tests.support.paths import STORED
 
@@ -79,9 +81,26 @@ def test_groups_by_size_equal_one_padded_support(name):
     assert len(grouped.groups) == 3
     torch.testing.assert_close(grouped.logits((query,)), expected)
     torch.testing.assert_close(grouped.topk((query,), 3), tuple(expected.topk(3)))
-    logits, rows = grouped.explain((query,), expected.argmax(1))
+    logits = grouped.logits_for((query,), expected.argmax(1))
+    rows = grouped.heaviest_shots((query,), expected.argmax(1))
     torch.testing.assert_close(logits, expected.amax(1).float())
     assert torch.equal(classes[rows], expected.argmax(1))
+
+
+@pytest.mark.parametrize("name", [*MODELS, "subspace", "whitened"])
+def test_a_class_with_many_shots_is_copied_once_and_explained_the_same(name, monkeypatch):
+    seen, unseen = synthetic_sample(per_class=6)
+    model = train(seen, name, steps=1, batch=1, way=3, shot=2, queries=1, settings={"dim": 8}).model
+    encoded = encode_examples(model, unseen[:30])
+    classes = torch.arange(20) // 9
+    query = select_rows(encoded, slice(20, 30))
+    with torch.no_grad():
+        support = SupportSet(model, encoded, torch.arange(20), classes)
+        expected = support.explain(query, classes[::2])
+        monkeypatch.setattr("fastproto.episodes.prediction.support_set._MANY_SHOTS", 1)
+        if support.groups[0].prepared.can_select:
+            assert [len(part.shots) for part in support._parts(query, classes[::2])] == [1, 1, 1]
+        torch.testing.assert_close(support.explain(query, classes[::2]), expected)
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -122,7 +141,7 @@ def test_in_scikit_learn():
         (lambda X, y: FewShotClassifier().fit(["a", " "], [1, 2]), r"X\[1\] must be a text"),
         (
             lambda X, y: FewShotClassifier().fit(X, y).predict(X[:, :3]),
-            "vectors of 8 features, and these are vectors of 3",
+            "X has 3 features, but FewShotClassifier is expecting 8",
         ),
         (lambda X, y: FewShotClassifier().fit(X, y).predict(["a"]), "these are texts"),
         (lambda X, y: FewShotClassifier().fit(X, y).partial_fit(X[:1], [3]), "like the earlier ones"),

@@ -11,6 +11,7 @@ from fastproto.backends import cpp
 from fastproto.models.heads import attention, prepared
 from fastproto.models.search import pruning
 from fastproto.models.search.hull import HullBound
+from fastproto.models.search.topk import best_of
 from tests.models.test_models import build, sentences
 from tests.support.backends import running_on
 
@@ -200,3 +201,18 @@ def test_a_shortlist_rescores_its_classes_and_no_others(size):
     assert listed.sum() == 5 * size
     torch.testing.assert_close(logits, model(support, query).masked_fill(~listed, -torch.inf))
     torch.testing.assert_close(classes.topk(asked, 2), tuple(logits.topk(2)))
+
+
+@pytest.mark.parametrize("name", HEADS)
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+@pytest.mark.parametrize("k", [1, 3])
+@torch.no_grad()
+def test_topk_equals_exhaustive_scoring_on_queries_that_are_not_finite(name, value, k):
+    head = HEADS[name](8, 2).eval()
+    mask = torch.ones(2000, 2, dtype=torch.bool)
+    mask[[0, 2]] = False
+    query = torch.randn(40, 8)
+    query[1, 3] = value
+    for classes in (head.prepare(torch.randn(2000, 2, 8), mask), head.prepare(torch.randn(2000, 2, 8))):
+        expected = best_of(classes(query), k)
+        torch.testing.assert_close(classes.topk(query, k), expected, equal_nan=True, atol=1e-4, rtol=1e-4)

@@ -152,6 +152,15 @@ def test_autocast(spec, where):
     assert all(x.grad.dtype == x.dtype and x.grad.any() for x in args if is_float(x))
 
 
+def test_backward_under_autocast_keeps_its_precision(spec, device):
+    args = [x.requires_grad_() if is_float(x) else x for x in spec.make(device=device)]
+    leaves = list(filter(is_float, args))
+    expected = torch.autograd.grad(loss_of(spec.op)(*args), leaves)
+    loss = loss_of(spec.op)(*args)
+    with torch.autocast(torch.device(device).type, torch.bfloat16):
+        torch.testing.assert_close(torch.autograd.grad(loss, leaves), expected)
+
+
 def test_inference_mode(spec, where):
     with torch.inference_mode():
         args = spec.make(device=where)

@@ -34,7 +34,7 @@ class CsvRows:
 
     def __iter__(self) -> Iterator[Row]:
         while (cells := self._next_cells()) is not None:
-            is_empty_text = self.separator == NO_SEPARATOR and self.taken[0].strip() == '""'
+            is_empty_text = self.separator == NO_SEPARATOR and bool(self.taken[0].strip())
             if is_empty_text or any(map(str.strip, cells)):
                 yield Row(f"line {self.number}", cells)
             self.number += len(self.taken)

@@ -107,6 +107,7 @@ class SupportSet:
         return heaviest
 
     def explain(self, query: Encoded, classes: Tensor) -> tuple[Tensor, Tensor]:
+        """Both of those."""
         return self.logits_for(query, classes), self.heaviest_shots(query, classes)
 
     def _parts(self, query: Encoded, classes: Tensor) -> Iterator[_Part]:

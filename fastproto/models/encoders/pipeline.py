@@ -5,7 +5,7 @@ Both halves are the library's own: `preprocess`, and the model's `forward`.
 
 import threading
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -31,7 +31,7 @@ class Pipeline:
 
     def __init__(self, network: Any, whole: bool = True) -> None:
         self.network = network
-        self.tokenizer: Any = getattr(network, "tokenizer", None)
+        self.tokenizer = cast(Any, getattr(network, "tokenizer", None))
         if hasattr(self.tokenizer, "pad_token") and self.tokenizer.pad_token is None:
             self.tokenizer.pad_token = self.tokenizer.convert_ids_to_tokens(0)  # it is always masked
         self.prompt = network.prompts.get(network.default_prompt_name) or None

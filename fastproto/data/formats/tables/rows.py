@@ -38,13 +38,13 @@ def examples_of_table(
     if layout is not None:
         text_column = next(names.index(key) for key in layout.TEXT_KEYS if key in names)
     columns = choose_columns(path, names, [row.cells for row in sample], options, text_column)
-    converter = _Converter(path, names, columns, layout)
+    converter = _Converter(path, names, columns, layout, options.allows_empty_queries)
     return map(converter.convert, _wanted(path, names, itertools.chain(sample, rows), options))
 
 
 def examples_of_pairs(path: PathLike, rows: Iterable[Row], options: ReadOptions) -> Iterator[Any]:
     """For formats without columns. Each row is a text and, unless it is a query, a label."""
-    converter = _Converter(path, ["text", "label"], Columns(text=0, label=1 if options.labelled else None), None)
+    converter = _Converter(path, ["text", "label"], Columns(text=0, label=1 if options.labelled else None))
     options.check_splits(path, [])
     return map(converter.convert, rows)
 
@@ -82,11 +82,19 @@ def _fitted(path: PathLike, row: Row, width: int) -> Row:
 class _Converter:
     """Turns rows into examples."""
 
-    def __init__(self, path: PathLike, names: list[str], columns: Columns, layout: Layout | None) -> None:
+    def __init__(
+        self,
+        path: PathLike,
+        names: list[str],
+        columns: Columns,
+        layout: Layout | None = None,
+        allows_empty_queries: bool = True,
+    ) -> None:
         self.path = path
         self.names = names
         self.columns = columns
         self.layout = layout
+        self.allows_empty_queries = allows_empty_queries
         self.vector_size: int | None = None
 
     def convert(self, row: Row) -> Example | Embedded | None:
@@ -110,8 +118,11 @@ class _Converter:
             example = self.layout.example(dict(zip(self.names, cells, strict=False)), label)
         else:
             example = _sentence(text, label)
-        if columns.label is not None and (example is None or not label):
-            raise ValueError(f"the {'text' if example is None else 'label'} is empty; fill in or delete the row")
+        is_labelled = columns.label is not None
+        if example is None and (is_labelled or not self.allows_empty_queries):
+            raise ValueError("the text is empty; fill in or delete the row")
+        if is_labelled and not label:
+            raise ValueError("the label is empty; fill in or delete the row")
         return example
 
     def _vector(self, cell: Any) -> Any:
