@@ -13,8 +13,8 @@ _WHOLE_NUMBER_WITH_POINT = re.compile(r"-?\d+\.0")
 
 
 def _composed(label: Any) -> Any:
-    """An accent may be one character or two."""
-    return unicodedata.normalize("NFC", label).strip() if isinstance(label, str) else label
+    """An accent may be one character or two, and a space may be a non-breaking one."""
+    return unicodedata.normalize("NFC", label).replace("\xa0", " ").strip() if isinstance(label, str) else label
 
 
 def _as_value(label: Any) -> Any:

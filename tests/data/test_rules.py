@@ -137,6 +137,6 @@ def test_common_encodings(write, encoding, text):
 
 
 def test_labels_are_compared_alike_across_files(write):
-    first = write('{"text": "a", "label": 1}\n{"text": "b", "label": true}\n', "a.jsonl")
-    second = write("text,label\nc,1.0\nd, TRUE\ne,01\n", "b.csv")
-    assert [example.label for example in read_examples(first, second)] == ["1", "true", "1", "true", "01"]
+    first = write('{"text": "a", "label": 1}\n{"text": "b", "label": true}\n{"text": "f", "label": "a b"}', "a.jsonl")
+    second = write("text,label\nc,1.0\nd, TRUE\ne,01\ng,a\xa0b\n", "b.csv")
+    assert [example.label for example in read_examples(first, second)] == ["1", "true", "a b", "1", "true", "01", "a b"]

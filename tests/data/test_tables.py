@@ -170,6 +170,8 @@ def test_written_text_stays_text_and_a_failed_write_leaves_the_old_file(tmp_path
     [
         ("banking77/train.csv", None, 10_003, 77),
         ("clinc150/data_full.json", "test,oos_test", 5500, 151),
+        ("clinc150/domains.json", None, 150, 10),
+        ("fewrel/pid2name.json", None, 1488, 744),
         ("hwu64/full.jsonl", None, 11_036, 64),
         ("protaugment_splits/OOS/01/train.10samples.jsonl", None, 500, 50),
         ("onet/Task Statements.txt", None, 19_265, 923),

@@ -11,12 +11,14 @@ from fastproto.data.formats.file import DataFile
 from fastproto.data.formats.options import ReadOptions
 from fastproto.data.formats.tables.cells import preview
 from fastproto.data.formats.tables.columns import reads_like_text
+from fastproto.data.formats.tables.header import is_code
 from fastproto.data.formats.tables.names import PLAINEST_NAMES, is_one_of, is_usual_name, plain
 from fastproto.data.formats.tables.records import Record, examples_of_records, numbered
 from fastproto.data.formats.tables.rows import Row, examples_of_pairs, examples_of_table
 from fastproto.data.source import DataError, PathLike
 
 _USUAL_SPLITS = {"train", "training", "val", "valid", "validation", "dev", "test"}
+_MOST_COLUMNS = 50  # of a table in which none has a usual name
 
 Lists = dict[str, list[Any]]
 
@@ -85,10 +87,12 @@ def _are_columns(lists: Lists, options: ReadOptions) -> bool:
         return False
     if all(map(is_usual_name, lists)):
         return True
-    flat = [values[:1000] for values in lists.values() if values and not isinstance(values[0], list | dict)]
-    return any(not reads_like_text(list(map(preview, values))) for values in flat) and any(
-        reads_like_text(list(map(preview, values))) for values in flat
-    )
+    flat = [list(map(preview, x[:1000])) for x in lists.values() if x and not isinstance(x[0], list | dict)]
+    return len(lists) <= _MOST_COLUMNS and any(map(_are_ids_or_labels, flat)) and any(map(reads_like_text, flat))
+
+
+def _are_ids_or_labels(values: list[str]) -> bool:
+    return not reads_like_text(values) and (all(map(is_code, values)) or len(set(values)) < len(values))
 
 
 def _read_columns(path: PathLike, columns: Lists, options: ReadOptions) -> Iterator[Any]:
