@@ -10,6 +10,7 @@ from fastproto import reference
 from fastproto.ops.core.execute import without_autocast
 from fastproto.ops.core.op import Op, check_call, register_composite
 from fastproto.ops.core.signature import Input, Signature, layer
+from fastproto.torch_internals import can_skip_dispatcher, is_in_forward_mode
 
 _VECTORS = (Input("query", "Q D"), Input("support", "N K D"))
 _LAYER = (layer("weight", "H 4D"), layer("bias", "H", optional=True))
@@ -42,23 +43,23 @@ def multi_cross_scores(query: Tensor, support: Tensor, weight: Tensor, bias: Ten
         x if x is None or x.dtype == dtype else x.to(dtype) for x in (query, support, for_query, for_shots, bias)
     ]
     needs_gradient = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in operands)
-    query_terms, shot_terms = (_Terms.apply if needs_gradient else _Terms.forward)(*operands)
+    is_eager = not torch.compiler.is_compiling() and can_skip_dispatcher(operands) and not is_in_forward_mode(operands)
+    query_terms, shot_terms = (_Terms.apply if needs_gradient and is_eager else _terms)(*operands)
     return _PAIRS(query, support, gap_weights, product_weights, query_terms, shot_terms)
+
+
+def _terms(query: Tensor, support: Tensor, for_query: Tensor, for_shots: Tensor, bias: Tensor | None) -> Any:
+    with without_autocast(query):
+        return linear(query, for_query, bias), linear(support, for_shots)
 
 
 class _Terms(torch.autograd.Function):
     """The two plain products. The backward of PyTorch's own would follow an autocast that is on at that time."""
 
-    generate_vmap_rule = True
-
     @staticmethod
-    def forward(query: Tensor, support: Tensor, for_query: Tensor, for_shots: Tensor, bias: Tensor | None) -> Any:
-        with without_autocast(query):
-            return linear(query, for_query, bias), linear(support, for_shots)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.save_for_backward(*inputs[:4])
+    def forward(ctx: Any, *operands: Any) -> Any:
+        ctx.save_for_backward(*operands[:4])
+        return _terms(*operands)
 
     @staticmethod
     def backward(ctx: Any, query_grad: Tensor, shot_grad: Tensor) -> tuple[Tensor | None, ...]:
