@@ -48,6 +48,7 @@ def _chosen_level(available: Sequence[str]) -> int:
 native: Any = None
 available: list[str] = []  # the instruction sets that this CPU runs, slowest first
 level = 0  # the position of the one in use
+extensions: list[str] = []  # of AVX-512, that its kernels use here
 threaded = False
 _kernels: dict[str, int] = {}
 _failure: str | None = None
@@ -56,6 +57,9 @@ try:
     _parallel_for = _find_parallel_for()
     native.configure(_parallel_for, DTYPE_CODES)
     available = native.instruction_sets()
+    extensions = [
+        name for name, is_used in zip(("VNNI", "BF16"), native.use_extensions(True, False), strict=True) if is_used
+    ]
     threaded = _parallel_for != 0
     _kernels = {name: index for index, name in enumerate(native.kernels())}
     level = _chosen_level(available)
@@ -74,3 +78,9 @@ def obstacle(device_type: str) -> str | None:
 
 def launch(kernel: str, operands: Sequence[Tensor | None], scalar: float = 0.0) -> None:
     native.run(level, _kernels[kernel], torch.get_num_threads(), scalar, *operands)
+
+
+def instructions() -> str:
+    """What the kernels run on, such as "avx512 with VNNI and BF16"."""
+    name = available[level]
+    return f"{name} with {' and '.join(extensions)}" if name == "avx512" and extensions else name

@@ -50,7 +50,7 @@ def describe() -> str:
         if reason := backends.obstacle(name, device_type):
             rows[name] = f"unavailable: {reason}"
         elif name == "cpp":
-            rows[name] = f"ready: {cpp.available[cpp.level]} (this CPU runs {', '.join(cpp.available)}), {pool}"
+            rows[name] = f"ready: {cpp.instructions()} (this CPU runs {', '.join(cpp.available)}), {pool}"
         elif name == "cuda":
             rows[name] = _describe_extension()
         else:

@@ -1,11 +1,16 @@
 from torch import Tensor
 
 from fastproto import reference
+from fastproto.ops import long_attention
 from fastproto.ops.core.op import Op
 from fastproto.ops.core.signature import Input, Signature, mask
 
 _INPUTS = (Input("query", "Tq D"), Input("support", "Ts D"), mask("query_mask", "Tq"), mask("support_mask", "Ts"))
-_OP = Op(Signature("cross_attention", _INPUTS, ("Tq D", "Ts D"), scalar="scale"), reference.cross_attention)
+_OP = Op(
+    Signature("cross_attention", _INPUTS, ("Tq D", "Ts D"), scalar="scale"),
+    reference.cross_attention,
+    launch_cpp=long_attention.launch,
+)
 
 
 def cross_attention(

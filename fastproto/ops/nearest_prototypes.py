@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -95,35 +95,50 @@ def nearest_prototypes(
         distance comes first. Distances of half-precision inputs are float32.
     """
     tensors = query, prototypes, feature_scores
-    *queries, N = check_call(_SIGNATURE, tensors).shapes[0]
+    slots = checked_slots(*tensors, k)
+    if not torch.compiler.is_compiling() and runs_cpp(query) and can_skip_dispatcher(tensors):
+        return search_in_pieces(OP, query, [prototypes, feature_scores], slots)
+    return OP(*tensors, slots)
+
+
+def checked_slots(query: Tensor, prototypes: Tensor, scores: Tensor | None, k: int) -> Tensor:
+    """Checks the arguments, and gives a tensor of length k."""
+    N = check_call(_SIGNATURE, (query, prototypes, scores)).shapes[0][-1]
     if not isinstance(k, int | torch.SymInt):
         if not hasattr(k, "__index__"):
             raise TypeError(f"nearest_prototypes: k must be an integer, got {type(k).__name__}")
         k = operator.index(k)
     if k < 0 or k > N:
         raise ValueError(f"nearest_prototypes: k must be from 0 to the number of prototypes, {N}; got {k}")
-    slots = torch.empty(k, dtype=torch.bool, device=query.device)
-    if not torch.compiler.is_compiling() and runs_cpp(query) and can_skip_dispatcher(tensors):
-        busy_threads = math.prod(queries[:-1]) * -(-queries[-1] // _QUERIES_A_THREAD)
-        pieces = min(-(-torch.get_num_threads() // max(busy_threads, 1)), N // max(_CLASSES_A_THREAD, k))
-        if pieces > 1:
-            return _in_pieces(query, prototypes, feature_scores, slots, pieces)
-    return OP(*tensors, slots)
+    return torch.empty(k, dtype=torch.bool, device=query.device)
 
 
-def _in_pieces(
-    query: Tensor, prototypes: Tensor, scores: Tensor | None, slots: Tensor, pieces: int
+def search_in_pieces(
+    search: Callable[..., tuple[Tensor, Tensor]], query: Tensor, of_classes: Sequence[Any], slots: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Too few queries to keep every thread busy: the threads share out the classes instead."""
-    size, left_over = divmod(prototypes.shape[-2], pieces)
+    """`search(query, *of_classes, slots)`. With too few queries to keep every thread busy, they share out the classes.
+
+    `of_classes` are tensors with a row for each class, or None; the first is the prototypes.
+    """
+    N = of_classes[0].shape[-2]
+    pieces = N // max(_CLASSES_A_THREAD, len(slots))
+    if pieces > 1:
+        sets = max(x.shape[:-2].numel() for x in (query, *of_classes) if x is not None)
+        busy_threads = sets * -(-query.shape[-2] // _QUERIES_A_THREAD)
+        pieces = min(pieces, -(-torch.get_num_threads() // max(busy_threads, 1)))
+    if pieces < 2:
+        return search(query, *of_classes, slots)
+    size, left_over = divmod(N, pieces)
     # The first few classes are searched apart, so that the others divide into equal pieces.
-    first = [x if x is None else x[..., :left_over, :] for x in (prototypes, scores)]
-    others = [x if x is None else x[..., left_over:, :].unflatten(-2, (pieces, size)) for x in (prototypes, scores)]
-    first_distances, first_indices = OP(query, *first, slots[:left_over])
-    distances, indices = OP(query.unsqueeze(-3), *others, slots)
-    indices = indices + left_over + size * torch.arange(pieces).view(-1, 1, 1)
-    distances = torch.cat([first_distances, distances.movedim(-3, -2).flatten(-2)], -1)
-    indices = torch.cat([first_indices, indices.movedim(-3, -2).flatten(-2)], -1)
+    others = [x if x is None else x[..., left_over:, :].unflatten(-2, (pieces, size)) for x in of_classes]
+    distances, indices = search(query.unsqueeze(-3), *others, slots)
+    indices = indices + torch.arange(left_over, N, size).view(-1, 1, 1)
+    distances, indices = (x.movedim(-3, -2).flatten(-2) for x in (distances, indices))
+    if left_over:
+        first = [x if x is None else x[..., :left_over, :] for x in of_classes]
+        first_distances, first_indices = search(query, *first, slots[:left_over])
+        distances = torch.cat([first_distances, distances], -1)
+        indices = torch.cat([first_indices, indices], -1)
     distances, places = reference.smallest(distances, len(slots))
     return distances, indices.gather(-1, places)
 

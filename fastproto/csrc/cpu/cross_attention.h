@@ -1,12 +1,11 @@
 // Attention in both directions between two sequences, from one matrix of scores.
 //
 // Only kept tokens are packed, so padding costs no arithmetic. The scores are computed in blocks that fit the cache.
-// A first pass over the blocks finds each token's softmax denominator and a second uses it; sentences make one
-// block, whose exponentials the second pass finds still in place.
+// In backward, a first pass over the blocks finds each token's softmax denominator and a second uses it; sentences make
+// one block, whose exponentials the second pass finds still in place. Forward does that only for huge sequences.
 #pragma once
 
-#include "product.h"
-#include "vec_math.h"
+#include "cross_attention_forward.h"
 
 namespace fastproto::ISA::cross_attention {
 
@@ -26,8 +25,9 @@ struct Side {
   Index first = -1;
   Matrix<T> tokens, grads, result;
 
-  Side(const Tile& tile, int which, bool backward)
-      : x(tile.operand[which]), grad(backward ? tile.operand[4 + which] : View{}), out(tile.operand[(backward ? 6 : 4) + which]),
+  Side(const Tile& tile, int which, bool backward, int outputs)
+      : x(tile.operand[which]), grad(backward ? tile.operand[4 + which] : View{}),
+        out(outputs < 0 ? View{} : tile.operand[outputs + which]),
         length(tile.size["AB"[which]]), kept(tile.operand[2 + which], length),
         capacity(min(max(kept.count, 1), min(192, round_up(ceil_div(48'000, tile.size['D']), 48)))),
         tokens(capacity, tile.size['D']), grads(backward ? capacity : 0, tile.size['D']), result(capacity, tile.size['D']) {
@@ -50,6 +50,19 @@ struct Side {
     for (Index i = 0; i < result.rows; ++i) store_row(out[kept[first + i]].adding(add), result[i], result.columns);
   }
 
+  // `top`, `total` and `mean` as three rows, with a column for every token.
+  void write_statistics(const View& view) const {
+    const Matrix<T> all = Matrix<T>::zeros(3, length);
+    fill(all[0], length, -INF<T>);
+    for (Index i = 0; i < kept.count; ++i) all[0][kept[i]] = top[i], all[1][kept[i]] = total[i], all[2][kept[i]] = mean[i];
+    all.write(view);
+  }
+
+  void read_statistics(const View& view) const {
+    const Matrix<T> all(view, 3, length);
+    for (Index i = 0; i < kept.count; ++i) top[i] = all[0][kept[i]], total[i] = all[1][kept[i]], mean[i] = all[2][kept[i]];
+  }
+
   void write_zeros(bool kept_too) const {
     if (!out || out.add) return;
     fill(result[0], result.columns, T(0));
@@ -65,13 +78,15 @@ template <class T, bool BACKWARD>
 struct Block {
   Side<T>&down, &across;
   const T scale;
-  const bool whole = down.kept.count <= down.capacity && across.kept.count <= across.capacity;  // it is the only block
+  const bool whole;  // it is the only block, and both passes are made
   Matrix<T> turned, turned_grads;  // the tokens of `across` and their gradients, transposed
   // `down_x` belongs to the softmax of the tokens of `down`, which runs along rows; `across_x` runs along columns.
   Matrix<T> scores, down_weights, across_weights, down_grads, across_grads;
 
-  Block(Side<T>& down, Side<T>& across, T scale)
-      : down(down), across(across), scale(scale), turned(down.tokens.columns, across.capacity),
+  Block(Side<T>& down, Side<T>& across, T scale, bool both_passes)
+      : down(down), across(across), scale(scale),
+        whole(both_passes && down.kept.count <= down.capacity && across.kept.count <= across.capacity),
+        turned(down.tokens.columns, across.capacity),
         turned_grads(BACKWARD ? turned.rows : 0, across.capacity), scores(down.capacity, across.capacity),
         down_weights(scores.rows, scores.columns), across_weights(scores.rows, scores.columns),
         down_grads(BACKWARD ? scores.rows : 0, scores.columns), across_grads(down_grads.rows, scores.columns) {}
@@ -161,15 +176,20 @@ struct Block {
   }
 };
 
-template <class T, bool BACKWARD>
-void run(const Tile& tile) {
-  Side<T> query(tile, 0, BACKWARD), support(tile, 1, BACKWARD);
+enum class Passes { BOTH, FIRST, SECOND };
+
+// With one pass alone, operands 6 and 7 take or give the two sides' statistics.
+template <class T, bool BACKWARD, Passes PASSES = Passes::BOTH>
+void in_two_passes(const Tile& tile) {
+  const int outputs = !BACKWARD ? 4 : PASSES == Passes::BOTH ? 6 : PASSES == Passes::SECOND ? 8 : -1;
+  Side<T> query(tile, 0, BACKWARD, outputs), support(tile, 1, BACKWARD, outputs);
   const bool empty = query.kept.count == 0 || support.kept.count == 0, longer = query.kept.count > support.kept.count;
   query.write_zeros(empty), support.write_zeros(empty);
-  if (empty) return;
   Side<T>&down = longer ? query : support, &across = longer ? support : query;
-  Block<T, BACKWARD> block(down, across, T(tile.scalar));
-  block.for_each([&] { block.accumulate(); });
+  Block<T, BACKWARD> block(down, across, T(tile.scalar), PASSES == Passes::BOTH);
+  if (PASSES == Passes::SECOND) query.read_statistics(tile.operand[6]), support.read_statistics(tile.operand[7]);
+  else block.for_each([&] { block.accumulate(); });
+  if (PASSES == Passes::FIRST) return query.write_statistics(tile.operand[6]), support.write_statistics(tile.operand[7]);
   block.for_each([&] {
     block.weigh();
     if (down.out) {
@@ -185,9 +205,27 @@ void run(const Tile& tile) {
   });
 }
 
+template <class T, bool BACKWARD>
+void run(const Tile& tile) {
+  const bool can_sweep = !BACKWARD && min(tile.size['A'], tile.size['B']) * tile.size['D'] <= MOST_PACKED;
+  can_sweep ? sweep<T>(tile, View{}) : in_two_passes<T, BACKWARD>(tile);
+}
+
 constexpr Kernel FORWARD = {"cross_attention.forward", "AD BD A B -> AD BD", forward_tiling, run<float, false>,
                             run<double, false>};
 constexpr Kernel BACKWARD = {"cross_attention.backward", "AD BD A B AD BD -> AD BD", backward_tiling, run<float, true>,
                              run<double, true>};
+
+// For a few long pairs, the threads share out the first sequence. ops/cross_attention.py merges what they find.
+template <class T>
+void piece(const Tile& tile) { sweep<T>(tile, tile.operand[6]); }
+
+inline Tiling gradients_tiling(const Sizes& size) { return {0.1, {{'A', size['A'], 48}}, 1, false}; }
+
+constexpr Kernel PIECE = {"cross_attention.piece", "AD BD A B -> AD BD SB", forward_tiling, piece<float>, piece<double>};
+constexpr Kernel STATISTICS = {"cross_attention.statistics", "AD BD A B AD BD -> SA SB", forward_tiling,
+                               in_two_passes<float, true, Passes::FIRST>, in_two_passes<double, true, Passes::FIRST>};
+constexpr Kernel GRADIENTS = {"cross_attention.gradients", "AD BD A B AD BD SA SB -> AD BD", gradients_tiling,
+                              in_two_passes<float, true, Passes::SECOND>, in_two_passes<double, true, Passes::SECOND>};
 
 }  // namespace fastproto::ISA::cross_attention

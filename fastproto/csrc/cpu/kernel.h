@@ -104,6 +104,12 @@ struct Library {
   void (*store_doubles)(View, const double*, Index);
 };
 
+// Instructions beyond AVX-512 itself that the kernels should use; see dot_instructions.h.
+struct Extensions {
+  bool byte_dots, bfloat16_dots;
+};
+extern Extensions real_extensions, imitated_extensions;
+
 namespace portable { extern const Library LIBRARY; }
 namespace avx2 { extern const Library LIBRARY; }
 namespace avx512 { extern const Library LIBRARY; }

@@ -25,13 +25,14 @@ constexpr Kernel KERNELS[] = {
     attended_sqdist::FORWARD, attended_sqdist::BACKWARD,
     attention_pool::FORWARD, attention_pool::BACKWARD,
     cross_attention::FORWARD, cross_attention::BACKWARD,
+    cross_attention::PIECE, cross_attention::STATISTICS, cross_attention::GRADIENTS,
     multi_cross_scores::FORWARD, multi_cross_scores::BACKWARD,
     conv_max_pool::FORWARD, conv_max_pool::BACKWARD,
     feature_scores::FORWARD, feature_scores::BACKWARD,
     word_attention::FORWARD, word_attention::BACKWARD,
     match_tokens::FORWARD, match_tokens::BACKWARD,
     bilstm_pool::FORWARD, bilstm_pool::BACKWARD,
-    nearest_prototypes::FORWARD, hull_bounds::FORWARD,
+    nearest_prototypes::FORWARD, nearest_prototypes::QUANTISED, quantise::KERNEL, hull_bounds::FORWARD,
     fma_loop::KERNEL,
 };
 

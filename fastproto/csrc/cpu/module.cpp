@@ -12,9 +12,16 @@
 #include <sys/mman.h>
 #endif
 
+#if defined(FASTPROTO_X86)
+#include <cpuid.h>
+#endif
+
 #include "schedule.h"
 
 namespace fastproto {
+
+Extensions real_extensions, imitated_extensions;
+
 namespace {
 
 struct InstructionSet {
@@ -36,6 +43,18 @@ const InstructionSet INSTRUCTION_SETS[] = {
      }},
 #endif
 };
+
+// Intel's cores have the bfloat16 instruction too, but there it is slower than float32.
+Extensions extensions_of_cpu() {
+#if defined(FASTPROTO_X86)
+  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+  const bool has_vnni = __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && (ecx >> 11 & 1);
+  const bool has_bfloat16 = eax >= 1 && __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax >> 5 & 1);
+  return {has_vnni, has_bfloat16 && __builtin_cpu_is("amd")};
+#else
+  return {};
+#endif
+}
 
 ParallelFor parallel_for = nullptr;
 PyObject* dtype_codes = nullptr;
@@ -127,6 +146,14 @@ PyObject* configure(PyObject*, PyObject* args) {
   Py_RETURN_NONE;
 }
 
+PyObject* use_extensions(PyObject*, PyObject* args) {
+  int real, imitated;
+  if (!PyArg_ParseTuple(args, "pp", &real, &imitated)) return nullptr;
+  real_extensions = real ? extensions_of_cpu() : Extensions{};
+  imitated_extensions = {bool(imitated), bool(imitated)};
+  return Py_BuildValue("NN", PyBool_FromLong(real_extensions.byte_dots), PyBool_FromLong(real_extensions.bfloat16_dots));
+}
+
 template <class Item, class Filter>
 PyObject* names(const Item* items, size_t count, Filter wanted) {
   PyObject* list = PyList_New(0);
@@ -153,6 +180,8 @@ PyMethodDef METHODS[] = {
     {"planned_speedup", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(run<true>)), METH_FASTCALL,
      "Takes the arguments of run, runs nothing, and estimates the gain from the threads."},
     {"configure", configure, METH_VARARGS, "configure(address of torch_parallel_for or 0, {dtype: code})"},
+    {"use_extensions", use_extensions, METH_VARARGS,
+     "use_extensions(real, imitated) -> whether AVX-512 now uses (byte dots, bfloat16 dots). Imitation is for tests."},
     {"instruction_sets", instruction_sets, METH_NOARGS, "The instruction sets that this CPU can run, slowest first."},
     {"kernels", kernels, METH_NOARGS, "The names of the kernels."},
     {nullptr, nullptr, 0, nullptr},

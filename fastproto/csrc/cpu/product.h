@@ -1,6 +1,7 @@
 // The matrix product of a tile's working copies, for kernels that fuse one with other work.
 #pragma once
 
+#include "dot_instructions.h"
 #include "matrix.h"
 
 namespace fastproto::ISA {
@@ -62,7 +63,7 @@ struct Line {
 };
 
 // Tiles of R rows by V vectors. Not inlined, so that the registers are its own.
-template <class T, int R, int V, bool TRANSPOSED>
+template <class T, int R, int V, bool TRANSPOSED, bool PAIRS>
 __attribute__((noinline)) void product_line(const Line<T>& line) {
   const Index left_stride = line.left_stride, right_stride = line.right_stride;
   for (Index tile = 0; tile < line.tiles; ++tile) {
@@ -73,7 +74,10 @@ __attribute__((noinline)) void product_line(const Line<T>& line) {
       UNROLL for (int j = 0; j < V; ++j) b[j] = pinned(load(right + j * LANES<T>));
       UNROLL for (int i = 0; i < R; ++i) {
         const Vec<T> a = splat(left[TRANSPOSED ? i : i * left_stride]);
-        UNROLL for (int j = 0; j < V; ++j) total[i][j] = fma(a, b[j], total[i][j]);
+        UNROLL for (int j = 0; j < V; ++j) {
+          if constexpr (PAIRS) total[i][j] = add_bfloat16_dots(total[i][j], a, b[j]);
+          else total[i][j] = fma(a, b[j], total[i][j]);
+        }
       }
     }
     T* const out = line.out + tile * line.out_step;
@@ -93,14 +97,14 @@ __attribute__((noinline)) void product_line(const Line<T>& line) {
 template <int V>
 constexpr int PRODUCT_ROWS = (V == 3 ? 4 : 6) * REGISTERS / 16;
 
-template <class T, int V, int R = PRODUCT_ROWS<V>>
+template <class T, int V, bool PAIRS, int R = PRODUCT_ROWS<V>>
 INLINE void product_line_of(Index rows, bool turned, const Line<T>& line) {
-  if (rows == R) turned ? product_line<T, R, V, true>(line) : product_line<T, R, V, false>(line);
-  else if constexpr (R > 1) product_line_of<T, V, R - 1>(rows, turned, line);
+  if (rows == R) turned ? product_line<T, R, V, true, PAIRS>(line) : product_line<T, R, V, false, PAIRS>(line);
+  else if constexpr (R > 1) product_line_of<T, V, PAIRS, R - 1>(rows, turned, line);
 }
 
 // `panels` panels of V vectors. The rows are shared out evenly: a tile of one or two would wait on its few sums.
-template <class T, int V>
+template <class T, int V, bool PAIRS>
 void product_panels(Line<T> line, const Factor<T>& left, Index panels, Index panel_stride) {
   const bool turned = left.depth_stride != 1;
   const Index tiles = ceil_div(left.rows, PRODUCT_ROWS<V>), rows = left.rows / tiles, taller = left.rows % tiles;
@@ -108,7 +112,7 @@ void product_panels(Line<T> line, const Factor<T>& left, Index panels, Index pan
     line.tiles = panels, line.out_step = V * LANES<T>, line.right_step = panel_stride;
     for (Index tile = 0; tile < tiles; ++tile) {
       const Index height = rows + (tile < taller);
-      product_line_of<T, V>(height, turned, line);
+      product_line_of<T, V, PAIRS>(height, turned, line);
       line.out += height * line.out_stride, line.left += height * left.row_stride;
     }
     return;
@@ -118,24 +122,24 @@ void product_panels(Line<T> line, const Factor<T>& left, Index panels, Index pan
     for (Index height = rows + (taller > 0); height >= rows; --height) {
       part.tiles = height > rows ? taller : tiles - taller;
       part.out_step = height * line.out_stride, part.left_step = height * left.row_stride;
-      product_line_of<T, V>(height, turned, part);
+      product_line_of<T, V, PAIRS>(height, turned, part);
       part.out += part.tiles * part.out_step, part.left += part.tiles * part.left_step;
     }
   }
 }
 
-// out = left · right, or out += left · right.
-template <class T>
+// out = left · right, or out += left · right. With PAIRS, each element of a factor is a word of two bfloat16 numbers.
+template <class T, bool PAIRS = false>
 void product(const Matrix<T>& out, const Factor<T>& left, const std::common_type_t<Panels<T>>& right, bool add = false) {
   const bool turned = left.depth_stride != 1;
   const Index most = turned ? 128 : 256, depth = left.depth <= most ? most : ceil_div(left.depth, ceil_div(left.depth, most));
   for (Index k = 0; left.rows > 0 && k < left.depth; k += depth, add = true) {
     Line<T> line = {out.data, left.data + k * left.depth_stride, right.data + k * right.row_stride, out.stride,
                     turned ? left.depth_stride : left.row_stride, right.row_stride, min(depth, left.depth - k), 0, 0, 0, 0, add};
-    if (right.even) product_panels<T, 2>(line, left, right.even, right.panel_stride);
+    if (right.even) product_panels<T, 2, PAIRS>(line, left, right.even, right.panel_stride);
     if (!right.odd) continue;
     line.out += right.even * Panels<T>::WIDTH, line.right = right.odd_row(k), line.right_stride = right.odd_stride;
-    (right.odd == 3 ? product_panels<T, 3> : product_panels<T, 1>)(line, left, 1, 0);
+    (right.odd == 3 ? product_panels<T, 3, PAIRS> : product_panels<T, 1, PAIRS>)(line, left, 1, 0);
   }
 }
 

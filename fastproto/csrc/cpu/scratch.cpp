@@ -46,7 +46,7 @@ bool rewind_scratch() {
 }
 
 void trim_scratch() {
-  if (arena.capacity > 4 * USUAL_BYTES) arena = Arena();
+  if (arena.capacity > 8 * USUAL_BYTES) arena = Arena();
 }
 
 }  // namespace fastproto

@@ -11,6 +11,8 @@ from fastproto.backends import MODULES, cuda, forced, pick, stand_in, triton
 from fastproto.ops.core.signature import Plan, Signature
 from fastproto.torch_internals import autograd_restored, may_autocast
 
+Launch = Callable[[str, Sequence[Any], Sequence[Any]], None]
+
 
 def as_tuple(result: Any) -> tuple[Tensor, ...]:
     return tuple(result) if isinstance(result, tuple | list) else (result,)
@@ -43,6 +45,7 @@ class Executor:
         split: maps the outputs, or their gradients, to a C++ or CUDA kernel's operands, where the two differ.
         backends: those that have a kernel. The others run the formula.
         gradients: a function that stands in for the C++ backward kernel.
+        launch_cpp: takes a C++ kernel's name, the op's arguments and the further operands, if a launch needs more.
     """
 
     def __init__(
@@ -53,12 +56,14 @@ class Executor:
         split: Callable[..., Sequence[Tensor | None]] | None,
         backends: Sequence[str],
         gradients: Callable[..., list[Tensor]] | None,
+        launch_cpp: Launch | None = None,
     ) -> None:
         self.signature = signature
         self.formula = formula
         self.split = split
         self.backends = backends
         self.gradients = gradients
+        self.launch_cpp = launch_cpp
         self.triton_name = (kernel, signature.name.lstrip("_"))
         self.forward_kernel = f"{kernel}.forward"
         self.backward_kernel = f"{kernel}.backward"
@@ -111,7 +116,9 @@ class Executor:
         return [x for x in results if x is not None]
 
     def _launch(self, backend: str, kernel: str, args: Sequence[Any], more: Sequence[Tensor | None]) -> None:
-        if len(args) == self.input_count:
+        if self.launch_cpp and backend == "cpp":
+            self.launch_cpp(kernel, args, more)
+        elif len(args) == self.input_count:
             MODULES[backend].launch(kernel, (*args, *more))
         else:
             MODULES[backend].launch(kernel, (*args[:-1], *more), args[-1])
