@@ -21,7 +21,7 @@ $(VENV)/built: setup.py $(wildcard fastproto/csrc/cpu/*)
 
 demo: setup
 	$(BIN)/fastproto info
-	$(BIN)/python -m bench --ops masked_max_avg_pool weighted_sqdist instance_attention --sizes 20-way --visits 2 --no-compile
+	$(BIN)/fastproto bench --ops masked_max_avg_pool weighted_sqdist instance_attention
 	$(BIN)/fastproto sample $(DEMO)
 	$(BIN)/fastproto train $(DEMO)/synthetic_train.json --steps 200 --batch 1 --way 10 --out $(DEMO)/hatt --overwrite
 	$(BIN)/fastproto evaluate $(DEMO)/synthetic_test.json --checkpoint $(DEMO)/hatt --episodes 1000

@@ -1,4 +1,4 @@
-"""Times every op beside three baselines, and prints the tables."""
+"""Times every op beside its baselines, and prints the tables."""
 
 import argparse
 import json
@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from bench.options import add_options, add_outputs, check_options, write_outputs
-from bench.table import markdown, roofline
+from fastproto.benchmarks.table import markdown, roofline
 
 
 def main() -> int:
@@ -22,6 +22,7 @@ def main() -> int:
         kept = (args.json or Path(folder, "rows.json")).resolve()
         kept.write_text("[]")
         options = ["--ops", *args.ops, "--sizes", *args.sizes, f"--visits={args.visits}", f"--rows={kept}"]
+        options += ["--dtypes", *args.dtypes]
         options += ["--no-compile"] * args.no_compile + (["--devices", *args.devices] if args.devices else [])
         quiet = ["-qq", "-rN", "--benchmark-quiet", "--disable-warnings", "--tb=short"]
         suite = Path(__file__).parent

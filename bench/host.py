@@ -16,9 +16,9 @@ from torch import Tensor
 
 import fastproto
 from bench import absent_gpu
-from bench.arena import Arena, Group
-from bench.suite import ALL_WORKLOADS
-from bench.table import aligned
+from fastproto.benchmarks.arena import Arena, Group
+from fastproto.benchmarks.suite import ALL_WORKLOADS
+from fastproto.benchmarks.table import aligned
 
 Call = Callable[[], Any]
 

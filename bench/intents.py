@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from bench.classes.real import Sets
-from bench.table import aligned
+from fastproto.benchmarks.table import aligned
 from fastproto.data import select_classes
 from fastproto.episodes import evaluate, train
 

@@ -9,13 +9,21 @@ from typing import Any
 
 import torch
 
-from bench.suite import ALL_WORKLOADS, WORKLOADS
-from bench.workload import SIZES
+from fastproto.benchmarks.suite import ALL_WORKLOADS, WORKLOADS
+from fastproto.benchmarks.workload import SIZES
 
 
 def add_options(add: Callable[..., Any]) -> None:
-    add("--ops", nargs="+", choices=ALL_WORKLOADS, default=list(WORKLOADS), metavar="OP", help=", ".join(ALL_WORKLOADS))
+    add(
+        "--ops",
+        nargs="+",
+        choices=ALL_WORKLOADS,
+        default=[*WORKLOADS, "paired_cross_attention"],
+        metavar="OP",
+        help=", ".join(ALL_WORKLOADS),
+    )
     add("--sizes", nargs="+", choices=SIZES, default=list(SIZES), help="all by default")
+    add("--dtypes", nargs="+", choices=["float32", "bfloat16"], default=["float32"], help="of all inputs (float32)")
     add_common_options(add, visits=5)
 
 

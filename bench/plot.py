@@ -5,15 +5,17 @@ import math
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from bench.table import BASELINES, Row, seconds_of
+from fastproto.benchmarks.table import Row, seconds_of
 
-LABELS = {"fastproto": "fastproto", "plain": "plain eager", "algebra": "best eager algebra", "compile": "torch.compile"}
+LABELS = {"fastproto": "fastproto", "plain": "plain eager", "algebra": "best eager form", "compile": "torch.compile"}
+BASELINES = list(LABELS)[1:]
 COLOURS = dict(zip(LABELS, ["#d55e00", "#999999", "#0072b2", "#009e73"], strict=True))
 
 
 def _seconds(row: Row, kind: str) -> float:
     """NaN, which is not drawn, for a contender that failed."""
-    return seconds_of(row, kind) or math.nan
+    kinds = ["algebra", "onednn", "numpy"] if kind == "algebra" else [kind]
+    return min(filter(None, (seconds_of(row, one) for one in kinds)), default=math.nan)
 
 
 def _bars(axes: Axes, rows: list[Row], names: list[str], label: str) -> None:

@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench.table import aligned
+from fastproto.benchmarks.table import aligned
 from fastproto.data import read_examples, write_fewrel
 
 SENTENCES = 44_800  # of FewRel's training set

@@ -11,18 +11,15 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import pytest
-import torch
 
-from bench import machine
-from bench.arena import Arena, Group, Record, contenders, failure, in_dtype
 from bench.options import devices
-from bench.suite import ALL_WORKLOADS
-from bench.table import OWN, table_rows
+from fastproto.benchmarks import contest
+from fastproto.benchmarks.arena import Arena, Group, Record, contenders
+from fastproto.benchmarks.suite import ALL_WORKLOADS
+from fastproto.benchmarks.table import OWN, table_rows
 from fastproto.data.writing import replacing
-from fastproto.ops.core.execute import as_tuple
 
 SECONDS_A_VISIT = 0.1
-SLOW_CALL = 0.4  # a contender that takes longer than this gets two visits only
 
 
 def groups(option: Any) -> Iterator[Group]:
@@ -30,14 +27,18 @@ def groups(option: Any) -> Iterator[Group]:
         for op in option.ops:
             for size in ALL_WORKLOADS[op].shapes:
                 if ("sweep" if size.startswith("N=") else size) in option.sizes:
-                    yield from (Group(op, size, device, backward) for backward in (False, True))
+                    yield from (
+                        Group(op, size, device, backward, dtype)
+                        for dtype in option.dtypes
+                        for backward in (False, True)
+                    )
 
 
 def names(group: Group) -> list[str]:
     """At large size fastproto also runs on bfloat16 inputs, and on one thread."""
     own, *baselines = contenders(group)
     variants = ["bfloat16", "serial"] if group.device == "cpu" else ["bfloat16"]
-    return [own, *(variants if group.size == "large" else []), *baselines]
+    return [own, *(variants if (group.size, group.precision) == ("large", "float32") else []), *baselines]
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
@@ -47,7 +48,9 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
             group,
             name,
             visit,
-            id="-".join(map(str, [*group[:3], "backward" if group.backward else "forward", name, visit])),
+            id="-".join(
+                map(str, [*group[:3], "backward" if group.backward else "forward", group.precision, name, visit])
+            ),
         )
         for group in groups(option)
         for visit in range(option.visits)
@@ -61,29 +64,8 @@ arena_of = functools.lru_cache(maxsize=1)(Arena)
 
 
 @functools.lru_cache(maxsize=16)
-def warmed_up(group: Group, name: str) -> tuple[Callable[[], Any] | None, Record]:
-    """A contender's call, or None if it fails, and what is known of it before it is timed."""
-    arena = arena_of(group)
-    function = arena.workload.fused if name in OWN else contenders(group)[name]
-    args = arena.args
-    grads = arena.grads
-    try:
-        facts = arena.judge(function)
-        if name == "bfloat16":
-            args = in_dtype(args, torch.bfloat16)
-            grads = [grad.to(y.dtype) for grad, y in zip(grads, as_tuple(function(*args)), strict=True)]
-            facts["error"] = None
-        call = arena.bind(function, args, grads)
-        call = machine.synchronized(machine.on_one_thread(call) if name == "serial" else call, group.device)
-        results = as_tuple(call())
-        started = time.perf_counter()
-        peak = machine.peak_bytes(call, group.device)
-    except Exception as error:  # a compiler or an allocator may raise anything
-        return None, failure(error)
-    outputs = sum(x.nbytes for x in [*arena.grads, *(results if group.backward else ())])
-    facts["slow"] = time.perf_counter() - started > SLOW_CALL
-    facts["workspace"] = None if peak is None else max(0, peak - outputs)
-    return call, facts
+def warmed_up(group: Group, name: str) -> contest.Entrant:
+    return contest.warmed_up(arena_of(group), name)
 
 
 @pytest.fixture(autouse=True)
@@ -108,19 +90,22 @@ def keep(pytestconfig: pytest.Config) -> Callable[[Record], None]:
 
 def test_speed(benchmark: Any, keep: Callable[[Record], None], group: Group, name: str, visit: int) -> None:
     call, facts = warmed_up(group, name)
-    record = {**arena_of(group).describe(), **facts, "contender": name, "machine": machine.describe(group.device)}
+    record = contest.record_of(arena_of(group), name, facts)
     if call is not None:
         if facts["slow"] and visit >= 2:
             pytest.skip("a slow contender gets two visits")
         benchmark.group = " ".join(map(str, group))
         benchmark.extra_info.update(record)
-        calls = 0
-        started = time.perf_counter()
-        while not facts["slow"] and time.perf_counter() - started < SECONDS_A_VISIT / 4:  # warms the caches, and counts
-            call()
-            calls += 1
-        iterations = max(1, calls // 10)
-        benchmark.pedantic(call, iterations=iterations, rounds=max(1, 4 * calls // iterations))
+        with contest.setting_for(name):
+            calls = 0
+            started = time.perf_counter()
+            while (
+                not facts["slow"] and time.perf_counter() - started < SECONDS_A_VISIT / 4
+            ):  # warms the caches, and counts
+                call()
+                calls += 1
+            iterations = max(1, calls // 10)
+            benchmark.pedantic(call, iterations=iterations, rounds=max(1, 4 * calls // iterations))
         if benchmark.stats is not None:  # None under --benchmark-disable
             record["seconds"] = benchmark.stats.stats.min
     keep(record)

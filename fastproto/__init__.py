@@ -4,48 +4,43 @@ Q queries, N classes, K shots, T tokens, D features. `...` is any number of lead
 """
 
 import importlib
-from typing import Any
+import os
+import sys
+from typing import TYPE_CHECKING, Any
 
-from fastproto import moved, reference
-from fastproto.backends import backend_for, use_backend
-from fastproto.ops.attended_sqdist import attended_sqdist
-from fastproto.ops.attention_pool import attention_pool
-from fastproto.ops.conv_max_pool import conv_max_pool
-from fastproto.ops.cross_attention import cross_attention
-from fastproto.ops.group_by_class import group_by_class
-from fastproto.ops.instance_scores import instance_scores
-from fastproto.ops.masked_pool import masked_avg_pool, masked_max_avg_pool, masked_max_pool
-from fastproto.ops.multi_cross_scores import multi_cross_scores
-from fastproto.ops.nearest_prototypes import nearest_prototypes
-from fastproto.ops.weighted_sqdist import weighted_sqdist
+from fastproto import moved
+from fastproto.settings.names import OPS
 
 __version__ = "0.1.0"
 
-moved.install()
 
-__all__ = [
-    "attended_sqdist",
-    "attention_pool",
-    "backend_for",
-    "conv_max_pool",
-    "cross_attention",
-    "group_by_class",
-    "instance_scores",
-    "masked_avg_pool",
-    "masked_max_avg_pool",
-    "masked_max_pool",
-    "multi_cross_scores",
-    "nearest_prototypes",
-    "reference",
-    "use_backend",
-    "weighted_sqdist",
-]
+def _is_starting_own_program() -> bool:
+    """The program `fastproto` must answer a call for help before it imports PyTorch, which takes seconds."""
+    program = getattr(sys, "argv", [""])[:1]
+    if program == ["-m"]:  # what it is while Python looks for the module
+        return sys.orig_argv[-len(sys.argv)] in ("fastproto", "-mfastproto")
+    return any(os.path.basename(path) in ("fastproto", "fastproto.exe") for path in program)
+
+
+if TYPE_CHECKING or not _is_starting_own_program():
+    from fastproto.api import *  # noqa: F403
+    from fastproto.api import __all__ as __all__
+
+moved.install()
 
 
 def __getattr__(name: str) -> Any:
     """Lets `fastproto.models` and the like be used after a bare `import fastproto`, without slowing that import."""
-    if name in ("compat", "data", "episodes", "models"):
+    if name in ("compat", "data", "episodes", "models", "reference"):
         return importlib.import_module(f"{__name__}.{name}")
     if name == "FewShotClassifier":
         return importlib.import_module(f"{__name__}.episodes.prediction.classifier").FewShotClassifier
+    if name in (
+        *OPS,
+        "__all__",
+        "backend_for",
+        "group_by_class",
+        "use_backend",
+    ):  # the program imports these on first use
+        return getattr(importlib.import_module(f"{__name__}.api"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,7 +1,7 @@
 """Every private name of PyTorch that fastproto uses, each with a slower public way for a release that drops it."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 import torch
@@ -125,3 +125,16 @@ def sparse_entries(x: Tensor) -> tuple[Tensor, Tensor]:
         return _raw_indices(x), _raw_values(x)
     x = x.coalesce()
     return x.indices(), x.values()
+
+
+def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """x · weightᵀ by oneDNN, for the benchmarks. The public way copies its operands to another layout and back."""
+    with suppress(AttributeError):
+        return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
+    return torch.ops.aten.mkldnn_linear(x.to_mkldnn(), weight.to_mkldnn()).to_dense()
+
+
+def unregister(library: torch.library.Library) -> None:
+    """Takes back its kernels now. Without the method, that happens when the library is deleted."""
+    with suppress(AttributeError):
+        library._destroy()

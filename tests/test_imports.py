@@ -9,20 +9,22 @@ import pytest
 from tests.support.paths import ROOT
 
 PACKAGE = ROOT / "fastproto"
-BASICS = ["arguments", "devices", "torch_internals"]
+BASICS = ["arguments", "devices", "settings", "torch_internals"]
 # What each part may import, beside itself and the basics. The longest name that fits a module is its part.
 MAY_IMPORT = {
     **{name: [] for name in [*BASICS, "moved", "reference", "csrc", "data"]},
     "kernels": ["reference"],
     "backends": ["kernels"],
     "ops.core": ["backends"],
-    "ops": ["ops.core", "reference"],
+    "ops": ["backends", "ops.core", "reference"],
     "ops.layers": ["ops", "ops.core", "reference"],
     "models": ["data", "ops", "ops.core", "ops.layers"],
     "compat": ["models", "ops", "ops.layers"],
     "episodes": ["backends", "data", "models", "ops"],
     "diagnostics": ["backends", "ops.core"],
-    "cli": ["backends", "data", "diagnostics", "episodes", "models"],
+    "api": ["backends", "ops", "reference"],
+    "benchmarks": ["backends", "data", "ops.core"],
+    "cli": ["api", "backends", "benchmarks", "data", "diagnostics", "episodes", "models"],
 }
 SOURCES = {
     ".".join(path.relative_to(PACKAGE).with_suffix("").parts).removesuffix(".__init__"): path.read_text(

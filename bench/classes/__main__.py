@@ -5,11 +5,11 @@ from pathlib import Path
 
 import torch
 
-from bench import machine
 from bench.classes import real, synthetic
-from bench.table import aligned, machine_lines
+from fastproto.benchmarks import machine
+from fastproto.benchmarks.table import aligned, machine_lines
 
-SYNTHETIC = ["search", "growth"]
+SYNTHETIC = ["search", "one-query", "growth"]
 REAL = ["accuracy", "rejection", "pruning"]
 
 
@@ -29,6 +29,7 @@ def main() -> None:
     sets = real.Sets(args.data)
     tables = {
         "search": (synthetic.search(args.visits), 1),
+        "one-query": (synthetic.one_query(args.visits), 1),
         "growth": (synthetic.growth(args.visits), 1),
         "accuracy": (real.accuracy(sets), 2),
         "rejection": (real.rejection(sets), 1),

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 
 from bench.classes.measuring import best_seconds, megabytes
-from bench.machine import peak_bytes
-from bench.table import number
+from fastproto.benchmarks.machine import peak_bytes
+from fastproto.benchmarks.table import number
 from fastproto.data import Embedded, read_examples
 from fastproto.episodes import EpisodeSampler, evaluate, predict, train
 from fastproto.episodes.encoding import encode_examples

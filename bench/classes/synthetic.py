@@ -11,9 +11,10 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from bench.classes.measuring import best_seconds, megabytes
-from bench.machine import peak_bytes
-from bench.table import number
 from fastproto import nearest_prototypes
+from fastproto.benchmarks.machine import peak_bytes
+from fastproto.benchmarks.products import onednn_product, products_of
+from fastproto.benchmarks.table import number
 from fastproto.models import HAPNHead, HATTHead, PreparedClasses, ProtoHead, SubspaceHead
 
 D = 384
@@ -36,12 +37,14 @@ def chunked(query: Tensor, prototypes: Tensor, k: int) -> tuple[Tensor, Tensor]:
     return torch.cat([x for x, _ in found]), torch.cat([x for _, x in found])
 
 
-def search(visits: int, Q: int = 10_000, N: int = 100_000, k: int = 5) -> Iterator[list[str]]:
+def search(visits: int, Q: int = 4000, N: int = 100_000, k: int = 5) -> Iterator[list[str]]:
     query = torch.randn(Q, D)
     prototypes = torch.randn(N, D)
     calls: dict[str, Callable[[], Any]] = {
         "nearest_prototypes": lambda: nearest_prototypes(query, prototypes, k),
         "chunked mm + topk": lambda: chunked(query, prototypes, k),
+        "the same with oneDNN": lambda: products_of("onednn")(chunked)(query, prototypes, k),
+        "the same with NumPy": lambda: products_of("numpy")(chunked)(query, prototypes, k),
     }
     if importlib.util.find_spec("faiss"):
         import faiss
@@ -58,6 +61,25 @@ def search(visits: int, Q: int = 10_000, N: int = 100_000, k: int = 5) -> Iterat
         same = (torch.as_tensor(found[name]) == found["nearest_prototypes"]).double().mean()
         ratio = seconds[name] / seconds["nearest_prototypes"]
         yield [name, number(seconds[name]), f"{ratio:.2f}", megabytes(memory[name]), f"{same:.3%}"]
+
+
+@torch.no_grad()
+def one_query(visits: int, N: int = 100_000, k: int = 5) -> Iterator[list[str]]:
+    """The baseline, too, has done all that depends on the prototypes alone."""
+    query = torch.randn(1, D)
+    prototypes = torch.randn(N, D)
+    classes = ProtoHead().prepare(prototypes.unsqueeze(1))
+    norms = prototypes.square().sum(1)
+    calls: dict[str, Callable[[], Any]] = {
+        "a prepared ProtoHead": lambda: classes.topk(query, k),
+        "mv + topk": lambda: torch.addmv(norms, prototypes, query[0], alpha=-2).topk(k, largest=False),
+        "oneDNN + topk": lambda: norms.sub(onednn_product(query, prototypes.T), alpha=2).topk(k, largest=False),
+        "nearest_prototypes": lambda: nearest_prototypes(query, prototypes, k),
+    }
+    seconds = best_seconds(calls, 15 * visits)
+    yield [f"top-{k} of {N:,} for one query", "ms", "× ours"]
+    for name in calls:
+        yield [name, number(seconds[name] * 1e3), f"{seconds[name] / seconds['a prepared ProtoHead']:.2f}"]
 
 
 def clusters(N: int, Q: int) -> tuple[Tensor, Tensor, Tensor]:

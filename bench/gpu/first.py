@@ -13,7 +13,7 @@ from bench.gpu import report, tasks
 from bench.gpu.options import add_run_options, parse, workers
 from bench.gpu.processes import Task, run_tasks
 from bench.models.plain import PLAIN
-from bench.suite import ALL_WORKLOADS
+from fastproto.benchmarks.suite import ALL_WORKLOADS
 from fastproto.diagnostics.cases import SPECS
 
 SECONDS = 500  # this leaves 40 of the nine minutes for starting, the tables and the archive

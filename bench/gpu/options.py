@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from bench.arena import LARGEST_ERROR
+from fastproto.benchmarks.arena import LARGEST_ERROR
 
 ROOT = Path(__file__).parents[2]
 GPU_BYTES_A_WORKER = 5_000_000_000

@@ -12,7 +12,7 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from bench.arena import Record
+from fastproto.benchmarks.arena import Record
 
 # Imported once, by the process from which the tasks are forked. None of them starts CUDA.
 PRELOADED = ["bench.gpu.tasks", "torch._inductor.compile_fx"]

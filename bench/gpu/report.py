@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from bench.arena import Record
 from bench.gpu.processes import read_records
-from bench.table import BASELINES, Row, aligned, fastest, footnotes, milliseconds, number, table_rows
+from fastproto.benchmarks.arena import Record
+from fastproto.benchmarks.table import BASELINES, Row, aligned, fastest, footnotes, milliseconds, number, table_rows
 
 
 def own_faults(out: Path) -> list[Record]:

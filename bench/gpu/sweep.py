@@ -14,11 +14,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 import fastproto
-from bench.arena import Arena, Group, Record, failure
 from bench.gpu.options import add_run_options, parse, workers
 from bench.gpu.processes import Task, append_record, read_records, run_tasks
 from bench.gpu.timing import cold_calls, measure
-from bench.table import aligned, number
+from fastproto.benchmarks.arena import Arena, Group, Record, failure
+from fastproto.benchmarks.table import aligned, number
 
 SECONDS = 540
 

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import torch
 
 import fastproto
-from bench import machine
-from bench.arena import Arena, Group, allow_tf32, contenders, failure
 from bench.gpu.processes import append_record
 from bench.gpu.timing import cold_calls, measure
 from bench.models import corpus, jobs
+from fastproto.benchmarks import machine
+from fastproto.benchmarks.arena import Arena, Group, allow_tf32, contenders, failure
+from fastproto.benchmarks.contest import setting_for
 from fastproto.diagnostics.accuracy import worst
 from fastproto.diagnostics.cases import SPECS
 
@@ -85,7 +86,7 @@ def time_op(run: Run, op: str, precision: str) -> None:
             try:
                 if name.startswith("compile") and (op, precision) in run.uncompiled:
                     raise TimeoutError("it was not compiled in time")
-                with _own_kernels(run):
+                with _own_kernels(run), setting_for(name):
                     facts = arena.judge(function) | measure(cold_calls(arena, function), run.device)
             except Exception as error:
                 facts = failure(error)

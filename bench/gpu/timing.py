@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from bench.arena import Arena, Record
-from bench.workload import Function
+from fastproto.benchmarks.arena import Arena, Record
+from fastproto.benchmarks.workload import Function
 
 Call = Callable[[], Any]
 

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import torch
 
-from bench.arena import allow_tf32
 from bench.models import corpus
 from bench.models.jobs import JOBS, contenders
 from bench.models.plain import PLAIN
 from bench.models.timing import markdown, measure
 from bench.options import add_common_options, add_outputs, check_options, devices, write_outputs
+from fastproto.benchmarks.arena import allow_tf32
 
 
 def main() -> int:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch.nn.functional import pad
 
-from bench.workload import sentence_mask
+from fastproto.benchmarks.workload import sentence_mask
 from fastproto.data import Sentences, Vocabulary, read_examples
 from fastproto.data.vocabulary import normal_form
 

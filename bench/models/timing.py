@@ -4,9 +4,9 @@ import math
 import time
 from typing import Any
 
-from bench import machine
 from bench.models.jobs import Contender, Job
-from bench.table import Row, aligned, machine_lines, number
+from fastproto.benchmarks import machine
+from fastproto.benchmarks.table import Row, aligned, machine_lines, number
 
 SECONDS_A_VISIT = 1.0
 HOPELESS = 1.5  # a form this much slower than the best of its kind gets no further visit

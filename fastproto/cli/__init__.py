@@ -1,71 +1,22 @@
-"""The `fastproto` program. Each command's file has `add_arguments` and `run`, and no logic of its own."""
+"""The `fastproto` program. Each command's file has `add_arguments` and `run`, and no logic of its own.
+
+Parsing must not import PyTorch, so a command imports the library inside `run`.
+"""
 
 import argparse
-import io
-import logging
-import os
-import re
 import sys
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-
-import torch
+from collections.abc import Sequence
 
 import fastproto
-from fastproto.arguments import spelled_by
-from fastproto.backends import BackendError
-from fastproto.cli import check, evaluate, info, predict, sample, train
-from fastproto.cli.models import OWN_CLASS
+from fastproto.cli import bench, check, evaluate, info, predict, sample, train
 from fastproto.cli.options import refuse_repeats, with_lists_joined
-from fastproto.cli.spelling import spelling_for
-from fastproto.data.text import printable
-from fastproto.episodes.checkpoint.errors import ModelNeededError
-from fastproto.episodes.distributed import is_first
-from fastproto.models.encoders.cache import DamagedCacheWarning
-
-
-def _tell(kind: str, message: object) -> None:
-    if kind == "error" or is_first():
-        print(f"fastproto: {kind}: {printable(str(message))}", file=sys.stderr)
-
-
-class _Notes(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        _tell("note", record.getMessage())
-
-
-@contextmanager
-def _messages_on_stderr() -> Iterator[None]:
-    """Sends warnings and the library's notes to standard error, a line each."""
-    logger = logging.getLogger("fastproto")
-    notes = _Notes()
-    earlier_level = logger.level
-    propagated = logger.propagate
-    logger.addHandler(notes)
-    logger.setLevel(logging.INFO)
-    logger.propagate = False
-    try:
-        with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: _tell("warning", message)
-            warnings.simplefilter("error", DamagedCacheWarning)
-            yield
-    finally:
-        logger.removeHandler(notes)
-        logger.setLevel(earlier_level)
-        logger.propagate = propagated
-
-
-def _mention_unused_gpu(args: argparse.Namespace) -> None:
-    if getattr(args, "device", None) == "cpu" and torch.cuda.is_available():
-        _tell("note", "this runs on the CPU, although there is a GPU; --device cuda uses it")
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("fastproto", description="Fast attention-based prototypical networks.")
     parser.add_argument("--version", action="version", version=f"fastproto {fastproto.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    for module in (train, evaluate, predict, info, check, sample):
+    for module in (train, evaluate, predict, bench, info, check, sample):
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         refuse_repeats(command)
@@ -76,30 +27,6 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(with_lists_joined(sys.argv[1:] if argv is None else argv))
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a locale may lack a user's characters
-        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
-    try:
-        with _messages_on_stderr(), spelled_by(spelling_for(args)):
-            _mention_unused_gpu(args)
-            args.run(args)
-    except BrokenPipeError:  # the reader, such as `head`, has had enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
-    except OSError as error:
-        _tell("error", f"{error.filename}: {error.strerror}" if error.filename else error.strerror or error)
-        return 1
-    except ModelNeededError as error:
-        _tell("error", f"{error.problem}; name its class with --model {OWN_CLASS}")
-        return 1
-    except (ValueError, BackendError, DamagedCacheWarning) as error:
-        _tell("error", error)
-        return 1
-    except (MemoryError, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and not re.search("out of memory|can't allocate memory", str(error)):
-            raise
-        _tell("error", "there is not enough memory; lower --way, --shot, --queries or --batch, or use less data")
-        return 1
-    except KeyboardInterrupt as error:
-        _tell("error", "; ".join(["interrupted", *error.args]))
-        return 130
-    return 0
+    from fastproto.cli.running import run
+
+    return run(args)

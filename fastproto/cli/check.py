@@ -3,19 +3,19 @@
 import argparse
 from collections import Counter
 
-from fastproto.diagnostics.cases import SPECS
-from fastproto.diagnostics.info import describe
-from fastproto.diagnostics.survey import HEADER, survey
+from fastproto.settings.names import OPS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    ops = [spec.name for spec in SPECS]
     dtypes = ["float32", "bfloat16", "float16", "float64"]
-    parser.add_argument("--ops", nargs="+", choices=ops, default=ops, metavar="OP", help=f"of {', '.join(ops)} (all)")
+    parser.add_argument("--ops", nargs="+", choices=OPS, default=OPS, metavar="OP", help=f"of {', '.join(OPS)} (all)")
     parser.add_argument("--dtypes", nargs="+", choices=dtypes, default=dtypes[:2], help="(float32 bfloat16)")
 
 
 def run(args: argparse.Namespace) -> None:
+    from fastproto.diagnostics.info import describe
+    from fastproto.diagnostics.survey import HEADER, survey
+
     print(describe(), "", HEADER, sep="\n", flush=True)
     counts: Counter[str] = Counter()
     for verdict in survey(args.ops, args.dtypes):

@@ -5,19 +5,16 @@ import dataclasses
 import json
 from contextlib import ExitStack
 
-from fastproto.cli.files import add_files, in_chosen_classes, input_paths, read_data, read_support
+from fastproto.cli.file_flags import add_files
 from fastproto.cli.options import add_classifier, add_episodes, add_option, keywords_for
-from fastproto.data.outputs import check_apart, claiming_file
-from fastproto.data.writing import write_rows
-from fastproto.episodes import Report, distributed, evaluate
-from fastproto.episodes.evaluation.sweep import check_plot, plot, sweep
+from fastproto.settings.names import EVALUATE_DEFAULTS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_classifier(parser, "draw the shots from here, and score every row of DATA", required=False)
-    add_option(parser, evaluate, "episodes", "episodes to run")
-    add_episodes(parser, evaluate, several=True)
-    add_option(parser, evaluate, "top_k", "also report how often the class is among this many")
+    add_option(parser, EVALUATE_DEFAULTS, "episodes", "episodes to run")
+    add_episodes(parser, EVALUATE_DEFAULTS, several=True)
+    add_option(parser, EVALUATE_DEFAULTS, "top_k", "also report how often the class is among this many")
     parser.add_argument("--json", action="store_true", help="print each report as one JSON object")
     parser.add_argument("--per-class", metavar="FILE", help="write each class's results: .csv, .tsv, .jsonl or .json")
     parser.add_argument("--plot", metavar="FILE", help="draw accuracy against way, shot or noise: .png, .svg or .pdf")
@@ -26,6 +23,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from fastproto.cli.files import input_paths
+    from fastproto.data.outputs import check_apart, claiming_file
+    from fastproto.episodes import distributed
+    from fastproto.episodes.evaluation.sweep import check_plot
+
     if args.plot is not None:
         check_plot(args.plot, len(args.way) * len(args.shot) * len(args.noise))
     outputs = list(filter(None, [args.plot, args.per_class]))
@@ -37,6 +39,11 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _evaluate(args: argparse.Namespace) -> None:
+    from fastproto.cli.files import in_chosen_classes, read_data, read_support
+    from fastproto.data.writing import write_rows
+    from fastproto.episodes import Report, distributed, evaluate
+    from fastproto.episodes.evaluation.sweep import plot, sweep
+
     examples, support = in_chosen_classes(args, read_data(args), read_support(args))
     keywords = keywords_for(evaluate, args)
     keywords["support"] = support if args.support else None

@@ -1,60 +1,25 @@
-"""The flags that say how data files are read, and the reading itself.
-
-A command reads its main files, and perhaps one other kind: the support, or the validation data. That kind has a twin
-of each flag, such as `--support-split`.
-"""
+"""Reads the data files that a command's flags name."""
 
 import argparse
 from typing import Any
 
+from fastproto.cli.file_flags import FLAGS, FOR_EVERY_FILE
 from fastproto.cli.spelling import flag_of
 from fastproto.data import select_classes
-from fastproto.data.formats import FORMATS
 from fastproto.data.formats.options import ReadOptions
 from fastproto.data.labels import spelled_alike
 from fastproto.data.reading import read_with
 
-_COLUMN = {"metavar": "NAME", "help": "a name, or a number from 1; by default found by its name or content"}
-_FLAGS: dict[str, dict[str, Any]] = {
-    "text_column": _COLUMN,
-    "label_column": _COLUMN,
-    "vector_column": _COLUMN,
-    "no_header": {"action": "store_true", "default": None, "help": "a table's first row is data"},
-    "split": {"metavar": "NAME", "help": "the part of a file that has several, such as test or val,test"},
-    "format": {"metavar": "NAME", "help": f"{', '.join(FORMATS)}; by default told by the extension and content"},
-    "separator": {"metavar": "CHARACTER", "help": "between a table's cells, such as ';' or tab"},
-    "skip_rows": {"metavar": "N", "type": int, "help": "lines at the top to pass over"},
-    "encoding": {"metavar": "NAME", "help": "such as utf-8 or cp1252; by default detected"},
-}
-_FOR_EVERY_FILE = ("text_column", "label_column", "vector_column", "no_header")  # unless the twin is given
-
-
-def add_files(parser: argparse.ArgumentParser, other: str) -> None:
-    """`other` names the flag of the command's other kind of file."""
-    group = parser.add_argument_group(
-        "reading files",
-        f"Each flag has a twin for the files of --{other}. The flags for columns and --no-header apply to those "
-        "files too, unless the twin is given.",
-    )
-    for name, settings in _FLAGS.items():
-        group.add_argument(flag_of(name), **settings)
-        twin: dict[str, Any] = {**settings, "help": ""}
-        group.add_argument(flag_of(f"{other}_{name}"), **twin)
-    for flag, verb in [("--classes", "use only"), ("--exclude-classes", "leave out")]:
-        text = f"{verb} these classes: labels, a data file, or a file with a label a line"
-        parser.add_argument(flag, nargs="+", action="extend", metavar="LABEL_OR_FILE", help=text)
-    parser.set_defaults(other_files=other)
-
 
 def main_options(args: argparse.Namespace) -> ReadOptions:
     _refuse_twins_without_file(args)
-    return _options({name: getattr(args, name) for name in _FLAGS}, _shared(args), args, prefix="")
+    return _options({name: getattr(args, name) for name in FLAGS}, _shared(args), args, prefix="")
 
 
 def other_options(args: argparse.Namespace) -> ReadOptions:
     prefix = f"{args.other_files}_"
     shared = _shared(args)
-    values = {name: getattr(args, name if name in shared else prefix + name) for name in _FLAGS}
+    values = {name: getattr(args, name if name in shared else prefix + name) for name in FLAGS}
     if args.command == "predict":  # queries have no labels, so that flag can only be meant for the support
         shared = [name for name in shared if name != "label_column"]
     return _options(values, shared, args, prefix)
@@ -64,7 +29,7 @@ def _shared(args: argparse.Namespace) -> list[str]:
     """The flags that were given for both kinds of file."""
     if not getattr(args, args.other_files):
         return []
-    given = [name for name in _FOR_EVERY_FILE if getattr(args, name) is not None]
+    given = [name for name in FOR_EVERY_FILE if getattr(args, name) is not None]
     return [name for name in given if getattr(args, f"{args.other_files}_{name}") is None]
 
 
@@ -77,7 +42,7 @@ def _options(values: dict[str, Any], shared: list[str], args: argparse.Namespace
 
 
 def _refuse_twins_without_file(args: argparse.Namespace) -> None:
-    for name in _FLAGS:
+    for name in FLAGS:
         twin = f"{args.other_files}_{name}"
         if getattr(args, twin) is not None and not getattr(args, args.other_files) and name != "split":
             raise ValueError(f"{flag_of(twin)} needs {flag_of(args.other_files)}")

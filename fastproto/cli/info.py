@@ -2,12 +2,12 @@
 
 import argparse
 
-from fastproto.diagnostics.info import describe
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """It takes none."""
 
 
 def run(args: argparse.Namespace) -> None:
+    from fastproto.diagnostics.info import describe
+
     print(describe())

@@ -6,9 +6,15 @@ import pkgutil
 import sys
 from typing import Any
 
-from fastproto.models.registry import model_names
+from fastproto.settings import names
 
 OWN_CLASS = "package.module:Name"
+
+
+def model_names() -> list[str]:
+    """A program that calls `main` may have registered further ones."""
+    registry = sys.modules.get("fastproto.models.registry")
+    return registry.model_names() if registry else list(names.HEADS | names.MODELS)
 
 
 def add_model(parser: argparse.ArgumentParser, text: str, default: str | None = None) -> None:

@@ -4,15 +4,16 @@ import argparse
 import inspect
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from fastproto.cli.models import add_model, model_of
 from fastproto.cli.spelling import flag_of
-from fastproto.models.encoders.pretrained import PRECISIONS
+from fastproto.settings.names import PRECISIONS
 
 Parser = argparse.ArgumentParser
 Function = Callable[..., Any]  # or a dataclass; what a command hands its flags to, as keywords
+Defaults = Mapping[str, Any]
 
 
 class _StoreOnce(argparse.Action):
@@ -31,13 +32,9 @@ def refuse_repeats(parser: Parser) -> None:
     parser.register("action", None, _StoreOnce)
 
 
-def _default(function: Function, name: str) -> Any:
-    return inspect.signature(function).parameters[name].default
-
-
-def add_option(parser: Parser, function: Function, name: str, text: str, parse: Any = None) -> None:
-    """Adds the flag for a keyword argument of `function`. `parse` is its type, if the default does not show it."""
-    default = _default(function, name)
+def add_option(parser: Parser, defaults: Defaults, name: str, text: str, parse: Any = None) -> None:
+    """Adds the flag for a keyword argument. `parse` is its type, if the default does not show it."""
+    default = defaults[name]
     if default is False:
         parser.add_argument(flag_of(name), action="store_true", help=text)
         return
@@ -51,8 +48,8 @@ def _number_or_all(text: str) -> int | str:
     return text if text == "all" else int(text)
 
 
-def _add_episode_setting(parser: Parser, function: Function, name: str, text: str, several: bool) -> None:
-    default = _default(function, name)
+def _add_episode_setting(parser: Parser, defaults: Defaults, name: str, text: str, several: bool) -> None:
+    default = defaults[name]
     parse = _number_or_all if name == "way" else type(default)
 
     def value(text: str) -> Any:
@@ -92,17 +89,17 @@ def add_classifier(parser: Parser, support: str, required: bool) -> None:
     parser.add_argument("--shortlist", type=int, metavar="M", help=text)
 
 
-def add_episodes(parser: Parser, function: Function, several: bool = False) -> None:
+def add_episodes(parser: Parser, defaults: Defaults, several: bool = False) -> None:
     """What `train` and `evaluate` draw episodes from, and how. With `several`, a setting takes a list of values."""
     text = "files or folders of labelled texts or vectors, in any format that --format lists; they are pooled"
     parser.add_argument("data", nargs="+", metavar="DATA", help=text)
-    _add_episode_setting(parser, function, "way", "classes an episode, or all", several)
-    _add_episode_setting(parser, function, "shot", "support sentences a class", several)
-    add_option(parser, function, "queries", "query sentences a class")
+    _add_episode_setting(parser, defaults, "way", "classes an episode, or all", several)
+    _add_episode_setting(parser, defaults, "shot", "support sentences a class", several)
+    add_option(parser, defaults, "queries", "query sentences a class")
     text = "the chance that a shot comes from a class outside the episode"
-    _add_episode_setting(parser, function, "noise", text, several)
-    add_option(parser, function, "seed", "the same seed gives the same result")
-    add_option(parser, function, "drop_small_classes", "leave out classes with too few sentences for an episode")
+    _add_episode_setting(parser, defaults, "noise", text, several)
+    add_option(parser, defaults, "seed", "the same seed gives the same result")
+    add_option(parser, defaults, "drop_small_classes", "leave out classes with too few sentences for an episode")
     add_running(parser)
 
 

@@ -3,10 +3,6 @@
 import argparse
 from pathlib import Path
 
-from fastproto.data import synthetic_sample, write_fewrel
-from fastproto.data.formats.fewrel import fewrel_json
-from fastproto.data.writing import check_new
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", type=Path, help="gets synthetic_train.json and synthetic_test.json")
@@ -14,6 +10,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from fastproto.data import synthetic_sample, write_fewrel
+    from fastproto.data.formats.fewrel import fewrel_json
+    from fastproto.data.writing import check_new
+
     args.folder.mkdir(parents=True, exist_ok=True)
     paths = [args.folder / f"synthetic_{part}.json" for part in ("train", "test")]
     files = dict(zip(paths, synthetic_sample(), strict=True))

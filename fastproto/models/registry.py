@@ -1,6 +1,7 @@
 """The names of heads and models, and how one is built from its class."""
 
 import inspect
+import pkgutil
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -9,30 +10,20 @@ from torch import nn
 from fastproto.arguments import argument
 from fastproto.models.encoders.base import Encoder
 from fastproto.models.encoders.cnn import CNNEncoder
-from fastproto.models.heads.context import ContextAttentionHead
-from fastproto.models.heads.mean import ProtoHead
-from fastproto.models.heads.subspace import SubspaceHead
-from fastproto.models.heads.whitened import WhitenedHead
 from fastproto.models.model import Model
-from fastproto.models.networks.catt import ProtoCATT
-from fastproto.models.networks.hapn import HAPN
-from fastproto.models.networks.hatt import ProtoHATT
-from fastproto.models.networks.mlman import MLMAN
-from fastproto.models.networks.proto import ProtoNet
+from fastproto.settings import names as built_in_names
 
 # What a model is built from: a subclass of `Model`, the class of a head, a function that returns a head, or a head.
 Blueprint = Any
 Registered = TypeVar("Registered", bound=Callable[..., nn.Module])
 
-MODELS: dict[str, type[Model]] = {model.name: model for model in (ProtoNet, ProtoCATT, ProtoHATT, HAPN, MLMAN)}
 
-HEADS: dict[str, Callable[..., nn.Module]] = {
-    "proto": ProtoHead,
-    "subspace": SubspaceHead,
-    "whitened": WhitenedHead,
-    "whitened-subspace": lambda: WhitenedHead(SubspaceHead(1.0), 0.8),
-    "catt": ContextAttentionHead,
-}
+def _built_in(paths: Mapping[str, str]) -> dict[str, Any]:
+    return {name: pkgutil.resolve_name(f"fastproto.models.{path}") for name, path in paths.items()}
+
+
+MODELS: dict[str, type[Model]] = _built_in(built_in_names.MODELS)
+HEADS: dict[str, Callable[..., nn.Module]] = _built_in(built_in_names.HEADS)
 
 CNN_SETTINGS = tuple(inspect.signature(CNNEncoder).parameters)
 

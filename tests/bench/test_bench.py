@@ -11,7 +11,8 @@ from bench.fewrel.__main__ import parse
 from bench.fewrel.runs import Run
 from bench.models import corpus
 from bench.models.plain import PLAIN
-from bench.suite import WORKLOADS
+from fastproto.benchmarks.products import LIBRARIES, products_of
+from fastproto.benchmarks.suite import ALL_WORKLOADS
 from fastproto.data import synthetic_sample, write_fewrel
 from fastproto.diagnostics.accuracy import evaluate
 from fastproto.models import MODELS
@@ -19,13 +20,30 @@ from fastproto.models.model import cross_entropy
 from tests.support.backends import python
 
 
-@pytest.mark.parametrize("name", WORKLOADS)
+@pytest.mark.parametrize("name", ALL_WORKLOADS)
 def test_every_baseline_computes_the_op(name):
-    workload = WORKLOADS[name]
+    workload = ALL_WORKLOADS[name]
     args = [x.double() if x.is_floating_point() else x for x in workload.make(**workload.shapes["5-way"])]
     expected, grads = evaluate(workload.fused, args)
     for baseline in (workload.plain, *workload.algebra, *workload.compiled):
         torch.testing.assert_close(evaluate(baseline, args, grads)[0], expected, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("library", LIBRARIES)
+@pytest.mark.parametrize("name", [name for name, workload in ALL_WORKLOADS.items() if workload.with_products])
+def test_another_librarys_products_are_used_and_give_the_same(library, name, monkeypatch):
+    workload = ALL_WORKLOADS[name]
+    (form,) = workload.with_products
+    args = workload.make(**workload.shapes["5-way"])
+    expected, grads = evaluate(form, args)
+    calls = []
+    product = LIBRARIES[library]
+    monkeypatch.setitem(LIBRARIES, library, lambda a, b: (calls.append(a.shape), product(a, b))[1])
+    with products_of(library):
+        torch.testing.assert_close(evaluate(form, args, grads)[0], expected, rtol=1e-3, atol=1e-2)
+    count = len(calls)
+    form(*args)
+    assert len(calls) == count >= 3
 
 
 def test_table_json_and_plot(tmp_path):
@@ -41,7 +59,7 @@ def test_table_json_and_plot(tmp_path):
 
 def test_the_gpu_fma_loop_counts_its_work():
     pytest.importorskip("triton")
-    from bench.gpu_fma_loop import fma_loop
+    from fastproto.benchmarks.gpu_fma_loop import fma_loop
 
     assert fma_loop("cuda" if torch.cuda.is_available() else "cpu", programs=2, rounds=1) == 2 * 2 * 1024 * 32
 
@@ -72,6 +90,7 @@ def test_the_many_class_tables():
     header, *rows = synthetic.search(1, Q=50, N=300)
     assert {len(row) for row in rows} == {len(header)}
     assert {row[-1] for row in rows} == {"100.000%"}
+    assert len(list(synthetic.one_query(1, N=300))) == 5
     _, *rows = synthetic.growth(1, sizes=(5, 50), Q=20)
     assert [row[2] for row in rows] == ["100.0"] * 8
 

@@ -9,10 +9,10 @@ import time
 import pytest
 import torch
 
-from bench import suite
-from bench.arena import Arena, Group
 from bench.gpu import report, sweep, tasks
 from bench.gpu.processes import Task, read_records, run_tasks
+from fastproto.benchmarks import suite
+from fastproto.benchmarks.arena import Arena, Group
 from tests.support.backends import python
 
 without_a_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="a rehearsal is for a machine without a GPU")
@@ -20,7 +20,7 @@ without_a_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="a rehearsa
 # Spoils some of one workload's contenders, in the process that `python -m bench` starts.
 SPOILER = """
 import dataclasses
-from bench.suite import ALL_WORKLOADS
+from fastproto.benchmarks.suite import ALL_WORKLOADS
 old = ALL_WORKLOADS["weighted_sqdist"]
 ALL_WORKLOADS["weighted_sqdist"] = dataclasses.replace(old, exact=old.plain, {changes})
 """

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import fastproto
-from bench.machine import peak_bytes
 from fastproto.backends import cpp
+from fastproto.benchmarks.machine import peak_bytes
 from fastproto.diagnostics.accuracy import evaluate
 from fastproto.diagnostics.cases import SPECS
 from tests.support.accuracy import assert_accurate, label

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import fastproto
-from bench.suite import WORKLOADS
+from fastproto.benchmarks.suite import WORKLOADS
 from fastproto.diagnostics.accuracy import evaluate
 from fastproto.diagnostics.cases import SPECS
 from tests.support import emulation

@@ -5,9 +5,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bench.machine import peak_bytes
 from fastproto import attended_sqdist, models, use_backend
 from fastproto.backends import cpp
+from fastproto.benchmarks.machine import peak_bytes
 from fastproto.models.heads import attention, prepared
 from fastproto.models.search import pruning
 from fastproto.models.search.hull import HullBound

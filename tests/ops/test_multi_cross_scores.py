@@ -36,7 +36,7 @@ def test_memory_at_a_thousand_queries_and_classes():
     """D and H are small to be quick; one Q × N × K × D tensor would still take 640 MB."""
     script = """
 import torch, fastproto
-from bench.machine import peak_bytes
+from fastproto.benchmarks.machine import peak_bytes
 args = [torch.randn(shape, requires_grad=True) for shape in [(1000, 32), (1000, 5, 32), (32, 128), (32,)]]
 print(peak_bytes(lambda: fastproto.multi_cross_scores(*args).sum().backward(), "cpu"))
 """

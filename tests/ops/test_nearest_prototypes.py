@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bench.classes.synthetic import chunked
-from bench.machine import peak_bytes
 from fastproto import nearest_prototypes, reference, weighted_sqdist
+from fastproto.benchmarks.machine import peak_bytes
 
 
 def assert_exhaustive(query, prototypes, k, scores=None):

@@ -7,9 +7,9 @@ from torch.optim import AdamW, Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
 from fastproto.episodes.checkpoint.structure import is_fastprotos
-from fastproto.episodes.training.config import TrainingConfig
 from fastproto.episodes.training.optim import LazySGD
 from fastproto.models import Model
+from fastproto.settings.training import TrainingConfig
 
 
 def make_optimizers(model: Model, config: TrainingConfig) -> list[Optimizer]:

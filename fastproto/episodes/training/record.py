@@ -13,11 +13,11 @@ from fastproto.episodes.checkpoint.description import describe_model
 from fastproto.episodes.checkpoint.errors import reporting_damage
 from fastproto.episodes.checkpoint.folder import Contents, to_json
 from fastproto.episodes.checkpoint.structure import first_difference, without_name
-from fastproto.episodes.training.config import TrainingConfig
 from fastproto.episodes.training.optimizers import summary
 from fastproto.episodes.training.stepper import Stepper
 from fastproto.models import Model
 from fastproto.models.batches import Batch, tensors_of
+from fastproto.settings.training import TrainingConfig
 
 _OF_THE_DATA = ("classes", "data", "val_data", "vocabulary_size")
 

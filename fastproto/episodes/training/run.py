@@ -20,13 +20,13 @@ from fastproto.episodes.distributed import ProcessGroup
 from fastproto.episodes.resolving import place
 from fastproto.episodes.sampler import EpisodeSampler
 from fastproto.episodes.training.building import blueprint_of, build_model
-from fastproto.episodes.training.config import TrainingConfig
 from fastproto.episodes.training.record import digest, record_of
 from fastproto.episodes.training.stepper import Stepper
 from fastproto.episodes.training.trainer import Trainer
 from fastproto.episodes.training.validation import Validation, validation_sampler
 from fastproto.models import Model
 from fastproto.models.encoders.cuts import CutTexts
+from fastproto.settings.training import TrainingConfig
 
 
 def train(

@@ -12,11 +12,11 @@ from fastproto.devices import upload
 from fastproto.episodes.checkpoint.structure import is_fastprotos
 from fastproto.episodes.distributed import ProcessGroup
 from fastproto.episodes.sampler import EpisodeSampler
-from fastproto.episodes.training.config import TrainingConfig
 from fastproto.episodes.training.optim import LazySGD
 from fastproto.episodes.training.optimizers import make_optimizers, make_schedule
 from fastproto.models import Model
 from fastproto.models.batches import Batch, select_rows
+from fastproto.settings.training import TrainingConfig
 from fastproto.torch_internals import sparse_entries
 
 

@@ -17,7 +17,6 @@ from fastproto.episodes.checkpoint import Checkpoint
 from fastproto.episodes.checkpoint.errors import reporting_damage
 from fastproto.episodes.checkpoint.folder import Tensors, storable, to_json
 from fastproto.episodes.progress import progress_bar
-from fastproto.episodes.training.config import TrainingConfig
 from fastproto.episodes.training.history import Entry
 from fastproto.episodes.training.interrupts import deferred_interrupt
 from fastproto.episodes.training.record import check_same_run
@@ -25,6 +24,7 @@ from fastproto.episodes.training.run_folder import RunFolder
 from fastproto.episodes.training.state import load_state, optimisation_state, state_of
 from fastproto.episodes.training.stepper import Stepper
 from fastproto.episodes.training.validation import Validation
+from fastproto.settings.training import TrainingConfig
 
 
 class Trainer:

@@ -8,10 +8,10 @@ from fastproto.episodes.distributed import ProcessGroup
 from fastproto.episodes.encoding import evaluating
 from fastproto.episodes.evaluation import Report, score
 from fastproto.episodes.sampler import EpisodeSampler
-from fastproto.episodes.training.config import TrainingConfig
 from fastproto.episodes.training.record import digest
 from fastproto.models import Model
 from fastproto.models.batches import select_rows
+from fastproto.settings.training import TrainingConfig
 
 WAY = 5
 

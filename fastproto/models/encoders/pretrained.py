@@ -20,9 +20,9 @@ from fastproto.models.encoders import hub, subwords
 from fastproto.models.encoders.base import TOKENS_AT_ONCE, Encoder
 from fastproto.models.encoders.cache import VectorCache, key_of
 from fastproto.models.encoders.pipeline import Pipeline
+from fastproto.settings.names import PRECISIONS
 
 DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
-PRECISIONS = ("float32", "bfloat16")
 _TOKENS_A_CALL = 1 << 11  # in a call of the network, on a CPU
 _LEAST_TOKENS_A_CHUNK = 1 << 16  # the cache is read and written once a chunk
 

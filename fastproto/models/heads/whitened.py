@@ -9,6 +9,7 @@ from torch.nn import functional
 from fastproto.models.heads.base import Head, prepare_with, takes_groups
 from fastproto.models.heads.mean import MeanPrototypes
 from fastproto.models.heads.prepared import PreparedClasses, TransformedQueries, check_features, kept_shots
+from fastproto.models.heads.subspace import SubspaceHead
 from fastproto.ops.core.execute import without_autocast
 from fastproto.ops.masked_pool import masked_avg_pool
 
@@ -82,6 +83,10 @@ class WhitenedHead(Head):
             return functional.normalize(whitened, dim=-1).view_as(centred)
 
         return whiten
+
+
+def whitened_subspace() -> WhitenedHead:
+    return WhitenedHead(SubspaceHead(1.0), 0.8)
 
 
 def _unit_means(shots: Tensor, mask: Tensor | None) -> MeanPrototypes:

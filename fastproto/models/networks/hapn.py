@@ -12,6 +12,7 @@ from fastproto.models.encoders.cnn import EncoderSource, encoder_of
 from fastproto.models.heads.attention import HAPNHead
 from fastproto.models.model import Encoded
 from fastproto.models.networks.attention import AttentionModel, Encoding
+from fastproto.settings.names import ABLATIONS
 
 
 class Pooled(NamedTuple):
@@ -29,7 +30,7 @@ class HAPN(AttentionModel):
     """
 
     name = "hapn"
-    ablations = ("word_attention", "instance_attention", "feature_attention")
+    ablations = ABLATIONS[name]
 
     def __init__(
         self,

@@ -4,13 +4,14 @@ from fastproto.models.encoders.cnn import EncoderSource, encoder_of
 from fastproto.models.heads.attention import HATTHead
 from fastproto.models.model import Encoded
 from fastproto.models.networks.attention import AttentionModel, Encoding
+from fastproto.settings.names import ABLATIONS
 
 
 class ProtoHATT(AttentionModel):
     """Takes the arguments of `HATTHead` and of `CNNEncoder`."""
 
     name = "hatt"
-    ablations = ("instance_attention", "feature_attention")
+    ablations = ABLATIONS[name]
 
     def __init__(
         self,

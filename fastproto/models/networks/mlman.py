@@ -19,6 +19,7 @@ from fastproto.models.search.shortlist import Shortlist
 from fastproto.ops.core.op import check_call
 from fastproto.ops.layers.matching import matching_layers_for
 from fastproto.ops.masked_pool import masked_avg_pool
+from fastproto.settings.names import ABLATIONS
 
 
 class MLMAN(Model):
@@ -36,7 +37,7 @@ class MLMAN(Model):
 
     name = "mlman"
     recipe = Recipe(50_000, 20_000, 1)
-    ablations = ("cross_attention", "instance_attention", "inconsistency_loss")
+    ablations = ABLATIONS[name]
     takes_groups = True
     takes_shortlist = True
 

@@ -2,7 +2,7 @@ import torch
 from torch import Tensor
 
 import fastproto
-from bench.workload import Workload, shapes
+from fastproto.benchmarks.workload import Workload, shapes
 from fastproto.devices import chunk_size
 
 EPISODES = [{"Q": Q, "N": N, "K": 5, "D": 230} for Q, N in [(25, 5), (100, 20), (400, 100)]]

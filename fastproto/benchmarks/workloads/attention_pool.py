@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 import fastproto
-from bench.workload import Workload, sentence_mask, shapes
+from fastproto.benchmarks.workload import Workload, sentence_mask, shapes
 
 
 def weights_of(logits: Tensor, mask: Tensor) -> Tensor:

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 import fastproto
-from bench import weighted_sqdist
-from bench.workload import Workload, shapes
+from fastproto.benchmarks.workload import Workload, shapes
+from fastproto.benchmarks.workloads import weighted_sqdist
 
 BEST = 5
 
@@ -47,6 +47,7 @@ def _workload(name: str, is_weighted: bool) -> Workload:
         (plain,),
         flops=lambda query, prototypes, *_: (4 if is_weighted else 2) * len(query) * prototypes.numel(),
         exact=plain,
+        with_products=(plain if is_weighted else norms_last,),
         is_decided=is_decided,
     )
 

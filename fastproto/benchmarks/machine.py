@@ -42,7 +42,7 @@ def _seconds(call: Callable[[], Any], device: str) -> float:
 
 def _peak_flops(device: str) -> float | None:
     if device != "cpu":
-        from bench.gpu_fma_loop import fma_loop
+        from fastproto.benchmarks.gpu_fma_loop import fma_loop
 
         return fma_loop(device) / _seconds(lambda: fma_loop(device), device)
     if cpp.obstacle(device):
@@ -64,7 +64,7 @@ def describe(device: str) -> dict[str, Any]:
     if device == "cpu":
         cpuinfo = Path("/proc/cpuinfo")
         found = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
-        instructions = f", {cpp.available[cpp.level]}" if cpp.available else ""
+        instructions = f", {cpp.instructions()}" if cpp.available else ""
         name = f"{found[1] if found else platform.machine()}{instructions}, {torch.get_num_threads()} threads"
     else:
         name = torch.cuda.get_device_name(device)

@@ -10,7 +10,7 @@ from torch import Tensor
 Function = Callable[..., Any]
 Shape = dict[str, int]
 
-SIZES = ("5-way", "20-way", "large", "sweep")
+SIZES = ("5-way", "20-way", "large", "wide", "long", "sweep")
 SWEEP = (10, 100, 1000, 10_000)
 
 
@@ -26,11 +26,13 @@ class Workload:
     flops: Callable[..., float]  # of the forward kernel, from its arguments; an FMA counts as 2
     traffic: Callable[..., float] | None = None  # the bytes that it must move, if not all its inputs and outputs
     exact: Function | None = None  # the form that gives the true results in float64, if not the first of `algebra`
+    with_products: tuple[Function, ...] = ()  # the forms that are also timed with other libraries' matrix products
     is_decided: Function | None = None  # for an op that picks winners: the outputs that rounding cannot give another
 
 
 def shapes(five_way: Shape, twenty_way: Shape, large: Shape) -> dict[str, Shape]:
-    return {"5-way": five_way, "20-way": twenty_way, "large": large}
+    """`wide` is a 20-way episode of BERT's vectors."""
+    return {"5-way": five_way, "20-way": twenty_way, "large": large, "wide": twenty_way | {"D": 768}}
 
 
 def sweep(shape: Shape) -> dict[str, Shape]:
@@ -38,5 +40,5 @@ def sweep(shape: Shape) -> dict[str, Shape]:
 
 
 def sentence_mask(*leading: int, T: int = 40) -> Tensor:
-    """Lengths are uniform from 12 to 36."""
-    return torch.arange(T) < torch.randint(12, 37, (*leading, 1))
+    """Lengths are uniform from 30 to 90% of T: from 12 to 36 of 40."""
+    return torch.arange(T) < torch.randint(max(1, T * 3 // 10), max(1, T * 9 // 10) + 1, (*leading, 1))

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 import fastproto
-from bench.workload import Function, Workload, sentence_mask, shapes
+from fastproto.benchmarks.workload import Function, Workload, sentence_mask, shapes
 from fastproto.devices import chunk_size
 
 

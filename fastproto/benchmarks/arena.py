@@ -1,15 +1,20 @@
 """One op at one size: its inputs, its true results, and the contenders that compute it."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 import fastproto
-from bench.suite import ALL_WORKLOADS
-from bench.workload import Function, Shape
+from fastproto.benchmarks.products import LIBRARIES
+from fastproto.benchmarks.suite import ALL_WORKLOADS
+from fastproto.benchmarks.workload import Function, Shape
+from fastproto.data.limits import check_memory
+from fastproto.devices import gpu_memory
 from fastproto.ops.core.execute import as_tuple
 
 Record = dict[str, Any]
@@ -38,10 +43,12 @@ def allow_tf32(allowed: bool) -> None:
 def contenders(group: Group) -> dict[str, Function]:
     """The functions to time. A name is a kind, such as `plain`, with a colon and a number if the kind has several."""
     workload = ALL_WORKLOADS[group.op]
+    libraries = list(LIBRARIES) if (group.device, group.precision) == ("cpu", "float32") else []
     return {
         "fastproto": workload.fused,
         "plain": workload.plain,
         **{f"algebra:{number}": function for number, function in enumerate(workload.algebra)},
+        **{f"{library}:{number}": form for library in libraries for number, form in enumerate(workload.with_products)},
         **{f"compile:{number}": torch.compile(form, dynamic=False) for number, form in enumerate(workload.compiled)},
     }
 
@@ -49,6 +56,16 @@ def contenders(group: Group) -> dict[str, Function]:
 def failure(error: BaseException) -> Record:
     """What a record holds, in place of a time, for a contender that raised."""
     return {"mark": "failed", "problem": f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"}
+
+
+class _LargestTensor(TorchFunctionMode):
+    bytes = 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if isinstance(result, Tensor):
+            self.bytes = max(self.bytes, result.untyped_storage().nbytes())
+        return result
 
 
 class Arena:
@@ -62,10 +79,19 @@ class Arena:
         self.workload = ALL_WORKLOADS[group.op]
         self.shape = self.workload.shapes[group.size] | (shape or {})
         dtype = torch.bfloat16 if group.precision == "bfloat16" else torch.float32
+        with torch.device("meta"):
+            needed = sum(x.nbytes for x in self.workload.make(**self.shape))
+        check_memory(
+            4 * needed,
+            f"checking {group.op} in float64",
+            "choose a smaller shape",
+            gpu_memory(torch.device(group.device)),
+        )
         self.args = in_dtype([x.to(group.device) for x in self.workload.make(**self.shape)], dtype)
         # With no storage, the op only says what it would return.
         with fastproto.use_backend("reference"):  # only the shapes are wanted, whichever back end is forced
             outputs = as_tuple(self.workload.fused(*(x.to("meta") for x in self.args)))
+        check_memory(6 * sum(y.nbytes for y in outputs), f"the results of {group.op}", "choose a smaller shape")
         self.grads = [torch.randn(y.shape, device=group.device).to(y.dtype) for y in outputs]
 
     def describe(self) -> Record:
@@ -84,6 +110,18 @@ class Arena:
         args = [x.detach().requires_grad_(x.is_floating_point()) for x in args]
         leaves = [x for x in args if x.requires_grad]
         return lambda: torch.autograd.grad(function(*args), leaves, grads)
+
+    def check_memory(self, function: Function, args: Sequence[Tensor] | None = None) -> None:
+        """Raises if a baseline's largest tensor is too large, since the system would kill the process for it."""
+        largest = _LargestTensor()
+        with contextlib.suppress(Exception), largest:  # a form that depends on values cannot run without storage
+            getattr(function, "__wrapped__", function)(*(x.to("meta") for x in args or self.args))
+        copies = 5 if self.group.backward else 2
+        check_memory(copies * largest.bytes, "it", "it is left out", gpu_memory(torch.device(self.group.device)))
+
+    def find_true_results(self) -> tuple[Tensor, ...]:
+        """They are kept. Call it while the matrix products are PyTorch's own."""
+        return self._exact
 
     def judge(self, function: Function) -> Record:
         """A contender's error against float64, and its mark if that is large."""
@@ -104,6 +142,10 @@ class Arena:
         function = self.workload.exact or self.workload.algebra[0]
         args = in_dtype(self.args, torch.float64)
         grads = in_dtype(self._decided_grads, torch.float64)
+        try:
+            self.check_memory(function, args)
+        except ValueError:  # fastproto in float64 needs little memory
+            function = self.workload.fused
         return as_tuple(self.bind(function, args, grads)())
 
 

@@ -3,7 +3,7 @@ from torch import Tensor
 from torch.nn import functional
 
 import fastproto
-from bench.workload import Workload, sentence_mask, shapes
+from fastproto.benchmarks.workload import Workload, sentence_mask, shapes
 from fastproto.devices import chunk_size
 
 SENTENCES_A_BLOCK = 100  # on a CPU
@@ -62,6 +62,7 @@ WORKLOADS = [
         (packed, channels_last),
         (plain,),
         flops=lambda x, weight, _, mask: 2 * int(mask.sum()) * weight.numel(),
+        with_products=(packed,),
         is_decided=is_decided,
     )
 ]

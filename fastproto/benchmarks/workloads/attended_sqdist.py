@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 import fastproto
-from bench import instance_scores
-from bench.instance_scores import EPISODES
-from bench.workload import Function, Workload, shapes, sweep
+from fastproto.benchmarks.workload import Function, Workload, shapes, sweep
+from fastproto.benchmarks.workloads import instance_scores
+from fastproto.benchmarks.workloads.instance_scores import EPISODES
 
 
 def plain(query: Tensor, support: Tensor, logits: Tensor, scores: Tensor) -> Tensor:
@@ -42,6 +42,7 @@ WORKLOADS = [
         (gram,),
         (plain,),
         flops,
+        with_products=(gram,),
     ),
     Workload(
         "instance_attention",

@@ -2,7 +2,7 @@ import torch
 from torch import Tensor
 
 import fastproto
-from bench.workload import Workload, shapes, sweep
+from fastproto.benchmarks.workload import Workload, shapes, sweep
 
 
 def plain(query: Tensor, prototypes: Tensor, scores: Tensor) -> Tensor:
@@ -28,5 +28,6 @@ WORKLOADS = [
         (product,),
         (plain, product),
         flops=lambda query, prototypes, _: 4 * len(query) * prototypes.numel(),
+        with_products=(product,),
     )
 ]

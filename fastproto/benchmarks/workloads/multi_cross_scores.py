@@ -3,7 +3,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 import fastproto
-from bench.workload import Workload, shapes
+from fastproto.benchmarks.workload import Workload, shapes
 from fastproto.devices import chunk_size
 
 
@@ -44,5 +44,6 @@ WORKLOADS = [
         (blocked,),
         (split,),
         flops=lambda query, support, weight, _: 4 * len(query) * support.numel() * len(weight),
+        with_products=(blocked,),
     )
 ]

@@ -7,10 +7,10 @@ Row = dict[str, Any]
 
 GROUP = ("op", "size", "device", "backward", "precision")
 OWN = ("fastproto", "bfloat16", "serial")  # fastproto, and fastproto on bfloat16 inputs and on one thread
-BASELINES = ("plain", "algebra", "compile")
+BASELINES = ("plain", "algebra", "onednn", "numpy", "compile")
 HEADINGS = (
-    "op", "size", "pass", "fastproto ms", "plain ms", "algebra ms", "compile ms", "× plain", "× best",
-    "extra MB", "plain MB", "error",
+    "op", "size", "pass", "fastproto ms", "plain ms", "algebra ms", "oneDNN ms", "NumPy ms", "compile ms", "× plain",
+    "× best", "extra MB", "plain MB", "error",
 )  # fmt: skip
 
 
@@ -83,7 +83,7 @@ def _cells(row: Row) -> list[str]:
     error = row["fastproto"].get("error")
     return [
         row["op"] + ("" if row["device"] == "cpu" else f" ({row['device']})"),
-        row["size"],
+        row["size"] + (", bfloat16" if row["precision"] == "bfloat16" else ""),
         "+ backward" if row["backward"] else "forward",
         *(milliseconds(row.get(kind)) for kind in ("fastproto", *BASELINES)),
         number(row.get("over_plain")),
@@ -98,7 +98,7 @@ def machine_lines(rows: list[Row]) -> list[str]:
     for machine in {row["device"]: row["machine"] for row in rows}.values():
         flops = f"{machine['flops'] / 1e9:.0f} GFLOP/s and " if machine["flops"] else ""
         lines.append(
-            f"{machine['name']}; torch {machine['torch']}; {machine['backend']} back end; float32; "
+            f"{machine['name']}; torch {machine['torch']}; {machine['backend']} back end; "
             f"peak {flops}{machine['bandwidth'] / 1e9:.0f} GB/s.\n"
         )
     return lines
@@ -116,7 +116,10 @@ def aligned(table: list[list[str]], left: int) -> list[str]:
 
 
 def markdown(rows: list[Row]) -> str:
-    return "\n".join([*machine_lines(rows), *aligned([list(HEADINGS), *map(_cells, rows)], left=3), *footnotes(rows)])
+    """A column that no row has a figure for is left out."""
+    columns = [column for column in zip(HEADINGS, *map(_cells, rows), strict=True) if set(column[1:]) != {"–"}]
+    table = [list(cells) for cells in zip(*columns, strict=True)]
+    return "\n".join([*machine_lines(rows), *aligned(table, left=3), *footnotes(rows)])
 
 
 def roofline(rows: list[Row]) -> str:
@@ -124,7 +127,7 @@ def roofline(rows: list[Row]) -> str:
     table = [["op", "pass", "of peak", "× one thread", "bfloat16 × float32"]]
     for row in rows:
         own = seconds_of(row, "fastproto")
-        if row["size"] == "large" and own:
+        if (row["size"], row["precision"]) == ("large", "float32") and own:
             op, _, direction, *_ = _cells(row)
             share = f"{row['share_of_peak']:.0%} {row['bound']}" if "bound" in row else ""
             serial = seconds_of(row, "serial")

@@ -1,18 +1,22 @@
 """Every setting of a training run."""
 
+from __future__ import annotations
+
 import dataclasses
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
-
-import torch
-from torch import nn
-from torch.optim import Optimizer
+from typing import TYPE_CHECKING, Any, Literal
 
 from fastproto.arguments import argument, check_at_least
-from fastproto.data import WordVectors
-from fastproto.data.source import PathLike
+
+if TYPE_CHECKING:
+    import torch
+    from torch import nn
+    from torch.optim import Optimizer
+
+    from fastproto.data import WordVectors
+    from fastproto.data.source import PathLike
 
 
 def option(default: Any, flag_help: str | None = None, recorded: bool = True, parse: Any = None) -> Any:
@@ -101,6 +105,8 @@ class TrainingConfig:
         self._require("learning_rate", 0 < self.learning_rate < highest_rate, f"above 0 and below {highest_rate:g}")
         self._require("schedule", self.schedule is None or callable(self.schedule), "a function of (optimizer, steps)")
         if self.optimizer is not None:
+            from torch.optim import Optimizer
+
             is_usable = callable(self.optimizer) or isinstance(self.optimizer, Optimizer)
             self._require("optimizer", is_usable, "a function of the parameters, or an optimiser")
             self.refuse_given(["learning_rate", "weight_decay", "encoder_learning_rate"], "the optimizer has its own")

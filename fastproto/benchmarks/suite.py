@@ -1,6 +1,6 @@
 """All the workloads, by name."""
 
-from bench import (
+from fastproto.benchmarks.workloads import (
     attended_sqdist,
     attention_pool,
     conv_max_pool,
@@ -23,5 +23,7 @@ MODULES = (
     conv_max_pool,
 )
 WORKLOADS = {workload.name: workload for module in MODULES for workload in module.WORKLOADS}
-# On a CPU, `bench.classes` times the search against stronger rivals, so these run there only when they are named.
-ALL_WORKLOADS = WORKLOADS | {workload.name: workload for workload in nearest_prototypes.WORKLOADS}
+# The others run only when they are named. On a CPU, `bench.classes` times the search against stronger rivals.
+ALL_WORKLOADS = WORKLOADS | {
+    workload.name: workload for workload in [*nearest_prototypes.WORKLOADS, cross_attention.PAIRED]
+}

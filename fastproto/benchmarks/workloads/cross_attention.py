@@ -1,4 +1,4 @@
-"""Every query (Q, T, D) against every class, whose K sentences are joined: (N, K · T, D)."""
+"""Every query against every class, whose sentences are joined; and separate pairs of long sequences."""
 
 import math
 
@@ -7,16 +7,17 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 import fastproto
-from bench.workload import Workload, sentence_mask, shapes
+from fastproto.benchmarks.workload import Workload, sentence_mask, shapes
 
 Pair = tuple[Tensor, Tensor]
 
 
-def make(Q: int, N: int, K: int, T: int, D: int) -> list[Tensor]:
+def make(Q: int, N: int, Tq: int, Ts: int, D: int) -> list[Tensor]:
     """The scores have a spread of 1: sharper ones would slow the baselines with subnormal weights."""
-    query = torch.randn(Q, 1, T, D) * D ** (-0.25)
-    support = torch.randn(1, N, K * T, D) * D ** (-0.25)
-    return [query, support, sentence_mask(Q, 1, T=T), sentence_mask(1, N, K, T=T).flatten(-2)]
+    query = torch.randn(Q, 1, Tq, D) * D ** (-0.25)
+    support = torch.randn(1, N, Ts, D) * D ** (-0.25)
+    sentences = sentence_mask(1, N, -(-Ts // Tq), T=min(Tq, Ts))
+    return [query, support, sentence_mask(Q, 1, T=Tq), sentences.flatten(-2)[..., :Ts].contiguous()]
 
 
 def plain(query: Tensor, support: Tensor, query_mask: Tensor, support_mask: Tensor) -> Pair:
@@ -49,10 +50,27 @@ def sdpa_twice(query: Tensor, support: Tensor, query_mask: Tensor, support_mask:
     return for_query * query_mask.unsqueeze(-1), for_support * support_mask.unsqueeze(-1)
 
 
+def paired_plain(query: Tensor, support: Tensor) -> Pair:
+    scores = query @ support.mT
+    return scores.softmax(-1) @ support, scores.mT.softmax(-1) @ query
+
+
+def paired_columns(query: Tensor, support: Tensor) -> Pair:
+    """The second softmax runs down the columns, which saves a transposed copy."""
+    scores = query @ support.mT
+    return scores.softmax(-1) @ support, scores.softmax(-2).mT @ query
+
+
+def paired_sdpa(query: Tensor, support: Tensor) -> Pair:
+    query, support = query.unsqueeze(0), support.unsqueeze(0)  # the fused kernel needs four dimensions
+    for_query = scaled_dot_product_attention(query, support, support, scale=1)
+    return for_query[0], scaled_dot_product_attention(support, query, query, scale=1)[0]
+
+
 WORKLOADS = [
     Workload(
         "cross_attention",
-        shapes(*({"Q": Q, "N": N, "K": 5, "T": 40, "D": 200} for Q, N in [(25, 5), (20, 20), (50, 10)])),
+        shapes(*({"Q": Q, "N": N, "Tq": 40, "Ts": 200, "D": 200} for Q, N in [(25, 5), (20, 20), (50, 10)])),
         make,
         fastproto.cross_attention,
         plain,
@@ -61,5 +79,20 @@ WORKLOADS = [
         flops=lambda query, _, query_mask, support_mask: (
             6 * int(query_mask.sum()) * int(support_mask.sum()) * query.shape[-1]
         ),
+        with_products=(products,),
     )
 ]
+PAIRED = Workload(
+    "paired_cross_attention",
+    shapes(
+        *({"pairs": pairs, "Tq": T, "Ts": T, "D": D} for pairs, T, D in [(8, 64, 128), (8, 128, 128), (8, 512, 768)])
+    )
+    | {"long": {"pairs": 1, "Tq": 4096, "Ts": 4096, "D": 128}},
+    lambda pairs, Tq, Ts, D: [torch.randn(pairs, T, D) * D ** (-0.25) for T in (Tq, Ts)],
+    fastproto.cross_attention,
+    paired_plain,
+    (paired_columns, paired_sdpa),
+    (paired_plain,),
+    flops=lambda query, support: 6 * query.numel() * support.shape[1],
+    with_products=(paired_columns,),
+)

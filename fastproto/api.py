@@ -1,0 +1,32 @@
+"""The names that `fastproto` itself offers. Importing this registers the ops with PyTorch."""
+
+from fastproto import reference
+from fastproto.backends import backend_for, use_backend
+from fastproto.ops.attended_sqdist import attended_sqdist
+from fastproto.ops.attention_pool import attention_pool
+from fastproto.ops.conv_max_pool import conv_max_pool
+from fastproto.ops.cross_attention import cross_attention
+from fastproto.ops.group_by_class import group_by_class
+from fastproto.ops.instance_scores import instance_scores
+from fastproto.ops.masked_pool import masked_avg_pool, masked_max_avg_pool, masked_max_pool
+from fastproto.ops.multi_cross_scores import multi_cross_scores
+from fastproto.ops.nearest_prototypes import nearest_prototypes
+from fastproto.ops.weighted_sqdist import weighted_sqdist
+
+__all__ = [
+    "attended_sqdist",
+    "attention_pool",
+    "backend_for",
+    "conv_max_pool",
+    "cross_attention",
+    "group_by_class",
+    "instance_scores",
+    "masked_avg_pool",
+    "masked_max_avg_pool",
+    "masked_max_pool",
+    "multi_cross_scores",
+    "nearest_prototypes",
+    "reference",
+    "use_backend",
+    "weighted_sqdist",
+]

@@ -1,0 +1,86 @@
+"""Gets each contender ready, and times them in turns, so that a busy spell of the machine falls on all of them."""
+
+import math
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+import torch
+
+from fastproto.benchmarks import machine
+from fastproto.benchmarks.arena import Arena, Record, contenders, failure, in_dtype
+from fastproto.benchmarks.products import products_of
+from fastproto.benchmarks.table import OWN
+from fastproto.ops.core.execute import as_tuple
+
+SLOW_CALL = 0.4  # seconds; a contender that takes longer gets two visits at most
+_HOPELESS = 2  # a baseline this many times slower than the best gets no further visit
+
+
+class Entrant(NamedTuple):
+    call: Callable[[], Any] | None  # None if it fails
+    facts: Record  # what is known of it before it is timed
+
+
+def setting_for(name: str) -> AbstractContextManager[None]:
+    """A contender is run only inside this."""
+    return products_of(name.partition(":")[0])
+
+
+def warmed_up(arena: Arena, name: str, with_memory: bool = True) -> Entrant:
+    """`bfloat16` and `serial` name fastproto on bfloat16 inputs, and on one thread."""
+    group = arena.group
+    function = arena.workload.fused if name in OWN else contenders(group)[name]
+    args = arena.args
+    grads = arena.grads
+    try:
+        if name not in OWN:
+            arena.check_memory(function)
+        arena.find_true_results()
+        with setting_for(name):
+            facts = arena.judge(function)
+            if name == "bfloat16":
+                args = in_dtype(args, torch.bfloat16)
+                grads = [grad.to(y.dtype) for grad, y in zip(grads, as_tuple(function(*args)), strict=True)]
+                facts["error"] = None
+            call = arena.bind(function, args, grads)
+            call = machine.synchronized(machine.on_one_thread(call) if name == "serial" else call, group.device)
+            started = time.perf_counter()
+            results = as_tuple(call())
+            facts["slow"] = time.perf_counter() - started > SLOW_CALL
+            peak = machine.peak_bytes(call, group.device) if with_memory else None
+    except Exception as error:  # a compiler or an allocator may raise anything
+        return Entrant(None, failure(error))
+    outputs = sum(x.nbytes for x in [*arena.grads, *(results if group.backward else ())])
+    return Entrant(call, facts | {"workspace": None if peak is None else max(0, peak - outputs)})
+
+
+def record_of(arena: Arena, name: str, facts: Record) -> Record:
+    return {**arena.describe(), **facts, "contender": name, "machine": machine.describe(arena.group.device)}
+
+
+def compete(arena: Arena, with_compile: bool, visits: int, seconds_a_visit: float) -> list[Record]:
+    """A record for each contender, with its best time."""
+    names = [name for name in contenders(arena.group) if with_compile or not name.startswith("compile")]
+    entrants = {name: warmed_up(arena, name, with_memory=name in ("fastproto", "plain")) for name in names}
+    best: dict[str, float] = {}
+    for visit in range(visits):
+        to_beat = min((seconds for name, seconds in best.items() if name not in OWN), default=math.inf)
+        for name, (call, facts) in entrants.items():
+            is_hopeless = name not in (*OWN, "plain") and best.get(name, 0) > _HOPELESS * to_beat
+            if call is not None and not is_hopeless and not (facts["slow"] and visit >= 2):
+                with setting_for(name):
+                    best[name] = min(best.get(name, math.inf), _best_seconds(call, seconds_a_visit))
+    timed = {name: {"seconds": seconds} for name, seconds in best.items()}
+    return [record_of(arena, name, entrant.facts | timed.get(name, {})) for name, entrant in entrants.items()]
+
+
+def _best_seconds(call: Callable[[], Any], seconds: float) -> float:
+    best = math.inf
+    end = time.perf_counter() + seconds
+    while best == math.inf or time.perf_counter() < end:
+        started = time.perf_counter()
+        call()
+        best = min(best, time.perf_counter() - started)
+    return best

@@ -1,0 +1,1 @@
+"""For each op, its inputs and its baselines."""

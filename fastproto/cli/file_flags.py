@@ -1,0 +1,42 @@
+"""The flags that say how data files are read.
+
+A command reads its main files, and perhaps one other kind: the support, or the validation data. That kind has a twin
+of each flag, such as `--support-split`.
+"""
+
+import argparse
+from typing import Any
+
+from fastproto.cli.spelling import flag_of
+from fastproto.settings.names import FORMATS
+
+_COLUMN = {"metavar": "NAME", "help": "a name, or a number from 1; by default found by its name or content"}
+FLAGS: dict[str, dict[str, Any]] = {
+    "text_column": _COLUMN,
+    "label_column": _COLUMN,
+    "vector_column": _COLUMN,
+    "no_header": {"action": "store_true", "default": None, "help": "a table's first row is data"},
+    "split": {"metavar": "NAME", "help": "the part of a file that has several, such as test or val,test"},
+    "format": {"metavar": "NAME", "help": f"{', '.join(FORMATS)}; by default told by the extension and content"},
+    "separator": {"metavar": "CHARACTER", "help": "between a table's cells, such as ';' or tab"},
+    "skip_rows": {"metavar": "N", "type": int, "help": "lines at the top to pass over"},
+    "encoding": {"metavar": "NAME", "help": "such as utf-8 or cp1252; by default detected"},
+}
+FOR_EVERY_FILE = ("text_column", "label_column", "vector_column", "no_header")  # unless the twin is given
+
+
+def add_files(parser: argparse.ArgumentParser, other: str) -> None:
+    """`other` names the flag of the command's other kind of file."""
+    group = parser.add_argument_group(
+        "reading files",
+        f"Each flag has a twin for the files of --{other}. The flags for columns and --no-header apply to those "
+        "files too, unless the twin is given.",
+    )
+    for name, settings in FLAGS.items():
+        group.add_argument(flag_of(name), **settings)
+        twin: dict[str, Any] = {**settings, "help": ""}
+        group.add_argument(flag_of(f"{other}_{name}"), **twin)
+    for flag, verb in [("--classes", "use only"), ("--exclude-classes", "leave out")]:
+        text = f"{verb} these classes: labels, a data file, or a file with a label a line"
+        parser.add_argument(flag, nargs="+", action="extend", metavar="LABEL_OR_FILE", help=text)
+    parser.set_defaults(other_files=other)

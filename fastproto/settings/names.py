@@ -1,0 +1,37 @@
+"""The names that flags take. tests/cli/test_start.py holds those that repeat a table elsewhere equal to it."""
+
+# These two are the registry's own source. A path is below `fastproto.models`.
+HEADS = {
+    "proto": "heads.mean:ProtoHead",
+    "subspace": "heads.subspace:SubspaceHead",
+    "whitened": "heads.whitened:WhitenedHead",
+    "whitened-subspace": "heads.whitened:whitened_subspace",
+    "catt": "heads.context:ContextAttentionHead",
+}
+MODELS = {
+    "proto": "networks.proto:ProtoNet",
+    "catt": "networks.catt:ProtoCATT",
+    "hatt": "networks.hatt:ProtoHATT",
+    "hapn": "networks.hapn:HAPN",
+    "mlman": "networks.mlman:MLMAN",
+}
+# The arguments of each model that, set to False, leave out a part of it.
+ABLATIONS = {
+    "catt": ("context_attention",),
+    "hatt": ("instance_attention", "feature_attention"),
+    "hapn": ("word_attention", "instance_attention", "feature_attention"),
+    "mlman": ("cross_attention", "instance_attention", "inconsistency_loss"),
+}
+PRECISIONS = ("float32", "bfloat16")
+
+FORMATS = ["seq-in", "folders", "vectors", "parquet", "xlsx", "jsonl", "fewrel", "json", "rasa", "semeval", "fasttext"]
+FORMATS += ["csv", "lines"]
+OPS = ["masked_max_pool", "masked_avg_pool", "masked_max_avg_pool", "attention_pool", "conv_max_pool"]
+OPS += ["weighted_sqdist", "instance_scores", "multi_cross_scores", "attended_sqdist", "cross_attention"]
+OPS += ["nearest_prototypes"]
+BENCHMARKS = [*OPS, "instance_attention", "paired_cross_attention", "weighted_nearest_prototypes"]
+
+# The defaults of `evaluate` and `predict`, which their flags show.
+EVALUATE_DEFAULTS = {"way": 5, "shot": 5, "queries": 5, "noise": 0.0, "seed": 0, "drop_small_classes": False}
+EVALUATE_DEFAULTS |= {"episodes": 10_000, "top_k": 5}
+PREDICT_DEFAULTS = {"top_k": 1, "reject_below": 0.0, "cache_queries": False}
