@@ -15,11 +15,12 @@ from fastproto.benchmarks.table import OWN
 from fastproto.ops.core.execute import as_tuple
 
 SLOW_CALL = 0.4  # seconds; a contender that takes longer gets two visits at most
-_HOPELESS = 2  # a baseline this many times slower than the best gets no further visit
+_ONE_CALL = 8  # seconds; a baseline that takes longer on a CPU is run only the once that checks its result
+_HOPELESS = 2  # a baseline this many times slower than the best, and longer than a visit, is not visited
 
 
 class Entrant(NamedTuple):
-    call: Callable[[], Any] | None  # None if it fails
+    call: Callable[[], Any] | None  # None if it fails, or has its time already
     facts: Record  # what is known of it before it is timed
 
 
@@ -39,7 +40,11 @@ def warmed_up(arena: Arena, name: str, with_memory: bool = True) -> Entrant:
             arena.check_memory(function)
         arena.find_true_results()
         with setting_for(name):
+            started = time.perf_counter()
             facts = arena.judge(function)
+            seconds = time.perf_counter() - started
+            if seconds > _ONE_CALL and group.device == "cpu" and not name.startswith((*OWN, "compile")):
+                return Entrant(None, facts | {"seconds": seconds})
             if name == "bfloat16":
                 args = in_dtype(args, torch.bfloat16)
                 grads = [grad.to(y.dtype) for grad, y in zip(grads, as_tuple(function(*args)), strict=True)]
@@ -48,7 +53,8 @@ def warmed_up(arena: Arena, name: str, with_memory: bool = True) -> Entrant:
             call = machine.synchronized(machine.on_one_thread(call) if name == "serial" else call, group.device)
             started = time.perf_counter()
             results = as_tuple(call())
-            facts["slow"] = time.perf_counter() - started > SLOW_CALL
+            facts["seconds"] = time.perf_counter() - started
+            facts["slow"] = facts["seconds"] > SLOW_CALL
             peak = machine.peak_bytes(call, group.device) if with_memory else None
     except Exception as error:  # a compiler or an allocator may raise anything
         return Entrant(None, failure(error))
@@ -64,14 +70,14 @@ def compete(arena: Arena, with_compile: bool, visits: int, seconds_a_visit: floa
     """A record for each contender, with its best time."""
     names = [name for name in contenders(arena.group) if with_compile or not name.startswith("compile")]
     entrants = {name: warmed_up(arena, name, with_memory=name in ("fastproto", "plain")) for name in names}
-    best: dict[str, float] = {}
+    best = {name: facts["seconds"] for name, (_, facts) in entrants.items() if "seconds" in facts}
     for visit in range(visits):
         to_beat = min((seconds for name, seconds in best.items() if name not in OWN), default=math.inf)
         for name, (call, facts) in entrants.items():
-            is_hopeless = name not in (*OWN, "plain") and best.get(name, 0) > _HOPELESS * to_beat
+            is_hopeless = name not in OWN and best.get(name, 0) > max(_HOPELESS * to_beat, seconds_a_visit)
             if call is not None and not is_hopeless and not (facts["slow"] and visit >= 2):
                 with setting_for(name):
-                    best[name] = min(best.get(name, math.inf), _best_seconds(call, seconds_a_visit))
+                    best[name] = min(best[name], _best_seconds(call, seconds_a_visit))
     timed = {name: {"seconds": seconds} for name, seconds in best.items()}
     return [record_of(arena, name, entrant.facts | timed.get(name, {})) for name, entrant in entrants.items()]
 

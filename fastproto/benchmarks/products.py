@@ -18,7 +18,8 @@ Product = Callable[[Tensor, Tensor], Tensor]
 
 def onednn_product(a: Tensor, b: Tensor) -> Tensor:
     if a.dim() == 2:
-        return onednn_linear(a, b.T)
+        is_dense = b.is_contiguous() or b.T.is_contiguous()  # other strides get a kernel a thousand times slower
+        return onednn_linear(a, b.T if is_dense else b.T.contiguous())
     if a[0].numel() * b.shape[-1] < _LEAST_FOR_A_CALL:
         return torch.bmm(a, b, out=a.new_empty(0))
     return torch.stack(list(map(onednn_product, a, b)))

@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--passes", nargs="+", choices=["forward", "backward"], default=["forward", "backward"], help="(both)")
     add("--device", default="cpu", help="cpu or cuda (cpu)")
     add("--compile", action="store_true", help="time torch.compile too, which takes minutes")
-    add("--visits", type=int, default=3, metavar="N", help="turns that each contender gets; its best time counts (3)")
+    add("--visits", type=int, default=2, metavar="N", help="turns that each contender gets; its best time counts (2)")
     add("--json", action="store_true", help="print the rows as one JSON list")
 
 
