@@ -27,7 +27,7 @@ def main() -> None:
         share, where = worst(spec, spec.make(sizes, (), dtype, optional=rng.random() < 0.5, mean=mean))
         if share > 1:
             beyond += 1
-            print(f"{share:.2f} times the bound: {spec.name}, {where}, {sizes}, {dtype}, mean {mean}, seed {seed}")
+            print(f"{share:.2f} times the bound: {spec.title}, {where}, {sizes}, {dtype}, mean {mean}, seed {seed}")
     print(f"{beyond} of {cases:,} cases exceed the bound")
 
 

@@ -40,3 +40,9 @@ def test_the_program_with_its_own_head(capsys):
     runpy.run_path(str(ROOT / "examples/own_head.py"), run_name="__main__")
     results = re.findall(r"(\w+): accuracy ([\d.]+)%, and \2% after reloading", capsys.readouterr().out)
     assert [name for name, accuracy in results if float(accuracy) > 90] == ["ProtoHead", "CosineHead"]
+
+
+def test_the_program_that_tags_tokens(capsys):
+    runpy.run_path(str(ROOT / "examples/token_tagging.py"))
+    nearest, mean = map(float, re.findall(r"F1 ([\d.]+)%", capsys.readouterr().out))
+    assert nearest > max(mean, 90)

@@ -38,7 +38,7 @@ def main() -> int:
     run = tasks.Run(args.out, device, sizes, compiled_sizes=() if args.no_compile else sizes[:1])
 
     dtypes = dict.fromkeys("float32" if precision == "tf32" else precision for precision in args.precisions)
-    checks = _each(tasks.check_op, [spec.name for spec in SPECS if spec.name in args.ops], dtypes)
+    checks = _each(tasks.check_op, [spec.title for spec in SPECS if spec.name in args.ops], dtypes)
     own_kernels = _each(tasks.compile_op, args.ops, args.precisions)
     own_kernels += _each(tasks.compile_model, args.models, args.precisions)
     baselines = [] if args.no_compile else _each(tasks.compile_baselines, args.ops, args.precisions)

@@ -46,7 +46,12 @@ BENCHMARKS = {
     "conv_filter_gradients": ("conv_max_pool", True),
     "search": ("nearest_prototypes", False),
     "weighted_search": ("weighted_nearest_prototypes", False),
-    "search_backward": ("nearest_prototypes", True),
+    "chosen_pairs": ("nearest_prototypes", True),
+    "class_products": ("tip_adapter", False),
+    "class_search": ("nnshot", False),
+    "class_distances": ("soft_nearest", False),
+    "segment_pool": ("segment_pool", False),
+    "segment_pool_backward": ("segment_pool", True),
 }
 
 

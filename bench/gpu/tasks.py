@@ -15,7 +15,7 @@ from fastproto.benchmarks import machine
 from fastproto.benchmarks.arena import Arena, Group, allow_tf32, contenders, failure
 from fastproto.benchmarks.contest import setting_for
 from fastproto.diagnostics.accuracy import worst
-from fastproto.diagnostics.cases import SPECS
+from fastproto.diagnostics.cases import BY_TITLE
 
 
 class Run(NamedTuple):
@@ -43,7 +43,7 @@ def describe_machine(run: Run) -> None:
 
 def check_op(run: Run, op: str, dtype: str) -> None:
     """The value and every gradient against float64, within the package's tolerance, on more than one tile."""
-    (spec,) = (spec for spec in SPECS if spec.name == op)
+    spec = BY_TITLE[op]
     sizes = {"Q": 150, "N": 140, "K": 5, "T": 70, "A": 70, "B": 300, "R": 1, "D": 230, "H": 230, "E": 60}
     if run.device == "cpu":
         sizes |= {"Q": 7, "N": 5}

@@ -3,12 +3,15 @@
 from fastproto.benchmarks.workloads import (
     attended_sqdist,
     attention_pool,
+    class_scores,
     conv_max_pool,
     cross_attention,
     instance_scores,
     masked_pool,
     multi_cross_scores,
     nearest_prototypes,
+    pcnn,
+    segment_pool,
     weighted_sqdist,
 )
 
@@ -21,9 +24,13 @@ MODULES = (
     cross_attention,
     multi_cross_scores,
     conv_max_pool,
+    pcnn,
+    class_scores,
+    segment_pool,
 )
 WORKLOADS = {workload.name: workload for module in MODULES for workload in module.WORKLOADS}
 # The others run only when they are named. On a CPU, `bench.classes` times the search against stronger rivals.
 ALL_WORKLOADS = WORKLOADS | {
-    workload.name: workload for workload in [*nearest_prototypes.WORKLOADS, cross_attention.PAIRED]
+    workload.name: workload
+    for workload in [*nearest_prototypes.WORKLOADS, cross_attention.PAIRED, class_scores.SOFT_NEAREST]
 }

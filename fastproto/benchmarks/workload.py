@@ -42,3 +42,10 @@ def sweep(shape: Shape) -> dict[str, Shape]:
 def sentence_mask(*leading: int, T: int = 40) -> Tensor:
     """Lengths are uniform from 30 to 90% of T: from 12 to 36 of 40."""
     return torch.arange(T) < torch.randint(max(1, T * 3 // 10), max(1, T * 9 // 10) + 1, (*leading, 1))
+
+
+def uneven_labels(rows: int, classes: int) -> Tensor:
+    """Class 0 has 85% of the rows, as the tag of ordinary words does, and the others share the rest. Shuffled."""
+    others = max(rows * 15 // 100, min(rows, 2 * (classes - 1)))
+    labels = torch.cat([torch.zeros(rows - others, dtype=torch.int64), 1 + torch.arange(others) % (classes - 1)])
+    return labels[torch.randperm(rows)]

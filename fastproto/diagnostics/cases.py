@@ -1,7 +1,7 @@
 """The table of cases that drives every op on every back end."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -12,12 +12,16 @@ import fastproto
 Sizes = dict[str, int]
 Function = Callable[..., Any]
 
+CLASSES = 4  # of labelled rows; the last has none
+SEGMENTS = 3
+
 
 @dataclass(frozen=True)
 class Spec:
-    """`args` gives each argument's trailing dimensions. A leading ? marks an optional one, and ! a mask.
+    """`args` gives each argument's trailing dimensions. A leading ? marks an optional one, ! a mask, and # labels.
 
-    `layer` names the arguments that take no leading dimensions. W stands for 4D, and V for a window of 2R + 1.
+    `layer` names the arguments that take no leading dimensions. W stands for 4D, V for a window of 2R + 1, U for one
+    of 2R + 2, and P for the segments. An op with several rows has a `variant` in each, which may set its `options`.
     """
 
     name: str
@@ -25,14 +29,26 @@ class Spec:
     sizes: list[Sizes]  # small enough for the interpreter; the first is the usual case
     large: list[Sizes]  # several tiles along every axis
     layer: tuple[str, ...] = ()
+    variant: str = ""
+    options: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def title(self) -> str:
+        return f"{self.name}:{self.variant}" if self.variant else self.name
 
     @property
     def op(self) -> Function:
-        return getattr(fastproto, self.name)
+        return self._with_options(getattr(fastproto, self.name))
 
     @property
     def formula(self) -> Function:
-        return getattr(fastproto.reference, self.name)
+        return self._with_options(getattr(fastproto.reference, self.name))
+
+    def _with_options(self, function: Function) -> Function:
+        def call(*args: Any, **named: Any) -> Any:
+            return function(**dict(zip(self.args, args, strict=False)), **named, **self.options)
+
+        return call if self.options else function
 
     @property
     def axes(self) -> list[str]:
@@ -50,14 +66,17 @@ class Spec:
         """Random arguments. `batch` is the leading shape of all of them, or a list with one for each."""
         sizes = sizes or self.sizes[0]
         batches = batch if isinstance(batch, list) else [batch] * len(self.args)
-        sizes = {**sizes, "W": 4 * sizes["D"], "V": 2 * sizes.get("R", 0) + 1}
+        reach = sizes.get("R", 0)
+        sizes = {**sizes, "W": 4 * sizes["D"], "V": 2 * reach + 1, "U": 2 * reach + 2, "P": SEGMENTS}
         values: list[Any] = []
         for (name, dims), leading in zip(self.args.items(), batches, strict=True):
-            shape = (*(() if name in self.layer else leading), *(sizes[dim] for dim in dims.lstrip("?!")))
-            if dims[0] in "?!" and not optional:
+            shape = (*(() if name in self.layer else leading), *(sizes[dim] for dim in dims.lstrip("?!#")))
+            if dims[0] in "?!" and not optional and name != "pool_mask":
                 values.append(None)
             elif dims[0] == "!":
                 values.append((torch.rand(shape) < 0.7).to(device))
+            elif dims[0] == "#":
+                values.append(torch.randint(-1, CLASSES - 1, shape).to(device))
             elif name in self.layer:  # of a size that does not saturate tanh
                 values.append((torch.randn(shape, dtype=torch.float64) / max(sizes["W"], 1) ** 0.5).to(device, dtype))
             else:
@@ -91,6 +110,28 @@ def grid(axes: str, *rows: tuple[int, ...]) -> list[Sizes]:
 def pool(name: str) -> Spec:
     sizes = grid("TD", (7, 19), (1, 1), (40, 230), (3, 768), (2, 1024), (150, 5))
     return Spec(name, {"x": "TD", "mask": "!T"}, sizes, grid("TD", (300, 2100), (70_000, 9)))
+
+
+def class_scores(variant: str, **options: Any) -> Spec:
+    return Spec(
+        "class_scores",
+        {"query": "QD", "support": "NKD", "support_mask": "!NK"},
+        grid("QNKD", (5, 3, 4, 19), (1, 1, 1, 2), (11, 9, 20, 9), (3, 2, 5, 230), (2, 1, 3, 1024)),
+        grid("QNKD", (530, 9, 23, 30), (9, 3, 300, 1100), (1, 20_000, 2, 9), (20_000, 1, 3, 9)),
+        variant=variant,
+        options=options,
+    )
+
+
+def segment_pool(reduce: str) -> Spec:
+    return Spec(
+        "segment_pool",
+        {"x": "TD", "labels": "#T"},
+        grid("TD", (13, 19), (1, 1), (40, 230), (5, 1024), (300, 5)),
+        grid("TD", (300, 2100), (70_000, 9)),
+        variant=reduce,
+        options={"classes": CLASSES, "reduce": reduce},
+    )
 
 
 SPECS = [
@@ -162,4 +203,25 @@ SPECS = [
         grid("TEDR", (130, 70, 600, 1), (70_000, 3, 9, 1), (20, 1100, 70, 2)),
         layer=("weight", "bias"),
     ),
+    Spec(
+        "conv_max_pool",
+        {"x": "TE", "weight": "DEU", "bias": "?D", "mask": "!T", "pool_mask": "!PT"},
+        grid("TEDR", (7, 5, 19, 0), (1, 1, 1, 0), (40, 60, 70, 1), (150, 3, 5, 2)),
+        grid("TEDR", (130, 70, 600, 0), (7000, 3, 9, 1)),
+        layer=("weight", "bias"),
+        variant="segments",
+    ),
+    class_scores("topk", metric="cosine", reduce="topk", k=2, scale=3.0),
+    class_scores("logsumexp", metric="dot", reduce="logsumexp", scale=0.3),
+    Spec(
+        "class_scores",
+        {"query": "QD", "support": "TD", "labels": "#T"},
+        grid("QTD", (5, 13, 19), (1, 1, 1), (3, 150, 5), (3, 9, 230), (2, 5, 1024)),
+        grid("QTD", (530, 400, 30), (9, 700, 1100), (1, 40_000, 9), (20_000, 7, 9)),
+        variant="max",
+        options={"classes": CLASSES, "metric": "sqdist"},
+    ),
+    segment_pool("mean"),
+    segment_pool("max"),
 ]
+BY_TITLE = {spec.title: spec for spec in SPECS}

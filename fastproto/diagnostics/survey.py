@@ -11,7 +11,7 @@ from fastproto.diagnostics.accuracy import without_tf32, worst
 from fastproto.diagnostics.cases import SPECS, Spec
 from fastproto.diagnostics.info import kernel_of
 
-HEADER = f"{'op':<21}{'back end':<10}{'device':<8}{'dtype':<10}{'result':<8}worst error, as a share of the tolerance"
+HEADER = f"{'op':<24}{'back end':<10}{'device':<8}{'dtype':<10}{'result':<8}worst error, as a share of the tolerance"
 
 
 class Verdict(NamedTuple):
@@ -23,7 +23,7 @@ class Verdict(NamedTuple):
     detail: str
 
     def __str__(self) -> str:
-        return f"{self.op:<21}{self.backend:<10}{self.device:<8}{self.dtype:<10}{self.result:<8}{self.detail}".rstrip()
+        return f"{self.op:<24}{self.backend:<10}{self.device:<8}{self.dtype:<10}{self.result:<8}{self.detail}".rstrip()
 
 
 def targets() -> list[tuple[str, str]]:
@@ -40,7 +40,7 @@ def _judge(spec: Spec, backend: str, device: str, dtype: torch.dtype) -> tuple[s
     broadcast = [(2,)] + [(1,)] * (len(spec.args) - 1)
     cases = [(sizes, batched, 0.0) for sizes in (*spec.sizes[:4], spec.large[0])]
     cases.append((spec.sizes[0], broadcast, 0.0))
-    if spec.name.endswith("sqdist"):
+    if spec.name.endswith("sqdist") or spec.options.get("metric") == "sqdist":
         cases.append((spec.sizes[0], broadcast, 1000.0))  # far from the origin
     results = []
     for sizes, batch, mean in cases:
@@ -64,4 +64,4 @@ def survey(ops: Sequence[str], dtypes: Sequence[str]) -> Iterator[Verdict]:
     for backend, device in targets():
         for spec in (spec for spec in SPECS if spec.name in ops):
             for name in dtypes:
-                yield Verdict(spec.name, backend, device, name, *_judge(spec, backend, device, getattr(torch, name)))
+                yield Verdict(spec.title, backend, device, name, *_judge(spec, backend, device, getattr(torch, name)))

@@ -1,10 +1,11 @@
-"""The maximum over tokens of ReLU(conv1d(x)), and the token that it comes from.
+"""The maximum over each segment's tokens of ReLU(conv1d(x)), and the token that it comes from.
 
 The convolution is a sum of W products, each with the tokens shifted by one more place, and a tile of its result never
 leaves the registers. The kernels read the weight as (D, W, E), so that a filter's row for one shift is contiguous.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import triton
@@ -35,11 +36,30 @@ def _is_token(Mask: tl.tensor, t: tl.tensor, T: tl.tensor) -> tl.tensor:
     return kept(Mask, t, (t >= 0) & (t < T))
 
 
-@triton.jit(do_not_specialize=[*LAYOUT, "Bias", "Mask", "T", "pieces", "piece_length"])
+@triton.jit
+def _raise_maxima(
+    tops: tl.tuple, winners: tl.tuple, bits: tl.tensor, Segments: tl.tensor, first: tl.tensor, T: tl.tensor
+) -> tl.tuple:
+    """Each segment's maxima and their tokens, after one more tile of states. Segments may be None, for one of all."""
+    offsets = tl.arange(0, bits.shape[1])[None, :]
+    new_tops: tl.tuple = ()
+    new_winners: tl.tuple = ()
+    for p in tl.static_range(len(tops)):
+        own = bits
+        if Segments is not None:
+            own = tl.where(_is_token(Segments + p * T.to(tl.int64), first + offsets, T), bits, 0)
+        tile_top = tl.max(own, 1)
+        tile_winner = tl.min(tl.where(own == tile_top[:, None], offsets, bits.shape[1]), 1)
+        new_winners += (tl.where(tile_top > tops[p], first + tile_winner, winners[p]),)
+        new_tops += (tl.maximum(tops[p], tile_top),)
+    return new_tops, new_winners
+
+
+@triton.jit(do_not_specialize=[*LAYOUT, "Bias", "Mask", "Segments", "T", "pieces", "piece_length"])
 def _convolve_and_pool(
-    X: tl.tensor, Weight: tl.tensor, Bias: tl.tensor, Mask: tl.tensor, Out: tl.tensor, Partial: tl.tensor,
-    Winner: tl.tensor, middle: tl.tensor, inner: tl.tensor, varies: tl.tensor, T: tl.tensor,
-    pieces: tl.tensor, piece_length: tl.tensor, D: tl.constexpr, E: tl.constexpr, W: tl.constexpr,
+    X: tl.tensor, Weight: tl.tensor, Bias: tl.tensor, Mask: tl.tensor, Segments: tl.tensor, Out: tl.tensor,
+    Partial: tl.tensor, Winner: tl.tensor, middle: tl.tensor, inner: tl.tensor, varies: tl.tensor, T: tl.tensor,
+    pieces: tl.tensor, piece_length: tl.tensor, D: tl.constexpr, E: tl.constexpr, W: tl.constexpr, P: tl.constexpr,
     PRECISION: tl.constexpr, ACC: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_E: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program owns a tile of the filters. A whole sequence's maxima go to Out, and a piece's to Partial."""
@@ -56,61 +76,66 @@ def _convolve_and_pool(
         bias = tl.load(Bias + element_of(batch, 2) * D + filters, filters < D).to(ACC)
     if Mask is not None:
         Mask += element_of(batch, 3) * T
+    if Segments is not None:
+        Segments += element_of(batch, 4) * P * T
 
     # After ReLU the states are ordered as their bits are, with NaN above all, so the maximum is taken of the bits.
     BITS: tl.constexpr = tl.int64 if ACC.primitive_bitwidth == 64 else tl.int32
-    top = tl.zeros((BLOCK_D,), BITS)
-    winner = tl.full((BLOCK_D,), -1, tl.int64)
+    tops = (tl.zeros((BLOCK_D,), BITS),) * P
+    winners = (tl.full((BLOCK_D,), -1, tl.int64),) * P
     offsets = tl.arange(0, BLOCK_T)
     for first in tl.range(start, tl.minimum(T, start + piece_length), BLOCK_T, disable_licm=True):
         states = tl.zeros((BLOCK_D, BLOCK_T), ACC)
         for step in range(W * tl.cdiv(E, BLOCK_E)):
             w, embedding_tile = divide(step, tl.cdiv(E, BLOCK_E))
             e = embedding_tile * BLOCK_E
-            shifted = first + w - W // 2
+            shifted = first + w - (W - 1) // 2
             Tokens = X + tl.cast(shifted, tl.int64) * E + offsets[:, None] * E
             tokens = load_columns(Tokens, e, E, BLOCK_E, _is_token(Mask, shifted + offsets[:, None], T))
             states = dot(load_columns(Weight + w * E, e, E, BLOCK_E), tl.trans(tokens), states, PRECISION)
         states += bias[:, None]
         is_off = (states <= 0) | ~_is_token(Mask, first + offsets[None, :], T)
         bits = tl.where(is_off, 0, tl.abs(states).to(BITS, bitcast=True))
-        tile_top = tl.max(bits, 1)
-        tile_winner = tl.min(tl.where(bits == tile_top[:, None], offsets[None, :], BLOCK_T), 1)
-        winner = tl.where(tile_top > top, first + tile_winner, winner)
-        top = tl.maximum(top, tile_top)
+        tops, winners = _raise_maxima(tops, winners, bits, Segments, first, T)
 
-    places = row.to(tl.int64) * D + filters
-    tl.store(Winner + places, winner, filters < D)
-    if pieces == 1:
-        tl.store(Out + places, top.to(ACC, bitcast=True), filters < D)
-    else:
-        tl.store(Partial + places, top.to(ACC, bitcast=True), filters < D)
+    for p in tl.static_range(P):
+        places = (row.to(tl.int64) * P + p) * D + filters
+        tl.store(Winner + places, winners[p], filters < D)
+        if pieces == 1:
+            tl.store(Out + places, tops[p].to(ACC, bitcast=True), filters < D)
+        else:
+            tl.store(Partial + places, tops[p].to(ACC, bitcast=True), filters < D)
 
 
 @triton.jit(do_not_specialize=[*LAYOUT, "Mask", "T"])
 def _token_gradient(
     Weight: tl.tensor, Mask: tl.tensor, Grad: tl.tensor, Winner: tl.tensor, GradX: tl.tensor,
     middle: tl.tensor, inner: tl.tensor, varies: tl.tensor, T: tl.tensor,
-    D: tl.constexpr, E: tl.constexpr, W: tl.constexpr,
+    D: tl.constexpr, E: tl.constexpr, W: tl.constexpr, P: tl.constexpr,
     PRECISION: tl.constexpr, ACC: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_E: tl.constexpr,
 ) -> None:  # fmt: skip
     """A product with the one-hot winners, since adding each filter to its own window would take atomics."""
     number, _, first, e = place_of_gradient(T, 1, E, BLOCK_T, BLOCK_E)
     batch = (number, middle, inner, varies)
     Weight += element_of(batch, 1) * D * W * E
-    Grad += number.to(tl.int64) * D
-    Winner += number.to(tl.int64) * D
+    Grad += number.to(tl.int64) * P * D
+    Winner += number.to(tl.int64) * P * D
     offsets = tl.arange(0, BLOCK_T)[:, None]
 
     total = tl.zeros((BLOCK_T, BLOCK_E), ACC)
     for d in range(0, D, BLOCK_D):
-        winner = load_columns(Winner, d, D, BLOCK_D)
-        grad = load_columns(Grad, d, D, BLOCK_D)
-        grad = tl.where(winner >= 0, grad, tl.zeros_like(grad))
-        window_start = (winner - first).to(first.dtype) - W // 2
+        grads: tl.tuple = ()
+        window_starts: tl.tuple = ()
+        for p in tl.static_range(P):
+            winner = load_columns(Winner + p * D, d, D, BLOCK_D)
+            grad = load_columns(Grad + p * D, d, D, BLOCK_D)
+            grads += (tl.where(winner >= 0, grad, tl.zeros_like(grad)),)
+            window_starts += ((winner - first).to(first.dtype) - (W - 1) // 2,)
         Filters = Weight + tl.cast(d, tl.int64) * W * E + tl.arange(0, BLOCK_D)[:, None] * W * E
         for w in tl.static_range(W):
-            one_hot = tl.where(window_start == offsets - w, grad, tl.zeros_like(grad))
+            one_hot = tl.where(window_starts[0] == offsets - w, grads[0], tl.zeros_like(grads[0]))
+            for p in tl.static_range(1, P):
+                one_hot += tl.where(window_starts[p] == offsets - w, grads[p], tl.zeros_like(grads[p]))
             weight = load_columns(Filters + w * E, e, E, BLOCK_E, rows_inside(d, D, BLOCK_D))
             total = dot(one_hot, weight, total, PRECISION)
 
@@ -123,7 +148,7 @@ def _token_gradient(
 def _filter_gradients(
     X: tl.tensor, Mask: tl.tensor, Grad: tl.tensor, Winner: tl.tensor, GradWeight: tl.tensor, GradBias: tl.tensor,
     middle: tl.tensor, inner: tl.tensor, varies: tl.tensor, T: tl.tensor, sentences: tl.tensor, piece_length: tl.tensor,
-    D: tl.constexpr, E: tl.constexpr, W: tl.constexpr, ACC: tl.constexpr, BLOCK_ROWS: tl.constexpr,
+    D: tl.constexpr, E: tl.constexpr, W: tl.constexpr, P: tl.constexpr, ACC: tl.constexpr, BLOCK_ROWS: tl.constexpr,
     BLOCK_E: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program owns some of the weight's D × W rows, and gathers their winning tokens from a piece of the batch."""
@@ -135,13 +160,14 @@ def _filter_gradients(
     grad_bias = tl.zeros((BLOCK_ROWS, 1), ACC)
     for number in range(start, tl.minimum(sentences, start + piece_length)):
         batch = (number, middle, inner, varies)
-        places = tl.cast(number, tl.int64) * D + filters
-        winner = tl.load(Winner + places, filters < D, other=-1)
-        grad = tl.load(Grad + places, winner >= 0, other=0.0).to(ACC)
-        t = winner + shifts - W // 2
-        keep = (winner >= 0) & _is_token(Mask if Mask is None else Mask + element_of(batch, 3) * T, t, T)
-        total += grad * load_columns(X + (element_of(batch, 0) * T + t) * E, e, E, BLOCK_E, keep).to(ACC)
-        grad_bias += grad
+        for p in tl.static_range(P):
+            places = (tl.cast(number, tl.int64) * P + p) * D + filters
+            winner = tl.load(Winner + places, filters < D, other=-1)
+            grad = tl.load(Grad + places, winner >= 0, other=0.0).to(ACC)
+            t = winner + shifts - (W - 1) // 2
+            keep = (winner >= 0) & _is_token(Mask if Mask is None else Mask + element_of(batch, 3) * T, t, T)
+            total += grad * load_columns(X + (element_of(batch, 0) * T + t) * E, e, E, BLOCK_E, keep).to(ACC)
+            grad_bias += grad
     store_gradient(GradWeight, piece, 0, 1, first, D * W, e, total, E)
     tl.store(GradBias + piece.to(tl.int64) * D + filters, grad_bias, (filters < D) & (shifts == 0) & flag(e == 0))
 
@@ -152,9 +178,11 @@ def _by_shift(weight: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _forward(
-    batch: Batch, x: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None, out: Tensor, winners: Tensor
-) -> None:
+    batch: Batch, x: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None, segments: Tensor | None,
+    out: Tensor, winners: Tensor,
+) -> None:  # fmt: skip
     T = x.shape[-2]
+    P = 1 if segments is None else segments.shape[-2]
     D, E, W = weight.shape[-3:]
     dtype = out.dtype
     options = tiles("conv_max_pool", out)
@@ -163,11 +191,12 @@ def _forward(
     tops = unused(x.device, accumulator(dtype))
     piece_winners = winners
     if pieces.number > 1:
-        tops = x.new_empty(batch.size, pieces.number, D, dtype=tops.dtype)
+        tops = x.new_empty(batch.size, pieces.number, P * D, dtype=tops.dtype)
         piece_winners = winners.new_empty(tops.shape)
     _convolve_and_pool[(programs * pieces.number,)](
-        x if x.dtype == dtype else x.to(dtype), _by_shift(weight, dtype), bias, mask_for_dot(mask, x), out, tops,
-        piece_winners, *batch.layout, T, *pieces, D, E, W, precision(dtype, CONV_SWITCH), **options,
+        x if x.dtype == dtype else x.to(dtype), _by_shift(weight, dtype), bias, mask_for_dot(mask, x),
+        mask_for_dot(segments, x), out, tops, piece_winners, *batch.layout, T, *pieces, D, E, W, P,
+        precision(dtype, CONV_SWITCH), **options,
     )  # fmt: skip
     if pieces.number > 1:
         top, best_piece = tops.max(1, keepdim=True)  # the first of equal maxima
@@ -177,9 +206,10 @@ def _forward(
 
 def _backward(
     batch: Batch, needs: Sequence[bool], x: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None,
-    grad: Tensor, winners: Tensor,
+    segments: Tensor | None, grad: Tensor, winners: Tensor,
 ) -> tuple[Tensor | None, ...]:  # fmt: skip
     T = x.shape[-2]
+    P = 1 if segments is None else segments.shape[-2]
     D, E, W = weight.shape[-3:]
     grad_x = None
     if needs[0]:
@@ -187,10 +217,10 @@ def _backward(
         grad_x = new_gradient(batch, x, 2)
         _token_gradient[(batch.size * cdiv(T, options["BLOCK_T"]) * cdiv(E, options["BLOCK_E"]),)](
             _by_shift(weight, grad.dtype), mask, grad, winners, grad_x,
-            *batch.layout, T, D, E, W, precision(grad.dtype, CONV_SWITCH), **options,
+            *batch.layout, T, D, E, W, P, precision(grad.dtype, CONV_SWITCH), **options,
         )  # fmt: skip
     if not (needs[1] or needs[2]):
-        return grad_x, None, None, None
+        return grad_x, None, None, None, None
 
     options = tiles("conv_filter_gradients", x)
     programs = cdiv(D * W, options["BLOCK_ROWS"]) * cdiv(E, options["BLOCK_E"])
@@ -200,12 +230,24 @@ def _backward(
     grad_weight = x.new_empty(*leading, D, W, E, dtype=accumulator(x.dtype))
     grad_bias = grad_weight.new_empty(*leading, D)
     _filter_gradients[(programs * pieces.number,)](
-        x, mask, grad, winners, grad_weight, grad_bias, *batch.layout, T, batch.size, pieces.length, D, E, W, **options
-    )
+        x, mask, grad, winners, grad_weight, grad_bias, *batch.layout, T, batch.size, pieces.length, D, E, W, P,
+        **options,
+    )  # fmt: skip
     if not is_mapped:
         grad_weight = grad_weight.sum(0)
         grad_bias = grad_bias.sum(0)
-    return grad_x, grad_weight.mT.contiguous(), grad_bias, None
+    return grad_x, grad_weight.mT.contiguous(), grad_bias, None, None
 
 
-conv_max_pool = Launchers((2, 3, 1, 1), _forward, _backward, summed=(1, 2))
+def _forward_unsegmented(batch: Batch, *operands: Any) -> None:
+    x, weight, bias, mask, out, winners = operands
+    _forward(batch, x, weight, bias, mask, None, out, winners)
+
+
+def _backward_unsegmented(batch: Batch, needs: Sequence[bool], *operands: Any) -> tuple[Tensor | None, ...]:
+    x, weight, bias, mask, grad, winners = operands
+    return _backward(batch, needs, x, weight, bias, mask, None, grad, winners)[:4]
+
+
+conv_max_pool = Launchers((2, 3, 1, 1), _forward_unsegmented, _backward_unsegmented, summed=(1, 2))
+conv_max_pool_segments = Launchers((2, 3, 1, 1, 2), _forward, _backward, summed=(1, 2))

@@ -135,7 +135,28 @@ TABLE = {
         compact=dict(BLOCK_Q=64, BLOCK_N=32, num_stages=2, maxnreg=255),
         float64=dict(BLOCK_Q=64, BLOCK_N=64, num_stages=2),
     ),
-    "search_backward": Tiles(dict(BLOCK_D=128, num_warps=1), half=dict(BLOCK_D=256)),
+    "chosen_pairs": Tiles(dict(BLOCK_D=128, num_warps=1), half=dict(BLOCK_D=256)),
+    "class_products": Tiles(
+        dict(BLOCK_Q=128, BLOCK_S=128, BLOCK_D=32, num_warps=8, num_stages=3),
+        half=dict(BLOCK_D=64),
+        compact=dict(BLOCK_Q=64, BLOCK_S=32, BLOCK_D=32, num_stages=2, maxnreg=255),
+        float64=dict(BLOCK_Q=32, BLOCK_S=32, BLOCK_D=16, num_stages=2),
+    ),
+    "class_search": Tiles(
+        dict(BLOCK_Q=128, BLOCK_S=128, BLOCK_D=32, num_warps=8, num_stages=3),
+        half=dict(BLOCK_D=16),
+        compact=dict(BLOCK_Q=64, BLOCK_S=32, num_stages=2, maxnreg=255),
+        float64=dict(BLOCK_Q=64, BLOCK_S=32, BLOCK_D=16, num_stages=2),
+    ),
+    "class_distances": Tiles(
+        dict(BLOCK_Q=8, BLOCK_S=32, BLOCK_D=4, num_warps=4, maxnreg=128),
+        half=dict(BLOCK_Q=4, BLOCK_S=64),
+        unaligned=dict(BLOCK_Q=4, BLOCK_S=32, BLOCK_D=7),
+        half_unaligned=dict(BLOCK_S=64),
+        float64=dict(BLOCK_Q=4, BLOCK_D=1),
+    ),
+    "segment_pool": Tiles(dict(BLOCK_D=128, UNROLL=8, num_warps=1), half=dict(BLOCK_D=256)),
+    "segment_pool_backward": Tiles(dict(BLOCK_S=64, BLOCK_D=128, UNROLL=4, num_warps=1), half=dict(BLOCK_D=256)),
 }
 
 

@@ -59,6 +59,24 @@ def _add_features(
     return updated
 
 
+@triton.jit
+def distance_columns(
+    Query: tl.tensor, queries: tl.tensor, Prototypes: tl.tensor, Scores: tl.tensor,
+    D: tl.constexpr, ACC: tl.constexpr, BLOCK_Q: tl.constexpr, UNROLL: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """For each of BLOCK_Q queries, of which `queries` exist, its distances to a column of prototypes."""
+    sums = (tl.zeros((Prototypes.shape[0], SUMS), ACC),) * BLOCK_Q
+    WHOLE: tl.constexpr = D // SUMS * SUMS  # these features need no mask
+    for d in tl.range(0, WHOLE, SUMS, loop_unroll_factor=UNROLL):
+        sums = _add_features(sums, Query, queries, Prototypes, Scores, d, WHOLE, D, ACC)
+    if WHOLE < D:
+        sums = _add_features(sums, Query, queries, Prototypes, Scores, WHOLE, D, D, ACC)
+    columns: tl.tuple = ()
+    for i in tl.static_range(BLOCK_Q):
+        columns += (add_sums(sums[i]),)
+    return columns
+
+
 @triton.jit(do_not_specialize=[*LAYOUT, "Q", "N"])
 def _distances(
     Query: tl.tensor, Prototypes: tl.tensor, Scores: tl.tensor, Out: tl.tensor,
@@ -76,16 +94,10 @@ def _distances(
     if Scores is not None:
         Scores = row_pointers(Scores + element_of(batch, 2) * N * D, n, N, D, BLOCK_N)
 
-    sums = (tl.zeros((BLOCK_N, SUMS), ACC),) * BLOCK_Q
-    WHOLE: tl.constexpr = D // SUMS * SUMS  # these features need no mask
-    for d in tl.range(0, WHOLE, SUMS, loop_unroll_factor=UNROLL):
-        sums = _add_features(sums, Query, Q - q, Prototypes, Scores, d, WHOLE, D, ACC)
-    if WHOLE < D:
-        sums = _add_features(sums, Query, Q - q, Prototypes, Scores, WHOLE, D, D, ACC)
-
+    columns = distance_columns(Query, Q - q, Prototypes, Scores, D, ACC, BLOCK_Q, UNROLL)
     Out += (number.to(tl.int64) * Q + q) * N + n + tl.arange(0, BLOCK_N)[:, None]
     for i in tl.static_range(BLOCK_Q):
-        tl.store(Out, add_sums(sums[i]), rows_inside(n, N, BLOCK_N) & flag(q + i < Q))
+        tl.store(Out, columns[i], rows_inside(n, N, BLOCK_N) & flag(q + i < Q))
         Out += N
 
 

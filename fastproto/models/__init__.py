@@ -8,6 +8,7 @@ from fastproto.models.heads.attention import HAPNHead, HATTHead
 from fastproto.models.heads.base import Head
 from fastproto.models.heads.context import ContextAttentionHead
 from fastproto.models.heads.mean import ProtoHead
+from fastproto.models.heads.nearest import NearestHead
 from fastproto.models.heads.prepared import PreparedClasses
 from fastproto.models.heads.subspace import SubspaceHead
 from fastproto.models.heads.whitened import WhitenedHead
@@ -31,6 +32,7 @@ __all__ = [
     "HATTHead",
     "Head",
     "Model",
+    "NearestHead",
     "PreparedClasses",
     "PretrainedEncoder",
     "ProtoCATT",

@@ -1,7 +1,6 @@
-"""Exact search. A signature has sizes but no integers, so the private op takes k as the length of a tensor, `slots`."""
+"""Exact search. The private op takes k as the length of a tensor, `slots`."""
 
 import math
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,6 +8,8 @@ import torch
 from torch import Tensor
 
 from fastproto import reference
+from fastproto.ops.core.execute import CppPasses
+from fastproto.ops.core.integers import as_integer, slots_for
 from fastproto.ops.core.op import Op, check_call, register_composite, runs_cpp
 from fastproto.ops.core.signature import Input, Signature
 from fastproto.torch_internals import can_skip_dispatcher
@@ -36,7 +37,7 @@ def _flat_rows(x: Tensor, index: Tensor, shape: torch.Size) -> Tensor:
     return (elements * x.shape[-2] + index).expand(shape).flatten()
 
 
-def _gradients(args: Sequence[Any], grads: Sequence[Tensor], needs: Sequence[bool]) -> list[Tensor]:
+def _gradients(args: Sequence[Any], grads: Sequence[Tensor], needs: Sequence[bool], _: None) -> list[Tensor]:
     """Backward for the C++ back end, in plain PyTorch, a block of features at a time."""
     inputs = [x for x in args[:3] if x is not None]
     query = inputs[0]
@@ -75,7 +76,7 @@ OP = Op(
         "_nearest_prototypes", (*_INPUTS, _SLOTS), ("Q k", "Q k"), widens=True, positions=1, check_sizes=_check_k
     ),
     _formula,
-    gradients=_gradients,
+    cpp_passes=CppPasses(None, _gradients),
 )
 
 
@@ -104,13 +105,10 @@ def nearest_prototypes(
 def checked_slots(query: Tensor, prototypes: Tensor, scores: Tensor | None, k: int) -> Tensor:
     """Checks the arguments, and gives a tensor of length k."""
     N = check_call(_SIGNATURE, (query, prototypes, scores)).shapes[0][-1]
-    if not isinstance(k, int | torch.SymInt):
-        if not hasattr(k, "__index__"):
-            raise TypeError(f"nearest_prototypes: k must be an integer, got {type(k).__name__}")
-        k = operator.index(k)
+    k = as_integer("nearest_prototypes", "k", k)
     if k < 0 or k > N:
         raise ValueError(f"nearest_prototypes: k must be from 0 to the number of prototypes, {N}; got {k}")
-    return torch.empty(k, dtype=torch.bool, device=query.device)
+    return slots_for(k, query)
 
 
 def search_in_pieces(

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-
-def _wide(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
+from fastproto.reference.by_class import class_scores as class_scores
+from fastproto.reference.by_class import segment_pool as segment_pool
+from fastproto.reference.dtypes import widened
 
 
 def _kept(mask: Tensor | None, rows: Tensor) -> Tensor:
@@ -48,7 +48,7 @@ def masked_max_pool(x: Tensor, mask: Tensor | None = None) -> Tensor:
 def masked_avg_pool(x: Tensor, mask: Tensor | None = None) -> Tensor:
     """(..., T, D), (..., T) → (..., D)."""
     keep = _kept(mask, x).unsqueeze(-1)
-    return (torch.where(keep, _wide(x), 0).sum(-2) / keep.sum(-2).clamp(min=1)).to(x.dtype)
+    return (torch.where(keep, widened(x), 0).sum(-2) / keep.sum(-2).clamp(min=1)).to(x.dtype)
 
 
 def masked_max_avg_pool(x: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -59,37 +59,46 @@ def masked_max_avg_pool(x: Tensor, mask: Tensor | None = None) -> Tensor:
 def attention_pool(x: Tensor, logits: Tensor, mask: Tensor | None = None) -> Tensor:
     """(..., T, D), (..., T), (..., T) → (..., D)."""
     keep = _kept(mask, x)
-    weights = masked_softmax(_wide(logits), keep).unsqueeze(-1)
-    return (weights * torch.where(keep.unsqueeze(-1), _wide(x), 0)).sum(-2).to(torch.result_type(x, logits))
+    weights = masked_softmax(widened(logits), keep).unsqueeze(-1)
+    return (weights * torch.where(keep.unsqueeze(-1), widened(x), 0)).sum(-2).to(torch.result_type(x, logits))
 
 
 def token_states(x: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None) -> Tensor:
     """ReLU(conv1d(x)): (..., T, E), (..., D, E, W), (..., D), (..., T) → (..., T, D), in float32 or wider."""
     T = x.shape[-2]
     W = weight.shape[-1]
-    padded = functional.pad(torch.where(_kept(mask, x).unsqueeze(-1), _wide(x), 0), (0, 0, W // 2, W // 2))
+    padded = functional.pad(torch.where(_kept(mask, x).unsqueeze(-1), widened(x), 0), (0, 0, (W - 1) // 2, W // 2))
     windows = torch.stack([padded[..., w : w + T, :] for w in range(W)], -1).flatten(-2)
-    states = windows @ _wide(weight).flatten(-2).mT
+    states = windows @ widened(weight).flatten(-2).mT
     return (states if bias is None else states + bias.unsqueeze(-2)).relu()
 
 
-def conv_max_and_winners(x: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+def conv_max_and_winners(
+    x: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None, pool_mask: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """`conv_max_pool`, and the token that each maximum comes from; −1 where the maximum is 0."""
-    maximum, first = first_maximum(token_states(x, weight, bias, mask), _kept(mask, x).unsqueeze(-1))
+    states = token_states(x, weight, bias, mask)
+    keep = _kept(mask, x)
+    if pool_mask is not None:
+        states = states.unsqueeze(-3)
+        keep = keep.unsqueeze(-2) & _kept(pool_mask, x)
+    maximum, first = first_maximum(states, keep.unsqueeze(-1))
     dtype = torch.promote_types(torch.result_type(x, weight), (x if bias is None else bias).dtype)
     return maximum.to(dtype), torch.where(maximum == 0, -1, first)
 
 
-def conv_max_pool(x: Tensor, weight: Tensor, bias: Tensor | None = None, mask: Tensor | None = None) -> Tensor:
-    """(..., T, E), (D, E, W), (D), (..., T) → (..., D)."""
-    return conv_max_and_winners(x, weight, bias, mask)[0]
+def conv_max_pool(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, mask: Tensor | None = None, pool_mask: Tensor | None = None
+) -> Tensor:
+    """(..., T, E), (D, E, W), (D), (..., T) → (..., D); with `pool_mask` (..., P, T), → (..., P, D)."""
+    return conv_max_and_winners(x, weight, bias, mask, pool_mask)[0]
 
 
 def weighted_sqdist(query: Tensor, prototypes: Tensor, feature_scores: Tensor | None = None) -> Tensor:
     """(..., Q, D), (..., N, D), (..., N, D) → (..., Q, N)."""
-    squares = (_wide(query).unsqueeze(-2) - _wide(prototypes).unsqueeze(-3)).square()
+    squares = (widened(query).unsqueeze(-2) - widened(prototypes).unsqueeze(-3)).square()
     if feature_scores is not None:
-        squares = squares * _wide(feature_scores).unsqueeze(-3)
+        squares = squares * widened(feature_scores).unsqueeze(-3)
     return squares.sum(-1)
 
 
@@ -108,7 +117,7 @@ def nearest_prototypes(
 
 def instance_scores(query: Tensor, support: Tensor) -> Tensor:
     """(..., Q, D), (..., N, K, D) → (..., Q, N, K)."""
-    return (_wide(query)[..., None, None, :] * _wide(support).unsqueeze(-4)).tanh().sum(-1)
+    return (widened(query)[..., None, None, :] * widened(support).unsqueeze(-4)).tanh().sum(-1)
 
 
 def attended_sqdist(
@@ -122,20 +131,20 @@ def attended_sqdist(
     keep = _kept(support_mask, support)
     keep = keep.expand(*keep.shape[:-2], *support.shape[-3:-1]).unsqueeze(-3)
     present = keep.any(-1)
-    weights = masked_softmax(_wide(logits), keep)
+    weights = masked_softmax(widened(logits), keep)
     # The weights sum to 1, so q − Σ a s = Σ a (q − s), which keeps its digits far from the origin.
-    to_shots = torch.where(keep.unsqueeze(-1), _wide(query)[..., None, None, :] - _wide(support).unsqueeze(-4), 0)
+    to_shots = torch.where(keep.unsqueeze(-1), widened(query)[..., None, None, :] - widened(support).unsqueeze(-4), 0)
     squares = (weights.unsqueeze(-1) * to_shots).sum(-2).square()
     if feature_scores is not None:
-        squares = squares * torch.where(present.unsqueeze(-1), _wide(feature_scores).unsqueeze(-3), 0)
+        squares = squares * torch.where(present.unsqueeze(-1), widened(feature_scores).unsqueeze(-3), 0)
     return torch.where(present, squares.sum(-1), math.inf)
 
 
 def multi_cross_scores(query: Tensor, support: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """(..., Q, D), (..., N, K, D), (H, 4D), (H) → (..., Q, N, K)."""
-    q, s = torch.broadcast_tensors(_wide(query)[..., None, None, :], _wide(support).unsqueeze(-4))
-    hidden = torch.cat([s, q, (s - q).abs(), s * q], -1) @ _wide(weight).T
-    return (hidden if bias is None else hidden + _wide(bias)).tanh().sum(-1)
+    q, s = torch.broadcast_tensors(widened(query)[..., None, None, :], widened(support).unsqueeze(-4))
+    hidden = torch.cat([s, q, (s - q).abs(), s * q], -1) @ widened(weight).T
+    return (hidden if bias is None else hidden + widened(bias)).tanh().sum(-1)
 
 
 def pair_scores(
@@ -148,9 +157,9 @@ def pair_scores(
 ) -> Tensor:
     """`multi_cross_scores`, given the last two blocks of its weight, (..., H, D), and what the rest of the layer
     makes of each query, (..., Q, H), and each shot, (..., N, K, H)."""
-    q = _wide(query).unsqueeze(-2)
-    s = _wide(support).flatten(-3, -2).unsqueeze(-3)
-    hidden = (s - q).abs() @ _wide(gap_weights).mT.unsqueeze(-3) + (s * q) @ _wide(product_weights).mT.unsqueeze(-3)
+    q = widened(query).unsqueeze(-2)
+    s = widened(support).flatten(-3, -2).unsqueeze(-3)
+    hidden = (s - q).abs() @ widened(gap_weights).mT.unsqueeze(-3) + (s * q) @ widened(product_weights).mT.unsqueeze(-3)
     hidden = hidden + query_terms.unsqueeze(-2) + shot_terms.flatten(-3, -2).unsqueeze(-3)
     return hidden.tanh().sum(-1).unflatten(-1, support.shape[-3:-1])
 
@@ -166,8 +175,8 @@ def cross_attention(
     keep = _kept(query_mask, query).unsqueeze(-1) & _kept(support_mask, support).unsqueeze(-2)
     rows = keep.any(-1, keepdim=True)
     columns = keep.mT.any(-1, keepdim=True)
-    q = torch.where(rows, _wide(query), 0)
-    s = torch.where(columns, _wide(support), 0)
+    q = torch.where(rows, widened(query), 0)
+    s = torch.where(columns, widened(support), 0)
     scores = scale * (q @ s.mT)
     for_query = masked_softmax(scores, keep) @ s
     for_support = masked_softmax(scores.mT, keep.mT) @ q

@@ -7,7 +7,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from fastproto import reference
-from fastproto.reference import _kept, _wide
+from fastproto.reference import _kept
+from fastproto.reference.dtypes import widened
 
 _WORD = 0xFFFFFFFF  # the hash works on 32 bits, as it does in csrc/cpu/dropout.h
 
@@ -42,9 +43,9 @@ def feature_scores(
     def convolve(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         K = weight.shape[-1]
         windows = functional.pad(x, (0, 0, K // 2, K // 2)).unfold(-2, K, 1).flatten(-2)
-        return (windows @ _wide(weight).flatten(-2).mT.unsqueeze(-3) + bias[..., None, None, :]).relu()
+        return (windows @ widened(weight).flatten(-2).mT.unsqueeze(-3) + bias[..., None, None, :]).relu()
 
-    hidden = convolve(_wide(shots).mT.unsqueeze(-1), first.unsqueeze(-2), first_bias)
+    hidden = convolve(widened(shots).mT.unsqueeze(-1), first.unsqueeze(-2), first_bias)
     hidden = convolve(hidden, second, second_bias)
     hidden = dropout(hidden[..., : shots.shape[-2], :].flatten(-2), keys, rate)
     scores = (hidden * last.mT.flatten(-2).unsqueeze(-2)).sum(-1) + last_bias
@@ -57,7 +58,7 @@ def word_attention(
     """(..., T, E), (D, E, W), (D), (H, D), (H), (H), (..., T) → (..., D), (..., D)."""
     states = reference.token_states(x, filters, filter_bias, mask)
     dtype = _dtype(x, filters, filter_bias, weight, bias, u)
-    logits = ((states @ _wide(weight).mT + bias.unsqueeze(-2)).tanh() * u.unsqueeze(-2)).sum(-1)
+    logits = ((states @ widened(weight).mT + bias.unsqueeze(-2)).tanh() * u.unsqueeze(-2)).sum(-1)
     pooled = reference.attention_pool(states, logits, mask)
     return pooled.to(dtype), reference.masked_max_pool(states, mask).to(dtype).expand_as(pooled)
 
@@ -72,13 +73,13 @@ def match_tokens(
     support_mask: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
     """(..., A, D), (..., B, D), (..., A, H), (..., B, H), (H, 3D), (..., A), (..., B) → (..., A, H), (..., B, H)."""
-    contexts = reference.cross_attention(_wide(query), _wide(support), query_mask, support_mask)
+    contexts = reference.cross_attention(widened(query), widened(support), query_mask, support_mask)
     sides = (query, query_terms, query_mask), (support, support_terms, support_mask)
     results = []
     for (x, terms, mask), context in zip(sides, contexts, strict=True):
         keep = _kept(mask, x).unsqueeze(-1)
         x = torch.where(keep, x, 0)
-        hidden = torch.cat([context, (x - context).abs(), x * context], -1) @ _wide(weight).mT + terms
+        hidden = torch.cat([context, (x - context).abs(), x * context], -1) @ widened(weight).mT + terms
         results.append(torch.where(keep, hidden, 0).to(_dtype(query, support, query_terms, support_terms, weight)))
     leading = torch.broadcast_shapes(*(y.shape[:-2] for y in results))
     return tuple(y.expand(*leading, -1, -1) for y in results)
@@ -96,9 +97,9 @@ def bilstm_pool(
     """(..., T, E), (2, 4H, H), (2, 4H, E), (2, 4H), (..., T), (..., T) → the maximum and the mean, each (..., 2, H)."""
     keep = _kept(mask, x).unsqueeze(-1)
     dtype = _dtype(x, input_weights, state_weights, bias)
-    tokens = dropout(torch.where(keep, _wide(x), 0).relu(), keys, rate)
-    inputs = tokens.unsqueeze(-3) @ _wide(input_weights).mT + bias.unsqueeze(-2)
-    recurrent = _wide(state_weights).mT
+    tokens = dropout(torch.where(keep, widened(x), 0).relu(), keys, rate)
+    inputs = tokens.unsqueeze(-3) @ widened(input_weights).mT + bias.unsqueeze(-2)
+    recurrent = widened(state_weights).mT
     H = state_weights.shape[-1]
 
     def both_ways(y: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ HEADS = {
     "whitened": "heads.whitened:WhitenedHead",
     "whitened-subspace": "heads.whitened:whitened_subspace",
     "catt": "heads.context:ContextAttentionHead",
+    "nearest": "heads.nearest:NearestHead",
 }
 MODELS = {
     "proto": "networks.proto:ProtoNet",
@@ -28,8 +29,9 @@ FORMATS = ["seq-in", "folders", "vectors", "parquet", "xlsx", "jsonl", "fewrel",
 FORMATS += ["csv", "lines"]
 OPS = ["masked_max_pool", "masked_avg_pool", "masked_max_avg_pool", "attention_pool", "conv_max_pool"]
 OPS += ["weighted_sqdist", "instance_scores", "multi_cross_scores", "attended_sqdist", "cross_attention"]
-OPS += ["nearest_prototypes"]
+OPS += ["nearest_prototypes", "class_scores", "segment_pool"]
 BENCHMARKS = [*OPS, "instance_attention", "paired_cross_attention", "weighted_nearest_prototypes"]
+BENCHMARKS += ["nnshot", "tip_adapter", "soft_nearest", "pcnn"]
 
 # The defaults of `evaluate` and `predict`, which their flags show.
 EVALUATE_DEFAULTS = {"way": 5, "shot": 5, "queries": 5, "noise": 0.0, "seed": 0, "drop_small_classes": False}

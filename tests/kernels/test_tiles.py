@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fastproto.diagnostics.accuracy import evaluate
-from fastproto.diagnostics.cases import SPECS
+from fastproto.diagnostics.cases import BY_TITLE, SPECS
 from tests.support.accuracy import check, label
 from tests.support.backends import running_on
 
@@ -14,8 +14,6 @@ from triton.runtime.interpreter import InterpreterBuilder
 
 from fastproto.kernels import tiles
 from fastproto.kernels.common import batch, pieces
-
-BY_NAME = {spec.name: spec for spec in SPECS}
 
 
 @pytest.fixture(autouse=True)
@@ -50,23 +48,28 @@ LONG = [
     ("cross_attention", {"A": 3, "B": 70, "D": 5}),
     ("multi_cross_scores", {"Q": 11, "N": 9, "K": 3, "D": 18, "H": 19}),
     ("conv_max_pool", {"T": 135, "E": 18, "D": 19, "R": 1}),
+    ("conv_max_pool:segments", {"T": 135, "E": 5, "D": 19, "R": 0}),
+    *((f"class_scores:{variant}", {"Q": 18, "N": 7, "K": 5, "D": 18}) for variant in ("topk", "logsumexp")),
+    *((f"class_scores:{variant}", {"Q": 3, "N": 2, "K": 50, "D": 5}) for variant in ("topk", "logsumexp")),
+    ("class_scores:max", {"Q": 3, "T": 140, "D": 18}),
+    *((f"segment_pool:{reduce}", {"T": 400, "D": 5}) for reduce in ("mean", "max")),
 ]
 
 
 @pytest.mark.parametrize(("name", "sizes"), LONG, ids=label)
 def test_several_tiles_and_pieces(small_tiles, name, sizes):
-    check(BY_NAME[name], BY_NAME[name].make(sizes))
+    check(BY_TITLE[name], BY_TITLE[name].make(sizes))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 def test_pieces_that_each_hold_several_tiles(small_tiles, monkeypatch, dtype):
     monkeypatch.setattr(pieces, "WARPS_TO_FILL_A_GPU", 80)
-    spec = BY_NAME["cross_attention"]
+    spec = BY_TITLE["cross_attention"]
     check(spec, spec.make({"A": 70, "B": 67, "D": 5}, dtype=dtype))
 
 
 def test_the_filters_gradient_in_pieces_of_the_batch():
-    spec = BY_NAME["conv_max_pool"]
+    spec = BY_TITLE["conv_max_pool"]
     check(spec, spec.make({"T": 3, "E": 2, "D": 3, "R": 1}, (65,)))
 
 

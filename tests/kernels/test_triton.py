@@ -29,10 +29,10 @@ SHORTFALLS = {
     ("attended_sqdist._vector_gradients", "bfloat16"): {FLOAT: 0.61, INTEGER: 0.42},
     ("cross_attention._attention", "bfloat16"): {"multiply-adds": 253},
     ("cross_attention._gradients", "bfloat16"): {"multiply-adds": 385},
-    ("nearest_prototypes._query_gradient", "float32"): {FLOAT: 0.39, INTEGER: 0.91},
-    ("nearest_prototypes._query_gradient", "bfloat16"): {FLOAT: 0.32, INTEGER: 1.5},
-    ("nearest_prototypes._class_gradients", "float32"): {FLOAT: 0.49, INTEGER: 0.41},
-    ("nearest_prototypes._class_gradients", "bfloat16"): {FLOAT: 0.44, INTEGER: 0.7},
+    ("chosen_pairs._query_gradient", "float32"): {FLOAT: 0.39, INTEGER: 0.91},
+    ("chosen_pairs._query_gradient", "bfloat16"): {FLOAT: 0.32, INTEGER: 1.5},
+    ("chosen_pairs._class_gradients", "float32"): {FLOAT: 0.49, INTEGER: 0.41},
+    ("chosen_pairs._class_gradients", "bfloat16"): {FLOAT: 0.44, INTEGER: 0.7},
     ("conv_max_pool._filter_gradients", "float32"): {FLOAT: 0.07, INTEGER: 11.8},
     ("conv_max_pool._filter_gradients", "bfloat16"): {FLOAT: 0.05, INTEGER: 14.3},
 }
@@ -46,13 +46,13 @@ def assert_fits(row, target):
     assert row["shared"] <= SHARED_BYTES[target], row
     assert row["spilled"] <= (SPILLED_BYTES_ON_SM_90 if target == "sm_90" and row["products"] else 0), row
     # The search's products only give bounds, from bfloat16 parts of any dtype.
-    is_search = row["op"] == "nearest_prototypes"
-    assert row["tf32"] == (row["products"] and row["dtype"] == "tf32" and target != "gfx942"), row
+    is_search = row["op"] == "nearest_prototypes" or (row["op"], row["variant"]) == ("class_scores", "max")
+    assert row["tf32"] == (row["products"] and row["dtype"] == "tf32" and not is_search and target != "gfx942"), row
     if row["dtype"] != "tf32":
         assert row["half_cores"] == (row["products"] and (is_search or row["dtype"] != "float64")), row
 
 
-@pytest.mark.parametrize("op", [spec.name for spec in SPECS])
+@pytest.mark.parametrize("op", [spec.title for spec in SPECS])
 def test_the_thresholds_on_sm_90(op):
     rows = compiled("--ops", op)
     assert len({(row["phase"], row["dtype"], row["D"]) for row in rows}) == 8

@@ -21,6 +21,7 @@ HEADS = {
     "hatt": models.HATTHead,
     "hapn": models.HAPNHead,
     "hatt-mean": lambda D, K: models.HATTHead(D, K, instance_attention=False),
+    "nearest": lambda D, K: models.NearestHead(reduce="topk", k=2),
     "subspace": lambda D, K: models.SubspaceHead(),
     "whitened": lambda D, K: models.WhitenedHead(),
     "whitened-subspace": lambda D, K: models.WhitenedHead(models.SubspaceHead()),

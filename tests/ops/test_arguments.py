@@ -35,6 +35,9 @@ def test_not_a_dense_tensor(spec, name, change):
 def test_none(spec, name):
     if spec.args[name][0] in "?!":
         assert call_with(spec, name, lambda _: None) is not None
+    elif (spec.name, name) == ("class_scores", "labels"):
+        with pytest.raises(ValueError, match=r"support must have shape \(\.\.\., N, K, D\)"):
+            call_with(spec, name, lambda _: None)
     else:
         with pytest.raises(TypeError, match=f"{name} must be a tensor"):
             call_with(spec, name, lambda _: None)
@@ -45,6 +48,10 @@ def test_wrong_dtype(spec, name):
     if spec.args[name][0] == "!":
         with pytest.raises(TypeError, match=f"{name} must be bool or integer.*`{name} == 0` for an additive"):
             call_with(spec, name, torch.Tensor.float)
+    elif spec.args[name][0] == "#":
+        for change in (torch.Tensor.float, torch.Tensor.bool):
+            with pytest.raises(TypeError, match=f"{name} must be integer, got"):
+                call_with(spec, name, change)
     else:
         with pytest.raises(TypeError, match=f"{name} must be float32, float64, bfloat16 or float16, got torch.int64"):
             call_with(spec, name, torch.Tensor.long)
@@ -59,7 +66,7 @@ def test_too_few_dimensions(spec, name):
 @pytest.mark.parametrize(("spec", "name"), [(s, name) for s in SPECS for name in list(s.args)[1:]], ids=label)
 def test_disagreeing_with_an_earlier_argument(spec, name):
     with pytest.raises(ValueError, match=rf"{name} must have shape .* with \w+ = \d+ as in"):
-        call_with(spec, name, lambda x: x[:, 1:] if spec.args[name] == "DEV" else x[..., 1:])
+        call_with(spec, name, lambda x: x[:, 1:] if spec.args[name] in ("DEV", "DEU") else x[..., 1:])
     if name in spec.layer:
         with pytest.raises(ValueError, match=rf"{name} must have shape \([HD]"):
             call_with(spec, name, lambda x: x[None])
@@ -68,6 +75,6 @@ def test_disagreeing_with_an_earlier_argument(spec, name):
             call_with(spec, name, lambda x: x[1:], batch=(3,))
     with pytest.raises(ValueError, match=f"{name} must be on cpu"):
         call_with(spec, name, lambda x: x.to("meta"))
-    if spec.args[name][0] != "!":
+    if spec.args[name][0] not in "!#":
         with pytest.raises(TypeError, match=f"{name} must be torch.float32"):
             call_with(spec, name, torch.Tensor.double)

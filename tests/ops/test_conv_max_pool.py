@@ -20,10 +20,11 @@ def test_known_values(device):
     ]
 
 
-@pytest.mark.parametrize("window", [1, 3, 5])
+@pytest.mark.parametrize("window", [1, 2, 3, 4, 5])
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
 def test_the_formula_is_conv1d(window):
     x, weight, bias = torch.randn(4, 9, 6), torch.randn(7, 6, window), torch.randn(7)
-    expected = functional.conv1d(x.mT, weight, bias, padding=window // 2).relu().amax(-1)
+    expected = functional.conv1d(x.mT, weight, bias, padding="same").relu().amax(-1)
     torch.testing.assert_close(reference.conv_max_pool(x, weight, bias), expected)
 
 
@@ -41,17 +42,27 @@ def test_a_sentence_with_no_token_is_zero_whatever_the_bias(device):
     assert grad_bias.tolist() == [1] * 5
 
 
-@pytest.mark.parametrize("window", [0, 2])
-def test_an_even_window_is_refused(window):
-    with pytest.raises(ValueError, match=f"conv_max_pool: weight .* odd W, got W = {window}"):
-        conv_max_pool(torch.ones(4, 3), torch.ones(5, 3, window))
+def test_an_empty_window_is_refused():
+    with pytest.raises(ValueError, match=r"conv_max_pool: weight .* at least 1, got W = 0"):
+        conv_max_pool(torch.ones(4, 3), torch.ones(5, 3, 0))
 
 
-def test_a_winner_at_every_place_of_a_long_sentence(fast_device):
+def test_segments_share_one_convolution(device):
+    """The states are 3, 6, 9 and 7. A window reads across a segment's end; segments may overlap, or be empty."""
+    x = torch.tensor([[1.0], [2], [3], [4]], device=device)
+    segments = torch.tensor([[1, 1, 0, 0], [0, 1, 0, 0], [0, 0, 0, 0], [0, 0, 0, 1]], device=device)
+    (out, grad, _), _ = evaluate(conv_max_pool, [x, x.new_ones(1, 1, 3), None, None, segments], [x.new_ones(4, 1)])
+    assert out.flatten().tolist() == [6, 6, 0, 7]
+    assert grad.flatten().tolist() == [2, 2, 3, 1]
+    assert conv_max_pool(x, x.new_ones(5, 1, 3), pool_mask=segments[:0]).shape == (0, 5)
+
+
+@pytest.mark.parametrize("window", [4, 5])
+def test_a_winner_at_every_place_of_a_long_sentence(fast_device, window):
     """Filter d looks for token 1020 + d, so windows straddle the place where a kernel cuts the sentence."""
     x = torch.rand(2100, 8, device=fast_device)
     x[1020:1028] += 100 * torch.eye(8, device=fast_device)
-    weight = 0.1 * torch.rand(8, 8, 5, device=fast_device)
+    weight = 0.1 * torch.rand(8, 8, window, device=fast_device)
     weight[:, :, 2] += torch.eye(8, device=fast_device)
     actual, grads = evaluate(conv_max_pool, [x, weight])
     torch.testing.assert_close(actual, evaluate(reference.conv_max_pool, [x, weight], grads)[0])

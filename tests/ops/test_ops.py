@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from fastproto.diagnostics.accuracy import evaluate, is_float
 from fastproto.diagnostics.cases import SPECS
+from fastproto.ops.core.execute import as_tuple
 from fastproto.ops.core.signature import MASKS
 from tests.support.accuracy import check, label
 
@@ -131,8 +132,12 @@ def test_each_gradient_alone(device, spec):
 def test_gradcheck_and_gradgradcheck(device, spec):
     args = spec.make(spec.tiny(), dtype=torch.float64, device=device)
     args = [x.requires_grad_() if is_float(x) else x.index_fill(-1, x.new_zeros(1).long(), True) for x in args]
-    assert torch.autograd.gradcheck(spec.op, args, fast_mode=True)
-    assert torch.autograd.gradgradcheck(spec.op, args, fast_mode=True)
+
+    def finite(*args):
+        return tuple(y.nan_to_num(neginf=0) for y in as_tuple(spec.op(*args)))
+
+    assert torch.autograd.gradcheck(finite, args, fast_mode=True)
+    assert torch.autograd.gradgradcheck(finite, args, fast_mode=True)
 
 
 @every_masked_op
@@ -148,7 +153,7 @@ def test_every_mask_dtype(device, spec):
 @every_op
 def test_a_kept_nan_comes_out(device, spec):
     for i, dims in enumerate(spec.args.values()):
-        if dims[0] != "!":
+        if dims[0] not in "!#":
             args = [x if is_float(x) else torch.ones_like(x) for x in spec.make(device=device)]
             args[i].view(-1)[args[i].numel() // 2] = torch.nan
             torch.testing.assert_close(spec.op(*args), spec.formula(*args), equal_nan=True, rtol=1e-4, atol=1e-4)

@@ -8,6 +8,7 @@ import fastproto
 from fastproto.diagnostics.accuracy import evaluate, is_float
 from fastproto.diagnostics.cases import SPECS
 from fastproto.ops.core.execute import as_tuple
+from fastproto.reference.by_class import flat_shots
 from tests.support.accuracy import check, label
 from tests.support.backends import GPU, SLOW, running_on
 
@@ -29,11 +30,21 @@ def close(actual, expected):
 
 
 def loss_of(function):
-    return lambda *args: sum(y.nan_to_num(posinf=0).mul(0.1).sin().sum() for y in as_tuple(function(*args)))
+    return lambda *args: sum(y.nan_to_num(posinf=0, neginf=0).mul(0.1).sin().sum() for y in as_tuple(function(*args)))
 
 
 def floats_of(args):
     return tuple(i for i, x in enumerate(args) if is_float(x))
+
+
+def private_arguments(x=None, query=None, support=None, labels=None, support_mask=None, classes=None, **options):
+    """Those of the op that `segment_pool` or `class_scores` calls."""
+    if x is not None:
+        return [x, labels, labels.new_zeros(classes, dtype=torch.bool), options["reduce"]]
+    shots, labels, classes = flat_shots(support, labels, support_mask, classes)
+    slots = labels.new_zeros(classes, dtype=torch.bool)
+    reduce = options.get("reduce", "max")
+    return [query, shots.detach().requires_grad_(), labels, slots, 0.5, options["metric"], reduce, options.get("k", 1)]
 
 
 @pytest.mark.parametrize("target", ["cpp-portable", *SLOW, *GPU, "reference"])
@@ -51,14 +62,18 @@ def test_opcheck(spec, target):
             )
         if name == "conv_max_pool":  # likewise
             assert set(torch.library.opcheck(torch.ops.fastproto.conv_max_pool, args).values()) == {"SUCCESS"}
-            name = "_conv_max_pool"
+            name = "_conv_max_pool_segments" if spec.variant else "_conv_max_pool"
+        if name in ("class_scores", "segment_pool"):
+            named = dict(zip(spec.args, args, strict=True)) | spec.options
+            assert set(torch.library.opcheck(getattr(torch.ops.fastproto, name), (), named).values()) == {"SUCCESS"}
+            name, args = f"_{name}", private_arguments(**named)
         if name == "nearest_prototypes":
             public = torch.library.opcheck(torch.ops.fastproto.nearest_prototypes, [*args[:2], 2, args[2]])
             assert set(public.values()) == {"SUCCESS"}
             name, args = "_nearest_prototypes", [*args, torch.zeros(2, dtype=torch.bool, device=device)]
         forward, backward = (getattr(torch.ops.fastproto, name + end).default for end in ("", "_backward"))
         grads = [torch.randn_like(y) if is_float(y) else y for y in as_tuple(forward(*args))]
-        plain = [x.detach() for x in args] + [1.0] * (len(forward._schema.arguments) - len(args))
+        plain = [x.detach() if is_float(x) else x for x in args] + [1.0] * (len(forward._schema.arguments) - len(args))
         for op, values in [(forward, args), (backward, [[is_float(x) for x in plain], *grads, *plain])]:
             assert set(torch.library.opcheck(op, values).values()) == {"SUCCESS"}
 

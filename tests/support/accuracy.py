@@ -1,6 +1,7 @@
 """The package's measure of accuracy, as assertions."""
 
 from fastproto.diagnostics.accuracy import share_of_tolerance, worst
+from fastproto.diagnostics.cases import Spec
 
 
 def assert_accurate(actual, plain, exact, what):
@@ -16,4 +17,4 @@ def label(value):
     """A test's id for an op or its sizes."""
     if isinstance(value, dict):
         return "-".join(f"{axis}{size}" for axis, size in value.items())
-    return getattr(value, "name", None)
+    return value.title if isinstance(value, Spec) else None

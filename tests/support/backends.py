@@ -22,6 +22,7 @@ CPP = [f"cpp-{name}" for name in cpp.INSTRUCTION_SETS]
 GPU = [pytest.param(target, marks=pytest.mark.gpu) for target in ("triton-gpu", "cuda-gpu")]
 FAST = [*CPP, *GPU]
 SLOW = ["triton-interpreter", "cuda-emulated"]
+NOT_IN_THE_EXTENSION = ("conv_max_pool", "nearest_prototypes", "class_scores", "segment_pool")
 ALL = [*FAST, *SLOW, "reference"]
 
 
@@ -53,9 +54,9 @@ def running_on(target):
     ran, skipped, really_covers = set(), [], cuda.covers
 
     def covers(kernel, dtype, rank):
-        if dtype == torch.float64 or kernel.startswith(("conv_max_pool", "nearest_prototypes")):
+        if dtype == torch.float64 or kernel.startswith(NOT_IN_THE_EXTENSION):
             skipped.append(kernel)
-            pytest.skip("the CUDA extension has no float64, convolution or search")
+            pytest.skip("the CUDA extension has no float64, convolution, search or op on labelled rows")
         return really_covers(kernel, dtype, rank)
 
     def spy(patch, owner, attribute, label):

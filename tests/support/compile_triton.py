@@ -21,7 +21,7 @@ from fastproto.ops.core.execute import as_tuple
 from tests.support import sass, thresholds
 
 DTYPES = ["float32", "tf32", "bfloat16", "float16", "float64"]  # tf32 is float32 with PyTorch's switches on
-WITH_TF32 = ("cross_attention", "multi_cross_scores", "conv_max_pool")
+WITH_TF32 = ("cross_attention", "multi_cross_scores", "conv_max_pool", "class_scores")
 
 
 def episode(spec, D):
@@ -64,7 +64,13 @@ def survey(spec, dtype, D, launches):
     torch.backends.cuda.matmul.fp32_precision = torch.backends.cudnn.conv.fp32_precision = precision
     kind = torch.float32 if dtype == "tf32" else getattr(torch, dtype)
     sizes = episode(spec, D)
-    common = {"op": spec.name, "dtype": dtype, "D": D, "row_bytes": sizes.get("E", D) * kind.itemsize}
+    common = {
+        "op": spec.name,
+        "variant": spec.variant,
+        "dtype": dtype,
+        "D": D,
+        "row_bytes": sizes.get("E", D) * kind.itemsize,
+    }
     args = spec.make(sizes, (2,), kind, optional=dtype != "float16")
     leaves = [x.requires_grad_() for x in args if is_float(x)]
     launches.clear()
@@ -92,7 +98,7 @@ def compilations(specs, episodes):
         for _ in range(episodes):
             sizes = spec.sizes[0] | {axis: random.randint(*ranges[axis]) for axis in spec.axes if axis in ranges}
             evaluate(spec.op, spec.make(sizes, (random.randint(1, 4),)))
-            counts[spec.name] = [counts.get(spec.name, [len(keys)])[0], len(keys)]
+            counts[spec.title] = [counts.get(spec.title, [len(keys)])[0], len(keys)]
     return counts
 
 
@@ -122,14 +128,14 @@ def main():
     parser.add_argument("--target", choices=absent_gpu.TARGETS, default="sm_90")
     parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=["float32", "bfloat16"])
     parser.add_argument("--features", nargs="+", type=int, default=[230, 768], help="the values of D")
-    parser.add_argument("--ops", nargs="+", default=[spec.name for spec in SPECS])
+    parser.add_argument("--ops", nargs="+", default=[spec.title for spec in SPECS])
     parser.add_argument("--episodes", type=int, help="count the compilations over this many random episodes instead")
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args()
     absent_gpu.install(args.target)
     torch.version.hip = "absent" if args.target.startswith("gfx") else None
     launches = absent_gpu.record_launches()
-    specs = [spec for spec in SPECS if spec.name in args.ops]
+    specs = [spec for spec in SPECS if spec.title in args.ops]
     with fastproto.use_backend("triton"):
         if args.episodes:
             return print(json.dumps(compilations(specs, args.episodes)))

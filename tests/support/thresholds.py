@@ -2,7 +2,7 @@
 
 import math
 
-POOLING = ("masked_max_pool", "masked_avg_pool", "masked_max_avg_pool", "attention_pool")
+POOLING = ("masked_max_pool", "masked_avg_pool", "masked_max_avg_pool", "attention_pool", "segment_pool")
 CEILINGS = ("divisions", "instructions for 16 bytes", "exchanges", "integer for each float", "spills in the loop")
 
 

@@ -18,18 +18,21 @@ def plain(x: Tensor, weight: Tensor, bias: Tensor, mask: Tensor) -> Tensor:
     return (states * mask.unsqueeze(1)).max(-1).values
 
 
+def packed_maxima(tokens: Tensor, keep: Tensor, lengths: Tensor, columns: Tensor) -> Tensor:
+    """The convolution at the kept tokens, and its maximum over each of the runs of them that `lengths` gives."""
+    rows = functional.pad(tokens, (0, 0, 1, 1)).flatten(0, 1)
+    places = functional.pad(keep, (0, 2)).flatten().nonzero()
+    windows = rows.index_select(0, (places + torch.arange(3, device=keep.device)).flatten()).view(len(places), -1)
+    every = torch.arange(len(places), device=keep.device)
+    return functional.embedding_bag(every, windows @ columns, lengths.cumsum(0) - lengths, mode="max")
+
+
 def packed(x: Tensor, weight: Tensor, bias: Tensor, mask: Tensor) -> Tensor:
     """One product over the kept tokens' windows and embedding_bag's maximum, in blocks that stay in the cache."""
     columns = weight.mT.flatten(1).T
-    parts = []
     size = chunk_size(SENTENCES_A_BLOCK, x.device)
-    for tokens, keep in zip(x.split(size), mask.split(size), strict=True):
-        rows = functional.pad(tokens * keep.unsqueeze(-1), (0, 0, 1, 1)).flatten(0, 1)
-        places = functional.pad(keep, (0, 2)).flatten().nonzero()
-        lengths = keep.sum(1)
-        windows = rows.index_select(0, (places + torch.arange(3, device=x.device)).flatten()).view(len(places), -1)
-        every = torch.arange(len(places), device=x.device)
-        parts.append(functional.embedding_bag(every, windows @ columns, lengths.cumsum(0) - lengths, mode="max"))
+    blocks = zip(x.split(size), mask.split(size), strict=True)
+    parts = [packed_maxima(tokens * keep.unsqueeze(-1), keep, keep.sum(1), columns) for tokens, keep in blocks]
     return (torch.cat(parts) + bias).relu()
 
 
@@ -45,11 +48,14 @@ def channels_last(x: Tensor, weight: Tensor, bias: Tensor, mask: Tensor) -> Tens
     return (torch.cat(parts) + bias).relu()
 
 
-def is_decided(x: Tensor, weight: Tensor, bias: Tensor, mask: Tensor) -> Tensor:
+def has_clear_winner(states: Tensor, mask: Tensor) -> Tensor:
     """Whether a filter's best token is well ahead of the next, and its state well away from ReLU's bend."""
-    states = functional.conv1d((x * mask.unsqueeze(-1)).mT, weight, bias, padding=1)
     best, second = states.masked_fill(~mask.unsqueeze(1), -torch.inf).topk(2).values.unbind(-1)
     return (best - second > 0.01) & (best.abs() > 0.01)
+
+
+def is_decided(x: Tensor, weight: Tensor, bias: Tensor, mask: Tensor) -> Tensor:
+    return has_clear_winner(functional.conv1d((x * mask.unsqueeze(-1)).mT, weight, bias, padding=1), mask)
 
 
 WORKLOADS = [

@@ -24,7 +24,7 @@ void forward(const Tile& tile) {
   const Kept kept(tile.operand[2], tile.size['T']);
   const T* weights = weights_of<T>(tile.operand[1], tile.size['T'], kept);
   T* total = Matrix<T>(1, tokens.D)[0];
-  sum_in_runs(kept.count, total, tokens.D, [&](Index first, Index count) INLINE_LAMBDA {
+  tokens.sum_in_runs(kept.count, total, [&](Index first, Index count) INLINE_LAMBDA {
     Vec<T> last = {};
     fill(total, tokens.D, T(0));
     for (Index i = first; i < first + count; ++i) {

@@ -29,7 +29,7 @@ struct Side {
       : x(tile.operand[which]), grad(backward ? tile.operand[4 + which] : View{}),
         out(outputs < 0 ? View{} : tile.operand[outputs + which]),
         length(tile.size["AB"[which]]), kept(tile.operand[2 + which], length),
-        capacity(min(max(kept.count, 1), min(192, round_up(ceil_div(48'000, tile.size['D']), 48)))),
+        capacity(min(max(kept.count, 1), min(192, round_up(ceil_div(110'000, tile.size['D']), 48)))),
         tokens(capacity, tile.size['D']), grads(backward ? capacity : 0, tile.size['D']), result(capacity, tile.size['D']) {
     const Matrix<T> statistics = Matrix<T>::zeros(3, length);
     top = statistics[0], total = statistics[1], mean = statistics[2];

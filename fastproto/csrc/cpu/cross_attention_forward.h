@@ -12,7 +12,7 @@
 
 namespace fastproto::ISA::cross_attention {
 
-constexpr Index BLOCK_TOKENS = 120, CHUNK_TOKENS = 256;
+constexpr Index BLOCK_TOKENS = 264, CHUNK_TOKENS = 256;
 constexpr Index MOST_PACKED = 1 << 21;  // numbers of the shorter sequence; beyond that, two passes keep memory bounded
 
 // The factors of products as they are, or with PAIRS as words of two bfloat16 numbers. Along the depth of a product,
@@ -105,7 +105,7 @@ class Sweep {
  public:
   Sweep(const Sequence<T>& down, const Sequence<T>& across, T scale, const T* zeros)
       : down(down), across(across), scale(scale), zeros(zeros), D(down.D),
-        rows(down.kept.count <= 2 * BLOCK_TOKENS && D <= 256 ? down.kept.count : min(down.kept.count, BLOCK_TOKENS)),
+        rows(min(down.kept.count, BLOCK_TOKENS)),
         columns(min(across.kept.count, CHUNK_TOKENS)), tokens(max(rows, columns), D), gathered(rows, D),
         scores(rows, columns), row_weights(rows, columns), factors(Matrix<T>(1, max(rows, columns))[0]),
         paired_features(Pack::room(tokens.rows, Pack::depth(D))), paired_tokens(Pack::room(Pack::depth(tokens.rows), D)),

@@ -2,6 +2,8 @@
 #include "attended_sqdist.h"
 #include "attention_pool.h"
 #include "bilstm_pool.h"
+#include "class_scores.h"
+#include "class_scores_backward.h"
 #include "conv_max_pool.h"
 #include "cross_attention.h"
 #include "feature_scores.h"
@@ -12,6 +14,8 @@
 #include "match_tokens.h"
 #include "multi_cross_scores.h"
 #include "nearest_prototypes.h"
+#include "segment_pool.h"
+#include "sort_rows.h"
 #include "weighted_sqdist.h"
 #include "word_attention.h"
 
@@ -28,6 +32,9 @@ constexpr Kernel KERNELS[] = {
     cross_attention::PIECE, cross_attention::STATISTICS, cross_attention::GRADIENTS,
     multi_cross_scores::FORWARD, multi_cross_scores::BACKWARD,
     conv_max_pool::FORWARD, conv_max_pool::BACKWARD,
+    class_scores::BEST, class_scores::BEST_QUERY_GRADIENT, class_scores::BEST_SHOT_GRADIENT,
+    class_scores::LOGSUMEXP, class_scores::LOGSUMEXP_GRADIENTS,
+    segment_pool::MAXIMA, segment_pool::SUMS, segment_pool::BACKWARD, sort_rows::KERNEL,
     feature_scores::FORWARD, feature_scores::BACKWARD,
     word_attention::FORWARD, word_attention::BACKWARD,
     match_tokens::FORWARD, match_tokens::BACKWARD,

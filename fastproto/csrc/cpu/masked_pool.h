@@ -25,62 +25,78 @@ void reduce(const Tokens<T>& tokens, const Index* kept, Index count, T* top, T* 
   if (SUM) store(total + tokens.last, last_total);
 }
 
+// Pools lists of the rows of a tile's first operand. A sum is divided by `divisor`.
 template <class T>
-void forward(const Tile& tile) {
-  const View &out_max = tile.operand[2], &out_mean = tile.operand[3];
-  const Index D = tile.size['D'];
-  const Tokens<T> tokens(tile);
-  const Kept kept(tile.operand[1], tile.size['T']);
-  const Matrix<T> rows(2, D);
-  T *top = rows[0], *total = rows[1];
-  fill(top, D, kept.count ? -INF<T> : T(0));
-  if (out_mean) {
-    sum_in_runs(kept.count, total, D, [&](Index first, Index count) {
-      (out_max ? reduce<T, true, true> : reduce<T, false, true>)(tokens, kept.at + first, count, top, total);
-    });
-    for (Index d = 0; d < D; d += LANES<T>) store(total + d, load(total + d) / T(max(kept.count, 1)));
-  } else {
-    reduce<T, true, false>(tokens, kept.at, kept.count, top, nullptr);
-  }
-  store_row(out_max, top, D);
-  store_row(out_mean, total, D);
-}
+struct Pool {
+  const Tokens<T> tokens;
+  const Index D = tokens.D;
+  const Matrix<T> buffer{5, D};
+  T *const top = buffer[0], *const total = buffer[1], *const zeros = buffer[2];
 
-template <class T>
-void backward(const Tile& tile) {
-  const View &x = tile.operand[0], &grad_max = tile.operand[2], &grad_mean = tile.operand[3], &grad_x = tile.operand[4];
-  const Index D = tile.size['D'];
-  const Kept kept(tile.operand[1], tile.size['T']);
-  const Matrix<T> buffer(5, D);
-  // `owed` is the maximum's gradient until the first token that reaches the maximum takes it.
-  T *top = buffer[1], *owed = buffer[2], *share = buffer[3], *zeros = buffer[4];
-  fill(zeros, D, T(0)), fill(share, D, T(0));
-  if (grad_mean && kept.count) {
-    load_row(share, grad_mean, D);
-    for (Index d = 0; d < D; d += LANES<T>) store(share + d, load(share + d) / T(kept.count));
+  explicit Pool(const Tile& tile) : tokens(tile) { fill(zeros, D, T(0)); }
+
+  INLINE void write_zeros(const View& row) const {
+    if (!row.add) store_row(row, zeros, D);
   }
-  if (grad_max) {
+
+  INLINE void divide_total(Index divisor) const {
+    for (Index d = 0; d < D; d += LANES<T>) store(total + d, load(total + d) / T(divisor));
+  }
+
+  void forward(const Kept& kept, Index divisor, const View& out_max, const View& out_sum) const {
+    fill(top, D, kept.count ? -INF<T> : T(0));
+    if (out_sum) {
+      tokens.sum_in_runs(kept.count, total, [&](Index first, Index count) {
+        (out_max ? reduce<T, true, true> : reduce<T, false, true>)(tokens, kept.at + first, count, top, total);
+      });
+      divide_total(divisor);
+    } else {
+      reduce<T, true, false>(tokens, kept.at, kept.count, top, nullptr);
+    }
+    store_row(out_max, top, D);
+    store_row(out_sum, total, D);
+  }
+
+  // Writes the gradients of the listed rows alone.
+  void backward(const Kept& kept, Index divisor, const View& grad_max, const View& grad_sum, const View& grad_x) const {
+    // `owed` is the maximum's gradient until the first token that reaches the maximum takes it.
+    T *const share = total, *const owed = buffer[3], *const row = buffer[4];
+    grad_sum ? load_row(share, grad_sum, D) : fill(share, D, T(0));
+    divide_total(divisor);
+    if (!grad_max) {
+      for (Index i = 0; i < kept.count; ++i) store_row(grad_x[kept[i]], share, D);
+      return;
+    }
     load_row(owed, grad_max, D);
     fill(top, D, -INF<T>);
-    reduce<T, true, false>(Tokens<T>(tile), kept.at, kept.count, top, nullptr);
-  }
-
-  for (Index t = 0, next = 0; t < tile.size['T']; ++t) {
-    const bool keep = next < kept.count && kept[next] == t;
-    next += keep;
-    if (keep && grad_max) {
-      T* row = buffer[0];
-      load_row(row, x[t], D);
-      for (Index d = 0; d < D; d += LANES<T>) {
+    reduce<T, true, false>(tokens, kept.at, kept.count, top, nullptr);
+    for (Index i = 0; i < kept.count; ++i) {
+      load_row(row, tokens.x[kept[i]], D);
+      for (Index d = 0, end = D; d < end; d += LANES<T>) {
         const Vec<T> v = load(row + d), due = load(owed + d);
         const auto wins = (v == load(top + d)) | (v != v);
         store(row + d, load(share + d) + (wins ? due : Vec<T>{}));
         store(owed + d, wins ? Vec<T>{} : due);
       }
-      store_row(grad_x[t], row, D);
-    } else if (keep || !grad_x.add) {
-      store_row(grad_x[t], keep ? share : zeros, D);
+      store_row(grad_x[kept[i]], row, D);
     }
+  }
+};
+
+template <class T>
+void forward(const Tile& tile) {
+  const Kept kept(tile.operand[1], tile.size['T']);
+  Pool<T>(tile).forward(kept, max(kept.count, 1), tile.operand[2], tile.operand[3]);
+}
+
+template <class T>
+void backward(const Tile& tile) {
+  const View &mask = tile.operand[1], &grad_x = tile.operand[4];
+  const Kept kept(mask, tile.size['T']);
+  const Pool<T> pool(tile);
+  pool.backward(kept, max(kept.count, 1), tile.operand[2], tile.operand[3], grad_x);
+  for (Index t = 0; t < tile.size['T']; ++t) {
+    if (!is_kept(mask, t)) pool.write_zeros(grad_x[t]);
   }
 }
 

@@ -108,6 +108,7 @@ struct Kept {
   Index count = 0;
 
   explicit Kept(Index capacity) : at(scratch_array<Index>(capacity)) {}
+  Kept(Index* at, Index count) : at(at), count(count) {}
   Kept(const View& mask, Index n) : Kept(n) { read(mask, n); }
 
   void read(const View& mask, Index n) {

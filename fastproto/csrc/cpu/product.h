@@ -42,6 +42,16 @@ struct Panels {
 
   INLINE T* odd_row(Index k) const { return data + even * panel_stride + k * odd_stride; }
 
+  // Fills every column from read_column(to, column), by way of a buffer with three vectors' worth of rows.
+  template <class Read>
+  void read_columns(const Matrix<T>& buffer, Read&& read_column) const {
+    for (Index p = 0; p < even + (odd > 0); ++p) {
+      const Index width = p < even ? min(WIDTH, columns - p * WIDTH) : columns - even * WIDTH;
+      for (Index i = 0; i < width; ++i) read_column(buffer[i], p * WIDTH + i);
+      Matrix<T>(data + p * panel_stride, buffer.columns, width, p < even ? WIDTH : odd_stride).read(buffer.view().transposed());
+    }
+  }
+
   // Fills `count` rows from `first`.
   void read(const View& view, Index first, Index count) const {
     const auto from = [&](Index panel) { return view.transposed().from(panel * WIDTH).transposed(); };

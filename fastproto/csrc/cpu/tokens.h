@@ -20,6 +20,7 @@ struct Tokens {
   // Where the last vector of a row starts. It overlaps the one before, so a kernel gathers it apart and stores it last.
   const Index last;
   T* const buffer;
+  double* const wide = Matrix<double>(1, D)[0];
 
   explicit Tokens(const Tile& tile)
       : x(tile.operand[0]), D(tile.size['D']), next_tile(tile.next[0]), last(max(D - LANES<T>, 0)), buffer(Matrix<T>(1, D)[0]) {}
@@ -46,18 +47,18 @@ struct Tokens {
     const T* row = in_place ? reinterpret_cast<const T*>(token.data) : (load_row(buffer, token, D), buffer);
     return run([row](Index d) INLINE_LAMBDA { return load(row + d); });
   }
-};
 
-// Calls sum_run(first, count), which sets `total`, for each run of the tokens, and leaves the whole sum in `total`.
-template <class T, class SumRun>
-INLINE void sum_in_runs(Index count, T* total, Index D, SumRun&& sum_run) {
-  if (count <= RUN) return sum_run(0, count);
-  double* wide = Matrix<double>::zeros(1, D)[0];
-  for (Index first = 0; first < count; first += RUN) {
-    sum_run(first, min(RUN, count - first));
-    for (Index d = 0; d < D; ++d) wide[d] += total[d];
+  // Calls sum_run(first, count), which sets `total`, for each run of the tokens, and leaves the whole sum in `total`.
+  template <class SumRun>
+  INLINE void sum_in_runs(Index count, T* total, SumRun&& sum_run) const {
+    if (count <= RUN) return sum_run(0, count);
+    fill(wide, D, 0.0);
+    for (Index first = 0; first < count; first += RUN) {
+      sum_run(first, min(RUN, count - first));
+      for (Index d = 0; d < D; ++d) wide[d] += total[d];
+    }
+    for (Index d = 0; d < D; ++d) total[d] = T(wide[d]);
   }
-  for (Index d = 0; d < D; ++d) total[d] = T(wide[d]);
-}
+};
 
 }  // namespace fastproto::ISA

@@ -1,4 +1,4 @@
-// exp, tanh and its derivative, on vectors. NaN goes through all of them.
+// exp, log, tanh and its derivative, on vectors. NaN goes through all but log.
 //
 // tanh and its derivative take several vectors at once and advance them in step: one evaluation is a chain of
 // some 40 cycles, longer than the CPU looks ahead.
@@ -39,6 +39,18 @@ template <class V>
 INLINE V exp_nonpositive(V x) {
   const auto [power, fraction] = split_exp(x);
   return fma(power, fraction, power);
+}
+
+// For a positive normal x = m · 2^n with m in [√½, √2): log m = 2 atanh((m - 1) / (m + 1)), whose series is short there.
+template <class V>
+INLINE V log_positive(V x) {
+  using T = Lane<V>;
+  constexpr int MANTISSA = sizeof(T) == 8 ? 52 : 23, DEGREE = sizeof(T) == 8 ? 21 : 9;
+  const Bits<V> n = (Bits<V>(x) - Bits<V>(splat(T(0.7071067811865476)))) >> MANTISSA;
+  const V m = V(Bits<V>(x) - (n << MANTISSA)), z = (m - 1) / (m + 1);
+  V series = splat(T(2) / DEGREE);
+  UNROLL for (int i = DEGREE - 2; i > 0; i -= 2) series = fma(series, z * z, splat(T(2) / i));
+  return fma(__builtin_convertvector(n, V), splat(T(0.6931471805599453)), series * z);
 }
 
 // add_tanh sums tanh(x) / TANH_SCALE. Scaling the finished sum saves two multiplications an element.

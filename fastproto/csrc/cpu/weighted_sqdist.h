@@ -64,11 +64,9 @@ void forward(const Tile& tile) {
 
 // One vector of features at a time: a few classes' gradients stay in registers while the queries go by.
 template <class T, bool WEIGHTED>
-void gradients(const Tile& tile) {
-  const Index Q = tile.size['Q'], N = tile.size['N'], D = tile.size['D'];
-  const Matrix<T> prototypes(tile.operand[1], N, D, tile.repeat[1]), scores(tile.operand[2], N, D, tile.repeat[2]);
-  const Matrix<T> query(tile.operand[0], Q, D), grad(tile.operand[3], Q, N);
-  const Matrix<T> grad_query(Q, D), grad_prototypes(N, D), grad_scores(N, D);
+void gradients(const Matrix<T>& query, const Matrix<T>& prototypes, const Matrix<T>& scores, const Matrix<T>& grad,
+               const Matrix<T>& grad_query, const Matrix<T>& grad_prototypes, const Matrix<T>& grad_scores) {
+  const Index Q = query.rows, N = prototypes.rows, D = query.columns;
   Vec<T>* column = scratch_array<Vec<T>>(2 * Q);  // each query's vector, then its gradient
   for (Index d = 0; d < D; d += LANES<T>) {
     for (Index q = 0; q < Q; ++q) column[2 * q] = load(query[q] + d), column[2 * q + 1] = Vec<T>{};
@@ -99,13 +97,19 @@ void gradients(const Tile& tile) {
     });
     for (Index q = 0; q < Q; ++q) store(grad_query[q] + d, 2 * column[2 * q + 1]);
   }
+}
+
+template <class T>
+void backward(const Tile& tile) {
+  const Index Q = tile.size['Q'], N = tile.size['N'], D = tile.size['D'];
+  const Matrix<T> prototypes(tile.operand[1], N, D, tile.repeat[1]), scores(tile.operand[2], N, D, tile.repeat[2]);
+  const Matrix<T> query(tile.operand[0], Q, D), grad(tile.operand[3], Q, N);
+  const Matrix<T> grad_query(Q, D), grad_prototypes(N, D), grad_scores(N, D);
+  (tile.operand[2] ? gradients<T, true> : gradients<T, false>)(query, prototypes, scores, grad, grad_query, grad_prototypes, grad_scores);
   grad_query.write(tile.operand[4]);
   grad_prototypes.write(tile.operand[5]);
   grad_scores.write(tile.operand[6]);
 }
-
-template <class T>
-void backward(const Tile& tile) { (tile.operand[2] ? gradients<T, true> : gradients<T, false>)(tile); }
 
 constexpr Kernel FORWARD = {"weighted_sqdist.forward", "QD ND ND -> QN", forward_tiling, forward<float>, forward<double>};
 constexpr Kernel BACKWARD = {"weighted_sqdist.backward", "QD ND ND QN -> QD ND ND", backward_tiling, backward<float>,

@@ -11,6 +11,7 @@ namespace fastproto::ISA {
 template <class T>
 struct Windows {
   const Index length, E, W, pitch;
+  const Index before = (W - 1) / 2;  // tokens of a window that precede its own; an even one has one more after it
   T* const data;
   Index first = 0, end = 0;  // the tokens whose windows are held
 
@@ -18,7 +19,7 @@ struct Windows {
       : length(size['T']), E(size['E']), W(size['W']), pitch(pitch), data(scratch_array<T>((capacity + W - 1) * pitch + LANES<T>)) {}
 
   INLINE T* operator[](Index t) const { return data + (t - first) * pitch; }
-  INLINE T* token(Index t) const { return (*this)[t + W / 2]; }
+  INLINE T* token(Index t) const { return (*this)[t + before]; }
   INLINE Factor<T> rows() const { return {data, end - first, W * pitch, pitch, 1}; }
 
   void clear(Index from, Index to) {
@@ -28,7 +29,7 @@ struct Windows {
 
   void read(const View& x, const View& mask, Index from, Index to) {
     clear(from, to);
-    for (Index t = max(from - W / 2, 0); t < min(to + W / 2, length); ++t) {
+    for (Index t = max(from - before, 0); t < min(to + W / 2, length); ++t) {
       if (is_kept(mask, t)) load_row(token(t), x[t], E);
     }
   }

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +12,19 @@ from fastproto.ops.core.signature import Plan, Signature
 from fastproto.torch_internals import autograd_restored, may_autocast
 
 Launch = Callable[[str, Sequence[Any], Sequence[Any]], None]
+
+
+class CppPasses(NamedTuple):
+    """For an op whose passes on the C++ back end are more than one launch each.
+
+    Args:
+        forward: takes the arguments, the outputs to fill, and whether backward may follow. It returns what backward
+            gets as `saved`. None stands for the usual launch.
+        backward: takes the arguments, the outputs' gradients, which arguments need one, and `saved`, which may be None.
+    """
+
+    forward: Callable[[Sequence[Any], Sequence[Tensor], bool], Any] | None
+    backward: Callable[[Sequence[Any], Sequence[Tensor], Sequence[bool], Any], list[Tensor]]
 
 
 def as_tuple(result: Any) -> tuple[Tensor, ...]:
@@ -44,7 +57,7 @@ class Executor:
         kernel: the name of the C++ and CUDA kernels, and of the module that holds the op's Triton `Launchers`.
         split: maps the outputs, or their gradients, to a C++ or CUDA kernel's operands, where the two differ.
         backends: those that have a kernel. The others run the formula.
-        gradients: a function that stands in for the C++ backward kernel.
+        cpp_passes: functions that stand in for the C++ kernels.
         launch_cpp: takes a C++ kernel's name, the op's arguments and the further operands, if a launch needs more.
     """
 
@@ -55,14 +68,14 @@ class Executor:
         kernel: str,
         split: Callable[..., Sequence[Tensor | None]] | None,
         backends: Sequence[str],
-        gradients: Callable[..., list[Tensor]] | None,
+        cpp_passes: CppPasses | None,
         launch_cpp: Launch | None = None,
     ) -> None:
         self.signature = signature
         self.formula = formula
         self.split = split
         self.backends = backends
-        self.gradients = gradients
+        self.cpp_passes = cpp_passes
         self.launch_cpp = launch_cpp
         self.triton_name = (kernel, signature.name.lstrip("_"))
         self.forward_kernel = f"{kernel}.forward"
@@ -81,6 +94,8 @@ class Executor:
         """`context` is autograd's, if backward may follow. It gets the attribute `saved`, which `backward` takes."""
         plan = self.signature.plan(args)
         backend = self._backend(plan)
+        if self.signature.check_values:
+            self.signature.check_values(args)
         saved = None
         if backend is None:
             outputs = self._formula_forward(args, plan.dtypes)
@@ -92,6 +107,8 @@ class Executor:
                 saved = triton.forward(
                     launchers, args[: self.input_count], outputs, args[self.input_count :], context is not None
                 )
+            elif self.cpp_passes and self.cpp_passes.forward:
+                saved = self.cpp_passes.forward(args, outputs, context is not None)
             else:
                 self._launch(backend, self.forward_kernel, args, self.split(*outputs) if self.split else outputs)
         if context is not None:
@@ -108,8 +125,8 @@ class Executor:
         if backend == "triton":
             launchers = triton.launchers(*self.triton_name)
             return triton.backward(launchers, args[: self.input_count], grads, args[self.input_count :], needs, saved)
-        if self.gradients:
-            return self.gradients(args, grads, needs)
+        if self.cpp_passes:
+            return self.cpp_passes.backward(args, grads, needs, saved)
         results = [x.new_empty(x.shape) if need else None for x, need in zip(args, needs, strict=True)]
         slots = [x for x, arg in zip(results, self.signature.inputs, strict=False) if not arg.is_mask]
         self._launch(backend, self.backward_kernel, args, [*(self.split(*grads) if self.split else grads), *slots])

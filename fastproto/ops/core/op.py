@@ -13,7 +13,7 @@ from torch.compiler import is_compiling
 
 from fastproto.backends import cpp, forced, pick
 from fastproto.ops.core.autograd import Backward, Forward, apply_directly
-from fastproto.ops.core.execute import Executor, Launch
+from fastproto.ops.core.execute import CppPasses, Executor, Launch
 from fastproto.ops.core.signature import Plan, Signature
 from fastproto.torch_internals import (
     call_below_autograd,
@@ -44,13 +44,13 @@ class Op:
         kernel: str | None = None,
         split: Callable[..., Sequence[Tensor | None]] | None = None,
         backends: Sequence[str] = ("cpp", "triton", "cuda"),
-        gradients: Callable[..., list[Tensor]] | None = None,
+        cpp_passes: CppPasses | None = None,
         launch_cpp: Launch | None = None,
     ) -> None:
         self.signature = signature
         self.formula = formula
         self.executor = Executor(
-            signature, formula, kernel or signature.name.lstrip("_"), split, backends, gradients, launch_cpp
+            signature, formula, kernel or signature.name.lstrip("_"), split, backends, cpp_passes, launch_cpp
         )
         self.input_count = len(signature.inputs)
         self.output_count = len(signature.outputs)

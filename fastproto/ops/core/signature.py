@@ -19,6 +19,7 @@ class Input:
     optional: bool = False
     is_mask: bool = False
     leading: bool = True  # whether it may have leading dimensions
+    is_labels: bool = False  # integers that, like a mask, have no gradient
 
     @property
     def rank(self) -> int:
@@ -55,9 +56,12 @@ class Signature:
     outputs: tuple[str, ...]  # the trailing dimensions of each
     widens: bool = False  # half-precision inputs give a float32 result
     scalar: str | None = None  # the name of a plain number that follows the tensors
+    options: str = ""  # the schema of further plain arguments, which have no defaults
     positions: int = 0  # how many of the outputs, the last, are int64 positions
     # An extra check of the sizes, which returns an error message or None.
     check_sizes: Callable[[Mapping[str, int]], str | None] | None = None
+    # A check of the arguments' contents, which raises. It runs on real tensors, before forward.
+    check_values: Callable[[Sequence[Any]], None] | None = None
     _plans: dict[tuple[Any, ...], Plan] = field(default_factory=dict, compare=False, repr=False)
 
     def parameters(self, defaults: bool) -> str:
@@ -66,6 +70,8 @@ class Signature:
         parts = [f"Tensor? {arg.name}{none}" if arg.optional else f"Tensor {arg.name}" for arg in self.inputs]
         if self.scalar:
             parts.append(f"float {self.scalar}{'=1.0' if defaults else ''}")
+        if self.options:
+            parts.append(self.options)
         return ", ".join(parts)
 
     def with_defaults(self, args: Sequence[Any]) -> tuple[Any, ...]:
@@ -143,7 +149,10 @@ class Signature:
 
     def _check_dtype(self, arg: Input, dtype: torch.dtype, first: torch.dtype) -> None:
         problem = f"{self.name}: {arg.name} must be"
-        if arg.is_mask:
+        if arg.is_labels:
+            if dtype not in MASKS or dtype == torch.bool:
+                raise TypeError(f"{problem} integer, got {dtype}")
+        elif arg.is_mask:
             if dtype not in MASKS:
                 raise TypeError(
                     f"{problem} bool or integer, got {dtype}; pass `{arg.name} != 0` for a 1/0 mask, "

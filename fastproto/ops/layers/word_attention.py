@@ -1,19 +1,25 @@
 """HAPN's convolution, word attention and maximum."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor, nn
 
 from fastproto.ops.attention_pool import attention_pool
-from fastproto.ops.conv_max_pool import check_odd_window
 from fastproto.ops.core.op import Op, runs_cpp
 from fastproto.ops.core.signature import Input, Signature, mask
 from fastproto.ops.layers.convolve import convolve
 from fastproto.ops.masked_pool import masked_max_pool
 from fastproto.reference import layers
 
+
+def _check_odd_window(sizes: Mapping[str, int]) -> str | None:
+    return None if sizes["W"] % 2 else f"filters must have shape (D, E, W) with an odd W, got W = {sizes['W']}"
+
+
 _LAYERS = {"filters": "D E W", "filter_bias": "D", "weight": "H D", "bias": "H", "u": "H"}
 _INPUTS = (Input("x", "T E"), *(Input(*item) for item in _LAYERS.items()), mask("mask", "T"))
-_SIGNATURE = Signature("_word_attention", _INPUTS, ("D", "D"), check_sizes=check_odd_window)
+_SIGNATURE = Signature("_word_attention", _INPUTS, ("D", "D"), check_sizes=_check_odd_window)
 OP = Op(_SIGNATURE, layers.word_attention, backends=["cpp"])
 
 

@@ -1,0 +1,124 @@
+"""The gradients of class_scores.
+
+After a sum of the k best, only the winning pairs count, and they are gathered. After a log-sum-exp every pair counts:
+a kernel finds the gradients of the scores for a chunk of the queries, and two products spread them over the vectors.
+"""
+
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastproto.kernels.chosen_pairs import pair_gradients
+from fastproto.kernels.class_similarity import Vectors, options_for, tile_of_scores, vectors_of
+from fastproto.kernels.common.batch import LAYOUT, Batch, new_gradient, workspace
+from fastproto.kernels.common.indexing import divide, element_of, rows_inside
+from fastproto.kernels.common.pieces import cdiv
+from fastproto.kernels.weighted_sqdist import weighted_sqdist
+
+Gradients = tuple[Tensor | None, Tensor | None]
+
+
+@triton.jit(do_not_specialize=[*LAYOUT, "QueryLengths", "ShotLengths", "Labels", "Q", "S", "N", "first", "count"])
+def _score_gradients(
+    Query: tl.tensor, Shots: tl.tensor, QueryLengths: tl.tensor, ShotLengths: tl.tensor, Labels: tl.tensor,
+    Statistics: tl.tensor, Grad: tl.tensor, Weights: tl.tensor, scale: tl.float64,
+    middle: tl.tensor, inner: tl.tensor, varies: tl.tensor, Q: tl.tensor, S: tl.tensor, N: tl.tensor,
+    first: tl.tensor, count: tl.tensor, D: tl.constexpr, METRIC: tl.constexpr, PRECISION: tl.constexpr,
+    ACC: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_D: tl.constexpr,
+) -> None:  # fmt: skip
+    """Weights, (count, S), gets the gradient of each similarity of the queries from `first` on."""
+    rest, shot_tile = divide(tl.program_id(0), tl.cdiv(S, BLOCK_S))
+    number, query_tile = divide(rest, tl.cdiv(count, BLOCK_Q))
+    batch = (number, middle, inner, varies)
+    q = query_tile * BLOCK_Q
+    rows = shot_tile * BLOCK_S + tl.arange(0, BLOCK_S)
+    factor = tl.full((), scale, ACC)
+    scores = tile_of_scores(
+        (Query, Shots, QueryLengths, ShotLengths), batch, first + q, tl.minimum(rows, S - 1).to(tl.int64), Q, S, factor,
+        D, METRIC, PRECISION, ACC, BLOCK_Q, BLOCK_D,
+    )  # fmt: skip
+
+    queries = q + tl.arange(0, BLOCK_Q)[:, None]
+    inside = rows_inside(q, count, BLOCK_Q) & (rows[None, :] < S)
+    labels = tl.load(Labels + element_of(batch, 2) * S + rows, rows < S, other=-1)[None, :]
+    is_kept = inside & (labels >= 0)
+    places = (number.to(tl.int64) * Q + first + queries) * N + labels
+    exponents = scores - tl.load(Statistics + 2 * places, is_kept, other=0.0)
+    shares = tl.exp(tl.where(exponents > 0, 0, exponents)) / tl.load(Statistics + 2 * places + 1, is_kept, other=1.0)
+    weights = tl.where(is_kept, factor * tl.load(Grad + places, is_kept, other=0.0) * shares, 0)
+    tl.store(Weights + (number.to(tl.int64) * count + queries) * S + rows[None, :], weights, inside)
+
+
+def _as_compared(vectors: Vectors) -> tuple[Tensor, Tensor]:
+    """The queries and the shots; for the cosine, at unit length."""
+    query, shots, query_lengths, shot_lengths = vectors
+    if query_lengths is None or shot_lengths is None:
+        return query, shots
+    return query / query_lengths.unsqueeze(-1), shots / shot_lengths.unsqueeze(-1)
+
+
+def _spread(weights: Tensor, query: Tensor, shots: Tensor, metric: str, needs: Sequence[bool]) -> Gradients:
+    """From the gradients of all similarities. With `out=`, autocast leaves a product alone."""
+    if metric == "sqdist":
+        inputs = [x.expand(*weights.shape[:-2], -1, -1) for x in (query, shots)]
+        gradients = weighted_sqdist.wide_gradients([*inputs, None], [weights.neg_()], (), [*needs[:2], False], None)
+        return gradients[0], gradients[1]
+    grad_query = torch.matmul(weights, shots, out=weights.new_empty(0)) if needs[0] else None
+    grad_shots = torch.matmul(weights.mT, query, out=weights.new_empty(0)) if needs[1] else None
+    return grad_query, grad_shots
+
+
+def _logsumexp_gradients(
+    batch: Batch, needs: Sequence[bool], vectors: Vectors, compared: tuple[Tensor, Tensor], labels: Tensor,
+    grad: Tensor, scale: float, metric: str, statistics: Tensor,
+) -> Gradients:  # fmt: skip
+    Q, N = grad.shape[-2:]
+    S = labels.shape[-1]
+    options = options_for(vectors.query, metric, "logsumexp")
+    query = compared[0].to(grad.dtype)
+    shots = torch.where(labels.unsqueeze(-1) >= 0, compared[1].to(grad.dtype), 0)
+    grad_query = new_gradient(batch, query, 2) if needs[0] else None
+    grad_shots = None
+    step = max(1, workspace(grad.device) // (batch.size * S))
+    for first in range(0, Q, step):
+        count = min(step, Q - first)
+        weights = grad.new_empty(*batch.shape, count, S)
+        programs = batch.size * cdiv(count, options["BLOCK_Q"]) * cdiv(S, options["BLOCK_S"])
+        _score_gradients[(programs,)](
+            *vectors, labels, statistics, grad, weights, scale, *batch.layout, Q, S, N, first, count, **options
+        )
+        for_queries, for_shots = _spread(weights, query.narrow(-2, first, count), shots, metric, needs)
+        if grad_query is not None and for_queries is not None:
+            grad_query.narrow(-2, first, count).copy_(for_queries)
+        grad_shots = for_shots if grad_shots is None or for_shots is None else grad_shots.add_(for_shots)
+    return grad_query, grad_shots
+
+
+def _undo_normalising(gradient: Tensor | None, unit: Tensor, lengths: Tensor | None) -> None:
+    if gradient is not None and lengths is not None:
+        gradient.addcmul_(unit, (gradient * unit).sum(-1, keepdim=True), value=-1).div_(lengths.unsqueeze(-1))
+
+
+def backward(
+    batch: Batch, needs: Sequence[bool], query: Tensor, shots: Tensor, labels: Tensor, slots: Tensor, grad: Tensor,
+    scale: float, metric: str, reduce: str, k: int, saved: Tensor,
+) -> tuple[Tensor | None, ...]:  # fmt: skip
+    vectors = vectors_of(query, shots, metric)
+    compared = _as_compared(vectors)
+    if reduce == "logsumexp":
+        gradients = _logsumexp_gradients(batch, needs, vectors, compared, labels, grad, scale, metric, saved)
+    else:
+        weights = torch.where(saved >= 0, grad.unsqueeze(-1) * (-scale if metric == "sqdist" else scale), 0)
+        pairs = weights.flatten(-2), saved.flatten(-2)
+        gradients = pair_gradients(
+            batch, [*needs[:2], False], *compared, None, *pairs, is_product=metric != "sqdist", has_gaps=True
+        )[:2]
+    grad_query, grad_shots = gradients
+    _undo_normalising(grad_query, compared[0], vectors.query_lengths)
+    _undo_normalising(grad_shots, compared[1], vectors.shot_lengths)
+    if grad_shots is not None:
+        grad_shots.masked_fill_(labels.unsqueeze(-1) < 0, 0)
+    return grad_query, grad_shots, None, None

@@ -1,0 +1,137 @@
+"""Both forms of the support set become labelled rows, and a maximum becomes the sum of the one best."""
+
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastproto import reference
+from fastproto.backends import cpp
+from fastproto.ops.core.execute import CppPasses
+from fastproto.ops.core.integers import as_integer, slots_for
+from fastproto.ops.core.op import Op, check_call, register_composite
+from fastproto.ops.core.signature import Input, Signature, mask
+from fastproto.ops.labelled_rows import LABELS, SLOTS, check_labels, sort_rows
+from fastproto.reference.by_class import METRICS, SCORE_REDUCTIONS, check_choice, flat_shots
+
+# The C++ kernels read the metric's number from a tensor.
+_METRIC_NUMBERS = {name: torch.tensor([number], device="cpu") for number, name in enumerate(METRICS)}
+
+
+def _formula(
+    query: Tensor, shots: Tensor, labels: Tensor, slots: Tensor, scale: float, metric: str, reduce: str, k: int
+) -> Tensor:
+    classes = slots.shape[-1]
+    return reference.class_scores(query, shots, labels, classes=classes, metric=metric, reduce=reduce, k=k, scale=scale)
+
+
+def _forward_cpp(args: Sequence[Any], outputs: Sequence[Tensor], save: bool) -> Tensor | None:
+    """For each class and query, backward gets the k winning rows, or the largest score and the sum of exponentials."""
+    query, shots, labels, _, scale, metric, reduce, k = args
+    (scores,) = outputs
+    *batch, Q, N = scores.shape
+    kernel, count, dtype = ("logsumexp", 2, scores.dtype) if reduce == "logsumexp" else ("best", k, torch.int64)
+    saved = scores.new_empty(*batch, N, count, Q, dtype=dtype) if save else None
+    inputs = query, shots, _METRIC_NUMBERS[metric], *sort_rows(labels, N), slots_for(count, query)
+    cpp.launch(f"class_scores.{kernel}", (*inputs, scores, saved), scale)
+    return saved
+
+
+def _backward_cpp(args: Sequence[Any], grads: Sequence[Tensor], needs: Sequence[bool], saved: Any) -> list[Tensor]:
+    query, shots, labels, _, scale, metric, reduce, _ = args
+    (grad,) = grads
+    if saved is None:
+        saved = _forward_cpp(args, [grad.new_empty(grad.shape)], save=True)
+    grad_query = query.new_empty(query.shape) if needs[0] else None
+    grad_shots = shots.new_empty(shots.shape) if needs[1] else None
+    inputs = query, shots, _METRIC_NUMBERS[metric], saved, grad
+    if reduce == "logsumexp":
+        cpp.launch("class_scores.logsumexp_gradients", (*inputs, labels, grad_query, grad_shots), scale)
+    else:
+        if needs[0]:
+            cpp.launch("class_scores.best_query_gradient", (*inputs, grad_query), scale)
+        if needs[1]:
+            rows = torch.arange(shots.shape[-2], device=shots.device)
+            cpp.launch("class_scores.best_shot_gradient", (*inputs, labels, rows, grad_shots), scale)
+    return [x for x in (grad_query, grad_shots) if x is not None]
+
+
+_QUERY = Input("query", "Q D")
+_PADDED = Signature("class_scores", (_QUERY, Input("support", "N K D"), mask("support_mask", "N K")), ())
+_FLAT = Signature("class_scores", (_QUERY, Input("support", "S D"), LABELS, mask("support_mask", "S")), ())
+OP = Op(
+    Signature(
+        "_class_scores",
+        (*_FLAT.inputs[:3], SLOTS),
+        ("Q N",),
+        widens=True,
+        options="float scale, str metric, str reduce, SymInt k",
+        check_values=lambda args: check_labels("class_scores", *args[2:4]),
+    ),
+    _formula,
+    cpp_passes=CppPasses(_forward_cpp, _backward_cpp),
+)
+
+
+def checked_options(owner: str, metric: str, reduce: str, k: int, scale: float) -> int:
+    """Raises unless `class_scores` takes these. Returns k as an int."""
+    check_choice(owner, "metric", metric, METRICS)
+    check_choice(owner, "reduce", reduce, SCORE_REDUCTIONS)
+    if not isinstance(scale, numbers.Real | torch.SymFloat):
+        raise TypeError(
+            f"{owner}: scale must be a number, got {type(scale).__name__}; for a learned scale, "
+            "multiply the queries of a dot product by it, or the result of a maximum or a top k"
+        )
+    return as_integer(owner, "k", k, least=1)
+
+
+def class_scores(
+    query: Tensor,
+    support: Tensor,
+    labels: Tensor | None = None,
+    support_mask: Tensor | None = None,
+    *,
+    classes: int | None = None,
+    metric: str = "dot",
+    reduce: str = "max",
+    k: int = 1,
+    scale: float = 1.0,
+) -> Tensor:
+    """Compares each query with every shot, and reduces scale · similarity within each class. No Q × S matrix is stored.
+
+    Args:
+        query: (..., Q, D).
+        support: (..., N, K, D); or, with labels, the rows (..., S, D).
+        labels: (..., S), integers below `classes`. A negative label drops its row.
+        support_mask: (..., N, K), or (..., S) with labels; bool or integer, and non-zero keeps a shot.
+        classes: N. With labels it is by default the largest label plus 1, and finding that waits for a GPU.
+        metric: "dot"; "cosine", which is 0 for a zero vector; or "sqdist", which is minus the squared distance.
+        reduce: "max"; "topk", the sum of the k best; or "logsumexp". The first of equal shots gets the gradient.
+        k: for "topk" alone. A class with fewer shots sums those that it has.
+        scale: multiplies each similarity before the reduction.
+
+    Returns:
+        (..., Q, N), with −inf for a class that has no shot; float32 for half-precision inputs.
+    """
+    if labels is None:
+        check_call(_PADDED, (query, support, support_mask))
+    else:
+        check_call(_FLAT, (query, support, labels, support_mask))
+    k = checked_options("class_scores", metric, reduce, k, scale)
+    if classes is not None:
+        classes = as_integer("class_scores", "classes", classes, least=0)
+        if labels is None and classes != support.shape[-3]:
+            raise ValueError(f"class_scores: classes must be {support.shape[-3]} as in support, got {classes}")
+    k = torch.sym_min(k, support.shape[-2]) if reduce == "topk" else 1
+    shots, labels, classes = flat_shots(support, labels, support_mask, classes)
+    return OP(query, shots, labels, slots_for(classes, query), float(scale), metric, reduce, k)
+
+
+register_composite(
+    _FLAT,
+    class_scores,
+    "(Tensor query, Tensor support, Tensor? labels=None, Tensor? support_mask=None, *, SymInt? classes=None, "
+    'str metric="dot", str reduce="max", SymInt k=1, float scale=1.0) -> Tensor',
+)

@@ -1,0 +1,23 @@
+"""An op's integer arguments."""
+
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def as_integer(op: str, name: str, value: Any, least: int | None = None) -> int:
+    """A Python or NumPy integer, or a symbolic one."""
+    if not isinstance(value, int | torch.SymInt):
+        if not hasattr(value, "__index__"):
+            raise TypeError(f"{op}: {name} must be an integer, got {type(value).__name__}")
+        value = operator.index(value)
+    if least is not None and value < least:
+        raise ValueError(f"{op}: {name} must be at least {least}, got {value}")
+    return value
+
+
+def slots_for(count: int, x: Tensor) -> Tensor:
+    """A signature takes its sizes from tensors, so an integer that sets a size is passed as this one's length."""
+    return torch.empty(count, dtype=torch.bool, device=x.device)

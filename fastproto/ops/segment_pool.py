@@ -1,0 +1,74 @@
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastproto import reference
+from fastproto.backends import cpp
+from fastproto.ops.core.execute import CppPasses
+from fastproto.ops.core.integers import as_integer, slots_for
+from fastproto.ops.core.op import Op, check_call, register_composite
+from fastproto.ops.core.signature import Input, Signature
+from fastproto.ops.labelled_rows import LABELS, SLOTS, check_labels, sort_rows
+from fastproto.reference.by_class import POOL_REDUCTIONS, check_choice
+
+
+def _formula(x: Tensor, labels: Tensor, slots: Tensor, reduce: str) -> Tensor:
+    return reference.segment_pool(x, labels, slots.shape[-1], reduce)
+
+
+def _forward_cpp(args: Sequence[Any], outputs: Sequence[Tensor], save: bool) -> None:
+    x, labels, slots, reduce = args
+    inputs = x, *sort_rows(labels, slots.shape[-1])
+    if reduce == "max":
+        cpp.launch("segment_pool.maxima", (*inputs, *outputs))
+    else:
+        places = torch.arange(x.shape[-2], device=x.device)
+        cpp.launch("segment_pool.sums", (*inputs, places, *outputs), float(reduce == "mean"))
+
+
+def _backward_cpp(args: Sequence[Any], grads: Sequence[Tensor], needs: Sequence[bool], saved: None) -> list[Tensor]:
+    x, labels, slots, reduce = args
+    (grad,) = grads
+    grad_x = x.new_empty(x.shape)
+    of_maximum_and_sum = (grad, None) if reduce == "max" else (None, grad)
+    operands = x, *sort_rows(labels, slots.shape[-1]), *of_maximum_and_sum, grad_x
+    cpp.launch("segment_pool.backward", operands, float(reduce == "mean"))
+    return [grad_x]
+
+
+_INPUTS = (Input("x", "S D"), LABELS)
+_SIGNATURE = Signature("segment_pool", _INPUTS, ())
+OP = Op(
+    Signature(
+        "_segment_pool",
+        (*_INPUTS, SLOTS),
+        ("N D",),
+        options="str reduce",
+        check_values=lambda args: check_labels("segment_pool", *args[1:3]),
+    ),
+    _formula,
+    cpp_passes=CppPasses(_forward_cpp, _backward_cpp),
+)
+
+
+def segment_pool(x: Tensor, labels: Tensor, classes: int, reduce: str = "mean") -> Tensor:
+    """The mean, sum or maximum of each class's rows, without padding. The first of equal maxima gets the gradient.
+
+    Args:
+        x: (..., S, D).
+        labels: (..., S), integers below `classes`. A negative label drops its row.
+        classes: N.
+        reduce: "mean", "sum" or "max".
+
+    Returns:
+        (..., N, D); zeros for a class with no row.
+    """
+    check_call(_SIGNATURE, (x, labels))
+    check_choice("segment_pool", "reduce", reduce, POOL_REDUCTIONS)
+    classes = as_integer("segment_pool", "classes", classes, least=0)
+    return OP(x, labels.long(), slots_for(classes, x), reduce)
+
+
+register_composite(_SIGNATURE, segment_pool, '(Tensor x, Tensor labels, SymInt classes, str reduce="mean") -> Tensor')
