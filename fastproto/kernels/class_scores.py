@@ -14,7 +14,7 @@ from torch import Tensor
 from fastproto.kernels.class_scores_backward import backward
 from fastproto.kernels.class_similarity import options_for, tile_of_scores, vectors_of
 from fastproto.kernels.common.batch import LAYOUT, Batch, Launchers
-from fastproto.kernels.common.best_list import rank, worst_entry
+from fastproto.kernels.common.best_list import worst_entry
 from fastproto.kernels.common.grouping import sort_rows
 from fastproto.kernels.common.indexing import divide, element_of, row_pointers, rows_inside
 from fastproto.kernels.common.pieces import WARPS_TO_FILL_A_GPU, cdiv, unused
@@ -83,6 +83,20 @@ def _logsumexp(
             place = stop
 
 
+@triton.jit
+def _most_promising(costs: tl.tensor, places: tl.tensor, is_own: tl.tensor) -> tl.tuple:
+    """Each query's lowest cost in the class, and its first place, or NO_PLACE. NaN marks a shot that is dealt with."""
+    lowest = tl.min(tl.where(is_own & (costs == costs), costs, float("inf")), 1, keep_dims=True)
+    return lowest, tl.min(tl.where(is_own & (costs == lowest), places, NO_PLACE), 1, keep_dims=True)
+
+
+@triton.jit
+def _may_enter(cost: tl.tensor, place: tl.tensor, worst: tl.tensor, worst_place: tl.tensor) -> tl.tensor:
+    """Whether a shot may beat the list's worst entry. A bound of −inf may also hide a NaN."""
+    may_win = (cost < worst) | ((cost == worst) & (place < worst_place)) | (cost == float("-inf"))
+    return may_win & (place < NO_PLACE)
+
+
 @triton.jit(do_not_specialize=[*_SIZES, "pieces", "k"])
 def _best(
     Query: tl.tensor, Shots: tl.tensor, QueryLengths: tl.tensor, ShotLengths: tl.tensor, Labels: tl.tensor,
@@ -110,7 +124,7 @@ def _best(
     slots = tl.arange(0, SLOTS)[None, :]
     best = tl.full((BLOCK_Q, SLOTS), float("inf"), ACC)
     chosen = tl.broadcast_to(slots + NO_PLACE, (BLOCK_Q, SLOTS))
-    nan_seen = tl.zeros((BLOCK_Q, 1), ACC)  # NaN ties with an infinite score in the list, and must not lose to it
+    nan_seen = tl.zeros((BLOCK_Q, 1), ACC)  # NaN is kept out of the list
     for first in tl.range(0, length, BLOCK_S, disable_licm=True):
         rows = tl.load(Order + tl.minimum(first + tl.arange(0, BLOCK_S), length - 1))
         places = first + tl.arange(0, BLOCK_S)[None, :]
@@ -127,24 +141,25 @@ def _best(
         while place < tl.minimum(length, first + BLOCK_S):
             n = tl.load(Labels + tl.load(Order + place))
             stop = (tl.load(Bounds + n + 1) - start).to(tl.int32)
+            is_own = (places >= place) & (places < stop)
+            nan_seen += tl.sum(tl.where(is_own & (costs != costs), costs, 0), 1, keep_dims=True)
             worst, worst_place = worst_entry(best, chosen, slots < k)
-            is_open = inside & (places >= place) & (places < stop) & (rank(costs) <= worst)
-            while tl.max(is_open.to(tl.int32)) > 0:  # every query takes its most promising shot
-                lowest = tl.min(tl.where(is_open, rank(costs), float("inf")), 1, keep_dims=True)
-                taken = tl.min(tl.where(is_open & (rank(costs) == lowest), places, NO_PLACE), 1, keep_dims=True)
-                wanted = taken < NO_PLACE
+            lowest, taken = _most_promising(costs, places, is_own)
+            wanted = inside & _may_enter(lowest, taken, worst, worst_place)
+            while tl.max(wanted.to(tl.int32)) > 0:
+                cost = lowest
                 if METRIC == "sqdist":
                     Taken = OwnShots + tl.load(Order + taken, wanted, other=0) * D
                     cost = factor * exact_distances(QueryRows, Taken, None, wanted, D, ACC)
-                else:
-                    cost = tl.sum(tl.where(places == taken, costs, 0), 1, keep_dims=True)
-                nan_seen = tl.where(wanted & (cost != cost), cost, nan_seen)
-                is_better = (rank(cost) < worst) | ((rank(cost) == worst) & (taken < worst_place))
+                    nan_seen = tl.where(wanted & (cost != cost), cost, nan_seen)
+                is_better = (cost < worst) | ((cost == worst) & (taken < worst_place))
                 replaced = wanted & is_better & (chosen == worst_place)
                 best = tl.where(replaced, cost, best)
                 chosen = tl.where(replaced, taken, chosen)
                 worst, worst_place = worst_entry(best, chosen, slots < k)
-                is_open &= (places != taken) & (rank(costs) <= worst)
+                costs = tl.where(places == taken, float("nan"), costs)
+                lowest, taken = _most_promising(costs, places, is_own)
+                wanted = inside & _may_enter(lowest, taken, worst, worst_place)
             if stop <= first + BLOCK_S:
                 is_filled = chosen < NO_PLACE
                 tl.store(Out + results + n, nan_seen - tl.sum(tl.where(is_filled, best, 0), 1, keep_dims=True), inside)
@@ -152,7 +167,7 @@ def _best(
                     winners = tl.load(Order + chosen, is_filled, other=-1)
                     tl.store(Winners + (results + n) * k + slots, winners, inside & (slots < k))
                 if pieces > 1:
-                    tl.store(Listed + (results + n) * k + slots, nan_seen - best, inside & (slots < k))
+                    tl.store(Listed + (results + n) * k + slots, -best, inside & (slots < k))
                 best = tl.full((BLOCK_Q, SLOTS), float("inf"), ACC)
                 chosen = tl.broadcast_to(slots + NO_PLACE, (BLOCK_Q, SLOTS))
                 nan_seen = tl.zeros((BLOCK_Q, 1), ACC)
@@ -194,7 +209,7 @@ def _forward(
     winners = found.new_full((*found.shape, k), -1, dtype=torch.int64) if save else None
     listed = found.new_empty(*found.shape, k) if pieces > 1 else unused(out.device, out.dtype)
     _best[grid](*inputs, found, winners, listed, *sizes, pieces, k, max(4, triton.next_power_of_2(k)), **options)
-    return winners if winners is None or pieces == 1 else _merge_best(listed, winners, out)
+    return winners if winners is None or pieces == 1 else _merge_best(found, listed, winners, out)
 
 
 def _merge_logsumexp(of_pieces: Tensor, statistics: Tensor, out: Tensor) -> Tensor:
@@ -206,7 +221,7 @@ def _merge_logsumexp(of_pieces: Tensor, statistics: Tensor, out: Tensor) -> Tens
     return torch.cat([top, (totals * (tops - top).exp()).sum(-1, keepdim=True)], -1)
 
 
-def _merge_best(listed: Tensor, winners: Tensor, out: Tensor) -> Tensor:
+def _merge_best(of_pieces: Tensor, listed: Tensor, winners: Tensor, out: Tensor) -> Tensor:
     """Fills `out`, and returns the whole classes' winners. The first row wins a tie, and an empty slot loses it."""
     k = winners.shape[-1]
     winners = winners.view(*out.shape, -1)
@@ -216,6 +231,7 @@ def _merge_best(listed: Tensor, winners: Tensor, out: Tensor) -> Tensor:
     winners = winners.gather(-1, places)
     totals = torch.where(winners >= 0, scores.gather(-1, places), 0).sum(-1)
     out.copy_(torch.where(winners[..., 0] >= 0, totals, -math.inf))
+    out.masked_fill_(of_pieces.view(*out.shape, -1).isnan().any(-1), math.nan)
     return winners
 
 

@@ -1,7 +1,7 @@
 """The gradients of class_scores.
 
 After a sum of the k best, only the winning pairs count, and they are gathered. After a log-sum-exp every pair counts:
-a kernel finds the gradients of the scores for a chunk of the queries, and two products spread them over the vectors.
+a kernel finds the scores of a chunk of the queries again, and two products spread their gradients over the vectors.
 """
 
 from collections.abc import Sequence
@@ -14,22 +14,21 @@ from torch import Tensor
 from fastproto.kernels.chosen_pairs import pair_gradients
 from fastproto.kernels.class_similarity import Vectors, options_for, tile_of_scores, vectors_of
 from fastproto.kernels.common.batch import LAYOUT, Batch, new_gradient, workspace
-from fastproto.kernels.common.indexing import divide, element_of, rows_inside
+from fastproto.kernels.common.indexing import divide, rows_inside
 from fastproto.kernels.common.pieces import cdiv
 from fastproto.kernels.weighted_sqdist import weighted_sqdist
 
 Gradients = tuple[Tensor | None, Tensor | None]
 
 
-@triton.jit(do_not_specialize=[*LAYOUT, "QueryLengths", "ShotLengths", "Labels", "Q", "S", "N", "first", "count"])
-def _score_gradients(
-    Query: tl.tensor, Shots: tl.tensor, QueryLengths: tl.tensor, ShotLengths: tl.tensor, Labels: tl.tensor,
-    Statistics: tl.tensor, Grad: tl.tensor, Weights: tl.tensor, scale: tl.float64,
-    middle: tl.tensor, inner: tl.tensor, varies: tl.tensor, Q: tl.tensor, S: tl.tensor, N: tl.tensor,
+@triton.jit(do_not_specialize=[*LAYOUT, "QueryLengths", "ShotLengths", "Q", "S", "first", "count"])
+def _scores(
+    Query: tl.tensor, Shots: tl.tensor, QueryLengths: tl.tensor, ShotLengths: tl.tensor, Scores: tl.tensor,
+    scale: tl.float64, middle: tl.tensor, inner: tl.tensor, varies: tl.tensor, Q: tl.tensor, S: tl.tensor,
     first: tl.tensor, count: tl.tensor, D: tl.constexpr, METRIC: tl.constexpr, PRECISION: tl.constexpr,
     ACC: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_D: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Weights, (count, S), gets the gradient of each similarity of the queries from `first` on."""
+    """Scores, (count, S), gets those of the queries from `first` on, with the very bits that forward had."""
     rest, shot_tile = divide(tl.program_id(0), tl.cdiv(S, BLOCK_S))
     number, query_tile = divide(rest, tl.cdiv(count, BLOCK_Q))
     batch = (number, middle, inner, varies)
@@ -43,13 +42,7 @@ def _score_gradients(
 
     queries = q + tl.arange(0, BLOCK_Q)[:, None]
     inside = rows_inside(q, count, BLOCK_Q) & (rows[None, :] < S)
-    labels = tl.load(Labels + element_of(batch, 2) * S + rows, rows < S, other=-1)[None, :]
-    is_kept = inside & (labels >= 0)
-    places = (number.to(tl.int64) * Q + first + queries) * N + labels
-    exponents = scores - tl.load(Statistics + 2 * places, is_kept, other=0.0)
-    shares = tl.exp(tl.where(exponents > 0, 0, exponents)) / tl.load(Statistics + 2 * places + 1, is_kept, other=1.0)
-    weights = tl.where(is_kept, factor * tl.load(Grad + places, is_kept, other=0.0) * shares, 0)
-    tl.store(Weights + (number.to(tl.int64) * count + queries) * S + rows[None, :], weights, inside)
+    tl.store(Scores + (number.to(tl.int64) * count + queries) * S + rows[None, :], scores, inside)
 
 
 def _as_compared(vectors: Vectors) -> tuple[Tensor, Tensor]:
@@ -75,21 +68,25 @@ def _logsumexp_gradients(
     batch: Batch, needs: Sequence[bool], vectors: Vectors, compared: tuple[Tensor, Tensor], labels: Tensor,
     grad: Tensor, scale: float, metric: str, statistics: Tensor,
 ) -> Gradients:  # fmt: skip
-    Q, N = grad.shape[-2:]
+    Q = grad.shape[-2]
     S = labels.shape[-1]
     options = options_for(vectors.query, metric, "logsumexp")
     query = compared[0].to(grad.dtype)
     shots = torch.where(labels.unsqueeze(-1) >= 0, compared[1].to(grad.dtype), 0)
     grad_query = new_gradient(batch, query, 2) if needs[0] else None
     grad_shots = None
-    step = max(1, workspace(grad.device) // (batch.size * S))
+    tops, totals = statistics.unbind(-1)
+    factors = scale * grad / totals
+    classes = labels.clamp(min=0).unsqueeze(-2)
+    step = max(1, workspace(grad.device) // (2 * batch.size * S))
     for first in range(0, Q, step):
         count = min(step, Q - first)
         weights = grad.new_empty(*batch.shape, count, S)
         programs = batch.size * cdiv(count, options["BLOCK_Q"]) * cdiv(S, options["BLOCK_S"])
-        _score_gradients[(programs,)](
-            *vectors, labels, statistics, grad, weights, scale, *batch.layout, Q, S, N, first, count, **options
-        )
+        _scores[(programs,)](*vectors, weights, scale, *batch.layout, Q, S, first, count, **options)
+        columns = classes.expand(weights.shape)
+        weights.sub_(tops.narrow(-2, first, count).gather(-1, columns)).clamp_(max=0).exp_()
+        weights.mul_(factors.narrow(-2, first, count).gather(-1, columns)).masked_fill_(labels.unsqueeze(-2) < 0, 0)
         for_queries, for_shots = _spread(weights, query.narrow(-2, first, count), shots, metric, needs)
         if grad_query is not None and for_queries is not None:
             grad_query.narrow(-2, first, count).copy_(for_queries)

@@ -135,7 +135,7 @@ def _token_gradient(
         for w in tl.static_range(W):
             one_hot = tl.where(window_starts[0] == offsets - w, grads[0], tl.zeros_like(grads[0]))
             for p in tl.static_range(1, P):
-                one_hot += tl.where(window_starts[p] == offsets - w, grads[p], tl.zeros_like(grads[p]))
+                one_hot = one_hot.to(ACC) + tl.where(window_starts[p] == offsets - w, grads[p].to(ACC), 0)
             weight = load_columns(Filters + w * E, e, E, BLOCK_E, rows_inside(d, D, BLOCK_D))
             total = dot(one_hot, weight, total, PRECISION)
 
@@ -160,7 +160,7 @@ def _filter_gradients(
     grad_bias = tl.zeros((BLOCK_ROWS, 1), ACC)
     for number in range(start, tl.minimum(sentences, start + piece_length)):
         batch = (number, middle, inner, varies)
-        for p in tl.static_range(P):
+        for p in range(P):
             places = (tl.cast(number, tl.int64) * P + p) * D + filters
             winner = tl.load(Winner + places, filters < D, other=-1)
             grad = tl.load(Grad + places, winner >= 0, other=0.0).to(ACC)

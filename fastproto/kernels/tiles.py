@@ -120,7 +120,7 @@ TABLE = {
     "conv_token_gradient": Tiles(
         dict(BLOCK_D=32, BLOCK_T=64, BLOCK_E=64, num_warps=4, num_stages=2),
         half=dict(BLOCK_D=64),
-        compact=dict(BLOCK_D=16),
+        compact=dict(BLOCK_D=16, maxnreg=255),
         float64=dict(BLOCK_D=16, BLOCK_T=32, BLOCK_E=32),
     ),
     "conv_filter_gradients": Tiles(dict(BLOCK_ROWS=32, BLOCK_E=64, num_warps=4), float64=dict(BLOCK_ROWS=16)),
@@ -137,8 +137,10 @@ TABLE = {
     ),
     "chosen_pairs": Tiles(dict(BLOCK_D=128, num_warps=1), half=dict(BLOCK_D=256)),
     "class_products": Tiles(
-        dict(BLOCK_Q=128, BLOCK_S=128, BLOCK_D=32, num_warps=8, num_stages=3),
-        half=dict(BLOCK_D=64),
+        dict(BLOCK_Q=128, BLOCK_S=64, BLOCK_D=64, num_warps=8, num_stages=2),
+        half=dict(BLOCK_D=128),
+        unaligned=dict(BLOCK_D=32),
+        half_unaligned=dict(BLOCK_D=128),
         compact=dict(BLOCK_Q=64, BLOCK_S=32, BLOCK_D=32, num_stages=2, maxnreg=255),
         float64=dict(BLOCK_Q=32, BLOCK_S=32, BLOCK_D=16, num_stages=2),
     ),

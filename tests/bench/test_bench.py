@@ -43,7 +43,7 @@ def test_another_librarys_products_are_used_and_give_the_same(library, name, mon
         torch.testing.assert_close(evaluate(form, args, grads)[0], expected, rtol=1e-3, atol=1e-2)
     count = len(calls)
     form(*args)
-    assert len(calls) == count >= 3
+    assert len(calls) == count >= (1 if name == "class_scores" else 3)  # its backward has no product
 
 
 def test_table_json_and_plot(tmp_path):

@@ -36,6 +36,13 @@ SHORTFALLS = {
     ("conv_max_pool._filter_gradients", "float32"): {FLOAT: 0.07, INTEGER: 11.8},
     ("conv_max_pool._filter_gradients", "bfloat16"): {FLOAT: 0.05, INTEGER: 14.3},
 }
+# The same for the rows of the table that are variants, in either dtype.
+SHORTFALLS_OF_VARIANTS = {
+    "chosen_pairs._query_gradient": {FLOAT: 0.28, INTEGER: 1.5},
+    "chosen_pairs._class_gradients": {FLOAT: 0.32, INTEGER: 1.21},
+    "conv_max_pool._filter_gradients": {FLOAT: 0.05, INTEGER: 13.5},
+    "conv_max_pool._token_gradient": {"multiply-adds": 265, "spills in the loop": 12},
+}
 
 
 def compiled(*options):
@@ -58,6 +65,8 @@ def test_the_thresholds_on_sm_90(op):
     assert len({(row["phase"], row["dtype"], row["D"]) for row in rows}) == 8
     for row in rows:
         allowed = SHORTFALLS.get((row["kernel"], row["dtype"]), {})
+        if row["variant"]:
+            allowed = SHORTFALLS_OF_VARIANTS.get(row["kernel"], {})
         for name, count in thresholds.misses(row).items():
             assert name in allowed, (name, count, row)
             assert thresholds.meets(name, count, allowed[name]), (name, count, row)

@@ -80,8 +80,8 @@ def test_both_forms_of_the_support_agree(device):
 @pytest.mark.parametrize("k", [1, 2])
 def test_a_tie_goes_to_the_first_shots(device, metric, k):
     """The equal shots fill several of a kernel's blocks, and the first row is worse."""
-    query = torch.tensor([[3.0, 1]], device=device)
-    support = torch.tensor([[-1.0, 0]] + [[2, 2]] * 270, device=device).unsqueeze(0)
+    query = torch.tensor([[3.0, 4]], device=device)
+    support = torch.tensor([[-1.0, 0]] + [[0, 2]] * 135, device=device).unsqueeze(0)
     (_, _, grad), _ = evaluate(functools.partial(class_scores, metric=metric, reduce="topk", k=k), [query, support])
     assert grad[0].any(-1).nonzero().flatten().tolist() == [1, 2][:k]
 

@@ -94,15 +94,18 @@ def test_larger_random_shapes_and_threads(fast_device, threads, spec, data):
 
 def check_random(spec, data, device, largest, leading):
     torch.manual_seed(data.draw(st.integers(0, 1000)))
-    sizes = {axis: data.draw(st.integers(1, largest), axis) for axis in spec.axes}
+    sizes = {axis: data.draw(st.integers(1, largest), label=axis) for axis in spec.axes}
     # A gradient that is one number, and cancels, has no scale to judge its error by.
     sizes |= {axis: size + 3 for axis, size in sizes.items() if axis in "DH"}
-    full = data.draw(st.lists(st.integers(1, leading), max_size=2), "batch")
+    full = data.draw(st.lists(st.integers(1, leading), max_size=2), label="batch")
     batch = [[data.draw(st.sampled_from([n, 1])) for n in full[data.draw(st.integers(0, 2)) :]] for _ in spec.args]
     dtype = data.draw(st.sampled_from([torch.float32, torch.float32, torch.bfloat16, torch.float16]))
     args = spec.make(sizes, batch, dtype, device, optional=data.draw(st.booleans()))
     layouts = [["dense", "transposed", "sliced", 0, -1] for _ in args]
     if spec.name == "conv_max_pool":  # with equal taps, different windows tie, and rounding picks the winner
+        layouts[1].pop()
+    if spec.options.get("metric") == "cosine":  # with equal features every cosine is ±1, and its gradient is noise
+        layouts[0].pop()
         layouts[1].pop()
     check(spec, [restrided(x, data.draw(st.sampled_from(some))) for x, some in zip(args, layouts, strict=True)])
 

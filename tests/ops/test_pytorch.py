@@ -83,7 +83,7 @@ def test_compile_once_for_all_sizes(spec, where):
     for first, stance in [(17, "default"), (31, "fail_on_recompile")]:
         sizes = {axis: first + i for i, axis in enumerate(spec.axes)}
         with torch.compiler.set_stance(stance):
-            check(spec, spec.make(sizes, (first - 14,), device=where), compiled)
+            check(spec, spec.make(sizes, (first - 13,), device=where), compiled)
 
 
 def test_compile_of_func_grad(spec, where):

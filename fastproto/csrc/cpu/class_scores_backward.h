@@ -67,7 +67,7 @@ void best_query_gradient(const Tile& tile) {
 
 inline Tiling shot_tiling(const Sizes& size) {
   const Index shots = max(16, min(1024, (1 << 17) / size['D']));
-  return {0.5 / size['S'], {{'S', shots, 16}, {'Q', 4096, 256}}};
+  return {0.5 / size['S'], {{'S', shots, 16}, {'Q', 4096, 32}}};
 }
 
 // A tile's shots are a run of the rows as they came. It looks for them among the winners of their own classes.

@@ -136,6 +136,8 @@ def _settings_for(blueprint: Blueprint, description: Description) -> dict[str, A
     settings = dict(description["settings"] or {})
     if "structure" not in description or blueprint is None:
         return settings
+    if isinstance(blueprint, type) and blueprint in HEADS.values():
+        settings = description["structure"].get("head", {}) | settings
     taken = [*parameters_of(blueprint), *(CNN_SETTINGS if "vocabulary_size" in settings else ())]
     return {name: value for name, value in settings.items() if name in taken}
 
