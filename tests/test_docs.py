@@ -8,10 +8,18 @@ import pytest
 import torch
 
 ROOT = Path(__file__).parents[1]
+
+
+def programs_of(page):
+    """Each block stands alone, except that the recipes share their first."""
+    blocks = re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+    return [blocks[0] + block for block in blocks[1:]] if page.name == "migration.md" else blocks
+
+
 BLOCKS = [
     pytest.param(code, id=f"{page.name}-{i}")
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    for i, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL))
+    for i, code in enumerate(programs_of(page))
 ]
 
 
