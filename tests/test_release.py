@@ -98,7 +98,7 @@ def test_format_3_with_an_unfinished_run_and_classifier_format_2(name, tmp_path)
     assert Checkpoint.load(STORED / "checkpoints/3" / name, model=Complete if own else None).training["steps_done"] == 4
 
 
-@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("version", [2, 3, 4])
 def test_later_formats_of_classifiers(version):
     loaded = FewShotClassifier.load(STORED / f"classifiers/{version}.safetensors")
     np.testing.assert_allclose(loaded.predict_proba(SEEN[:3]), PROBABILITIES["classifier-hapn"], atol=1e-3)

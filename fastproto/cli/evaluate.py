@@ -1,12 +1,13 @@
-"""Measure accuracy on random episodes, of a checkpoint or of a head that needs no training."""
+"""Measure accuracy: of a saved classifier on every row, or of a model or a head on random episodes."""
 
 import argparse
 import dataclasses
 import json
+from collections.abc import Iterable
 from contextlib import ExitStack
 
 from fastproto.cli.file_flags import add_files
-from fastproto.cli.options import add_classifier, add_episodes, add_option, keywords_for
+from fastproto.cli.options import add_classifier, add_episodes, add_option, keywords_for, refuse_flags
 from fastproto.settings.names import EVALUATE_DEFAULTS
 
 
@@ -15,6 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_option(parser, EVALUATE_DEFAULTS, "episodes", "episodes to run")
     add_episodes(parser, EVALUATE_DEFAULTS, several=True)
     add_option(parser, EVALUATE_DEFAULTS, "top_k", "also report how often the class is among this many")
+    parser.add_argument("--out-of-scope", metavar="LABEL", help="with --classifier: the label of rows of no class")
     parser.add_argument("--json", action="store_true", help="print each report as one JSON object")
     parser.add_argument("--per-class", metavar="FILE", help="write each class's results: .csv, .tsv, .jsonl or .json")
     parser.add_argument("--plot", metavar="FILE", help="draw accuracy against way, shot or noise: .png, .svg or .pdf")
@@ -28,6 +30,12 @@ def run(args: argparse.Namespace) -> None:
     from fastproto.episodes import distributed
     from fastproto.episodes.evaluation.sweep import check_plot
 
+    if args.classifier is not None or "all" in args.shot:
+        unused = ["episodes", "queries", "noise", "drop_small_classes", "plot"]
+        unused += [name for name in ("way", "shot") if getattr(args, name) != ["all"]]
+        refuse_flags(args, unused, "is for episodes; --classifier and --shot all score every row once")
+    if args.classifier is None:
+        refuse_flags(args, ["out_of_scope"], "needs --classifier")
     if args.plot is not None:
         check_plot(args.plot, len(args.way) * len(args.shot) * len(args.noise))
     outputs = list(filter(None, [args.plot, args.per_class]))
@@ -39,9 +47,9 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _evaluate(args: argparse.Namespace) -> None:
-    from fastproto.cli.files import in_chosen_classes, read_data, read_support
+    from fastproto.cli.files import in_chosen_classes, load_classifier, read_data, read_support
     from fastproto.data.writing import write_rows
-    from fastproto.episodes import Report, distributed, evaluate
+    from fastproto.episodes import Report, distributed, evaluate, evaluate_classifier
     from fastproto.episodes.evaluation.sweep import plot, sweep
 
     examples, support = in_chosen_classes(args, read_data(args), read_support(args))
@@ -49,7 +57,13 @@ def _evaluate(args: argparse.Namespace) -> None:
     keywords["support"] = support if args.support else None
     reports: list[Report] = []
     with distributed.joined(args.device) as for_this_process:
-        for report in sweep(examples, **keywords | for_this_process):
+        if args.classifier is None:
+            found: Iterable[Report] = sweep(examples, **keywords | for_this_process)
+        else:
+            options = {name: keywords[name] for name in ("top_k", "progress")}
+            classifier = load_classifier(args.classifier, args)
+            found = [evaluate_classifier(examples, classifier, out_of_scope=args.out_of_scope, **options)]
+        for report in found:
             if distributed.is_first():
                 if reports and not args.json:
                     print()

@@ -25,8 +25,14 @@ FLAGS: dict[str, dict[str, Any]] = {
 FOR_EVERY_FILE = ("text_column", "label_column", "vector_column", "no_header")  # unless the twin is given
 
 
-def add_files(parser: argparse.ArgumentParser, other: str) -> None:
-    """`other` names the flag of the command's other kind of file."""
+def add_files(parser: argparse.ArgumentParser, other: str | None) -> None:
+    """`other` names the flag of the command's other kind of file. Without one, rows keep their numbers: all are read."""
+    parser.set_defaults(other_files=other)
+    if other is None:
+        group = parser.add_argument_group("reading files")
+        for name, settings in FLAGS.items():
+            group.add_argument(flag_of(name), **settings)
+        return
     group = parser.add_argument_group(
         "reading files",
         f"Each flag has a twin for the files of --{other}. The flags for columns and --no-header apply to those "
@@ -39,4 +45,3 @@ def add_files(parser: argparse.ArgumentParser, other: str) -> None:
     for flag, verb in [("--classes", "use only"), ("--exclude-classes", "leave out")]:
         text = f"{verb} these classes: labels, a data file, or a file with a label a line"
         parser.add_argument(flag, nargs="+", action="extend", metavar="LABEL_OR_FILE", help=text)
-    parser.set_defaults(other_files=other)

@@ -1,14 +1,18 @@
-"""Reads the data files that a command's flags name."""
+"""Reads the files that a command's flags name."""
 
 import argparse
+import os
 from typing import Any
 
 from fastproto.cli.file_flags import FLAGS, FOR_EVERY_FILE
+from fastproto.cli.models import model_of
+from fastproto.cli.options import refuse_flags
 from fastproto.cli.spelling import flag_of
 from fastproto.data import select_classes
 from fastproto.data.formats.options import ReadOptions
 from fastproto.data.labels import spelled_alike
 from fastproto.data.reading import read_with
+from fastproto.episodes.prediction.classifier import FewShotClassifier
 
 
 def main_options(args: argparse.Namespace) -> ReadOptions:
@@ -27,7 +31,7 @@ def other_options(args: argparse.Namespace) -> ReadOptions:
 
 def _shared(args: argparse.Namespace) -> list[str]:
     """The flags that were given for both kinds of file."""
-    if not getattr(args, args.other_files):
+    if args.other_files is None or not getattr(args, args.other_files):
         return []
     given = [name for name in FOR_EVERY_FILE if getattr(args, name) is not None]
     return [name for name in given if getattr(args, f"{args.other_files}_{name}") is None]
@@ -42,7 +46,7 @@ def _options(values: dict[str, Any], shared: list[str], args: argparse.Namespace
 
 
 def _refuse_twins_without_file(args: argparse.Namespace) -> None:
-    for name in FLAGS:
+    for name in FLAGS if args.other_files else []:
         twin = f"{args.other_files}_{name}"
         if getattr(args, twin) is not None and not getattr(args, args.other_files) and name != "split":
             raise ValueError(f"{flag_of(twin)} needs {flag_of(args.other_files)}")
@@ -64,10 +68,24 @@ def in_chosen_classes(args: argparse.Namespace, *sets: list[Any]) -> list[list[A
     return [[example for example in examples if example.label in labels] for examples in alike]
 
 
+def load_classifier(path: str, args: argparse.Namespace) -> FewShotClassifier:
+    """--encoder says where its encoder has moved, and --model names the class of a user's own model."""
+    refuse_flags(args, ["checkpoint", "shortlist"], "does not apply to a saved classifier, which has its own")
+    if args.model is not None and ":" not in args.model:
+        raise ValueError("--model does not apply to a saved classifier, which has its own head")
+    if not os.path.isfile(path):
+        raise FileNotFoundError(f"there is no file {path}; `fastproto fit` saves a classifier")
+    classifier = FewShotClassifier.load(path, args.encoder, args.device, args.precision, model_of(args.model))
+    classifier.cache_queries = getattr(args, "cache_queries", False)
+    classifier.progress = not args.quiet
+    return classifier
+
+
 def input_paths(args: argparse.Namespace) -> list[str]:
     """Everything that the command may read, so that no output takes its place."""
     paths: list[str] = []
-    for name in ("data", args.other_files, "classes", "exclude_classes", "checkpoint", "encoder", "vectors"):
+    names = ["data", "support", "val", "classes", "exclude_classes", "descriptions"]
+    for name in [*names, "classifier", "checkpoint", "encoder", "vectors"]:
         value = getattr(args, name, None) or []
         paths += [value] if isinstance(value, str) else value
     return paths

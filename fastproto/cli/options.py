@@ -50,7 +50,7 @@ def _number_or_all(text: str) -> int | str:
 
 def _add_episode_setting(parser: Parser, defaults: Defaults, name: str, text: str, several: bool) -> None:
     default = defaults[name]
-    parse = _number_or_all if name == "way" else type(default)
+    parse = _number_or_all if name == "way" or (name == "shot" and several) else type(default)
 
     def value(text: str) -> Any:
         return [parse(part) for part in text.split(",")] if several else parse(text)
@@ -80,13 +80,28 @@ def add_running(parser: Parser) -> None:
 
 def add_classifier(parser: Parser, support: str, required: bool) -> None:
     """What `evaluate` and `predict` classify with."""
-    parser.add_argument("--support", action="append", required=required, metavar="FILE", help=f"{support}; repeatable")
+    either = parser.add_mutually_exclusive_group(required=required)
+    either.add_argument("--classifier", metavar="FILE", help="one that `fastproto fit` saved")
+    either.add_argument("--support", action="append", metavar="FILE", help=f"{support}; repeatable")
+    add_source(parser)
+
+
+def add_source(parser: Parser, with_shortlist: bool = True) -> None:
+    """The encoder and the head."""
     parser.add_argument("--checkpoint", metavar="DIR", help="a folder written by `fastproto train`")
     text = "a Hugging Face model (all-MiniLM-L6-v2, if there is no checkpoint)"
     parser.add_argument("--encoder", metavar="NAME_OR_FOLDER", help=text)
     add_model(parser, "by default the checkpoint's, or else the best by leave-one-out")
-    text = "mlman: score only the M nearest classes; approximate"
-    parser.add_argument("--shortlist", type=int, metavar="M", help=text)
+    if with_shortlist:
+        text = "mlman: score only the M nearest classes; approximate"
+        parser.add_argument("--shortlist", type=int, metavar="M", help=text)
+
+
+def refuse_flags(args: argparse.Namespace, names: Sequence[str], reason: str) -> None:
+    """Raises if one of these was given, where it would be ignored."""
+    for name in names:
+        if name in getattr(args, "given_flags", ()) or getattr(args, name) is True:
+            raise ValueError(f"{flag_of(name)} {reason}")
 
 
 def add_episodes(parser: Parser, defaults: Defaults, several: bool = False) -> None:
@@ -94,7 +109,9 @@ def add_episodes(parser: Parser, defaults: Defaults, several: bool = False) -> N
     text = "files or folders of labelled texts or vectors, in any format that --format lists; they are pooled"
     parser.add_argument("data", nargs="+", metavar="DATA", help=text)
     _add_episode_setting(parser, defaults, "way", "classes an episode, or all", several)
-    _add_episode_setting(parser, defaults, "shot", "support sentences a class", several)
+    _add_episode_setting(
+        parser, defaults, "shot", "support sentences a class" + ", or all of --support" * several, several
+    )
     add_option(parser, defaults, "queries", "query sentences a class")
     text = "the chance that a shot comes from a class outside the episode"
     _add_episode_setting(parser, defaults, "noise", text, several)

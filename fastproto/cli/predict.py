@@ -1,9 +1,13 @@
-"""Classify the rows of a file by a few labelled examples of each class."""
+"""Classify the rows of a file by a saved classifier, or by a few labelled examples of each class."""
 
 import argparse
+import dataclasses
+import functools
 import logging
 import sys
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
+from typing import Any
 
 from fastproto.cli.file_flags import add_files
 from fastproto.cli.options import add_classifier, add_option, add_running, keywords_for
@@ -11,11 +15,14 @@ from fastproto.settings.names import PREDICT_DEFAULTS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("data", metavar="QUERIES", help="texts or vectors, in any format that --format lists")
+    text = "texts or vectors, in any format that --format lists; or - to answer each line of standard input"
+    parser.add_argument("data", metavar="QUERIES", help=text)
     add_classifier(parser, "the labelled examples", required=True)
     add_option(parser, PREDICT_DEFAULTS, "top_k", "classes to give for each row")
     add_option(parser, PREDICT_DEFAULTS, "reject_below", "a best score, from 0 to 1, under which no class is given")
     parser.add_argument("--reject-label", default="none of these", metavar="TEXT", help="given instead (none of these)")
+    text = "columns of QUERIES to copy into the output, such as an id"
+    parser.add_argument("--keep-columns", nargs="+", action="extend", metavar="NAME", help=text)
     parser.add_argument("--out", metavar="FILE", help=".csv, .tsv, .jsonl or .json; by default CSV on standard output")
     parser.add_argument("--overwrite", action="store_true", help="replace that file")
     add_option(parser, PREDICT_DEFAULTS, "cache_queries", "keep the queries' vectors in the cache too")
@@ -33,16 +40,32 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _predict(args: argparse.Namespace) -> None:
-    from fastproto.cli.files import in_chosen_classes, main_options, read_support
-    from fastproto.data.reading import stream_queries
+    from fastproto.cli.files import main_options
+    from fastproto.data.kept_columns import with_kept_columns
+    from fastproto.data.reading import queries_of_lines, stream_queries
     from fastproto.data.writing import write_rows
-    from fastproto.episodes import predict
 
-    queries = stream_queries(args.data, main_options(args))
-    (support,) = in_chosen_classes(args, read_support(args))
-    keywords = keywords_for(predict, args)
-    keywords["support"] = support
-    keywords["progress"] &= args.out is not None or not sys.stdout.isatty()  # a bar would break up the rows
-    count = write_rows(args.out, predict(queries, **keywords))
+    kept = tuple(name for names in args.keep_columns or [] for name in names.split(","))
+    options = dataclasses.replace(main_options(args), keep_columns=kept)
+    is_live = args.data == "-"
+    queries = queries_of_lines(sys.stdin.buffer, options) if is_live else stream_queries(args.data, options)
+    # A bar would break up the rows on a terminal.
+    progress = not args.quiet and not is_live and (args.out is not None or not sys.stdout.isatty())
+    answer = functools.partial(_answerer(args), progress=progress, **({"queries_at_once": 1} if is_live else {}))
+    count = write_rows(args.out, with_kept_columns(queries, answer) if kept else answer(queries), flush=is_live)
     if args.out is not None:
         logging.getLogger("fastproto").info(f"wrote {count} rows to {args.out}")
+
+
+def _answerer(args: argparse.Namespace) -> Callable[..., Iterator[dict[str, Any]]]:
+    from fastproto.cli.files import in_chosen_classes, load_classifier, read_support
+    from fastproto.episodes import predict
+
+    if args.classifier is None:
+        (support,) = in_chosen_classes(args, read_support(args))
+        return functools.partial(predict, **keywords_for(predict, args) | {"support": support})
+    if args.classes or args.exclude_classes:
+        raise ValueError("a saved classifier has its classes; `fastproto fit --remove` takes some out")
+    reject_below = args.reject_below if "reject_below" in args.given_flags else None
+    classify = load_classifier(args.classifier, args).classify_stream
+    return functools.partial(classify, top_k=args.top_k, reject_label=args.reject_label, reject_below=reject_below)

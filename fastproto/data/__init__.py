@@ -1,6 +1,7 @@
 """Examples, file formats, vocabulary and word vectors. Nothing here depends on the ops or the models."""
 
 from fastproto.data.classes import select_classes
+from fastproto.data.descriptions import read_descriptions
 from fastproto.data.examples import Embedded, Example
 from fastproto.data.formats.fewrel import write_fewrel
 from fastproto.data.reading import read_examples
@@ -18,6 +19,7 @@ __all__ = [
     "Vocabulary",
     "WordVectors",
     "example_of",
+    "read_descriptions",
     "read_examples",
     "read_vectors",
     "select_classes",

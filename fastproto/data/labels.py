@@ -46,6 +46,14 @@ class Spellings:
         return [with_label(example, spellings[example.label]) for example in examples]
 
 
+def spelled_as(known: Iterable[Any], labels: Iterable[Any]) -> list[Any]:
+    """Each label as the known one that it stands for, if there is one. A file's "3" stands for the number 3."""
+    known = list(known)
+    exact = {label: label for label in known}
+    by_value = {_as_value(_composed(str(label))): label for label in known}
+    return [exact.get(label, by_value.get(_as_value(_composed(str(label))), label)) for label in labels]
+
+
 def with_label(example: Any, label: str) -> Any:
     if label == example.label:
         return example

@@ -12,6 +12,7 @@ from fastproto.data.formats.file import DataFile
 from fastproto.data.formats.options import ReadOptions
 from fastproto.data.formats.tables.cells import as_string, is_missing
 from fastproto.data.formats.tables.names import is_usual_name
+from fastproto.data.formats.tables.rows import Row, WithCells, examples_of_pairs
 from fastproto.data.labels import Spellings
 from fastproto.data.source import DataError, PathLike
 from fastproto.data.tokenizer import example_of
@@ -63,6 +64,21 @@ def stream_queries(path: PathLike, options: ReadOptions) -> Iterator[Any]:
     return _stream(path, replace(options, labelled=False))
 
 
+def queries_of_lines(lines: Iterable[bytes], options: ReadOptions) -> Iterator[Any]:
+    """A query for each line of standard input, as soon as it has come. A blank line gives None."""
+
+    def rows() -> Iterator[Row]:
+        for number, line in enumerate(lines, 1):
+            try:
+                yield Row(f"line {number}", [line.decode(options.encoding or "utf-8-sig").rstrip("\r\n")])
+            except (UnicodeDecodeError, LookupError) as error:
+                raise DataError(f"standard input, line {number}: {error}; see {options.argument('encoding')}") from None
+
+    if options.keep_columns or options.text_column or options.vector_column or options.format not in (None, "lines"):
+        raise DataError("standard input is read as a text on each line; for a table, name a file or /dev/stdin")
+    return examples_of_pairs("standard input", rows(), replace(options, labelled=False))
+
+
 def _sources(paths: Iterable[Any]) -> Iterator[Any]:
     """The files `seq.in` and `label` stand for their folder, whether one or both are given."""
     folders = set()
@@ -87,6 +103,8 @@ def _examples_of_file(file: DataFile) -> Iterator[Any]:
     first = list(itertools.islice(rows, 1))
     if not first:
         raise DataError(f"{file.path} holds no sentences")
+    if file.options.keep_columns and not isinstance(first[0], WithCells):
+        raise DataError(f"{file.path} has no columns beside its texts for {file.options.argument('keep_columns')}")
     return itertools.chain(first, rows)
 
 

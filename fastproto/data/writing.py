@@ -100,7 +100,7 @@ class _EndingInLineFeeds:
         return self.file.write(row.removesuffix("\r\n") + "\n")
 
 
-def _write(file: IO[str], rows: Iterable[Mapping[str, Any]], suffix: str) -> int:
+def _write(file: IO[str], rows: Iterable[Mapping[str, Any]], suffix: str, flush: bool) -> int:
     writer = csv.writer(_EndingInLineFeeds(file), delimiter="\t" if suffix == ".tsv" else ",")
     count = 0
     for count, row in enumerate(rows, 1):
@@ -112,16 +112,21 @@ def _write(file: IO[str], rows: Iterable[Mapping[str, Any]], suffix: str) -> int
             if count == 1:
                 writer.writerow(row.keys())
             writer.writerow([_as_text(x, file.isatty()) for x in row.values()])
+        if flush:
+            file.flush()
     if suffix == ".json":
         file.write("]\n" if count else "[]\n")
     return count
 
 
-def write_rows(path: PathLike | None, rows: Iterable[Mapping[str, Any]]) -> int:
-    """The name's ending picks the format; no path means CSV on standard output. Returns the number of rows."""
+def write_rows(path: PathLike | None, rows: Iterable[Mapping[str, Any]], flush: bool = False) -> int:
+    """The name's ending picks the format; no path means CSV on standard output. Returns the number of rows.
+
+    With `flush`, a reader gets each row at once.
+    """
     if path is None:
-        return _write(sys.stdout, rows, ".csv")
+        return _write(sys.stdout, rows, ".csv", flush)
     path = Path(path)
     options: dict[str, Any] = {"encoding": "utf-8", "newline": ""}
     with path.open("w", **options) if is_stream(path) else replacing(path, "w", **options) as file:
-        return _write(file, rows, path.suffix.lower())
+        return _write(file, rows, path.suffix.lower(), flush)

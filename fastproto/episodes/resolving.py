@@ -56,6 +56,23 @@ def resolve_model(
     return source
 
 
+def resolve_tunable_model(
+    examples: Examples,
+    checkpoint: Source | None,
+    encoder: str | nn.Module | None,
+    model: Blueprint,
+    shortlist: int | None,
+    device: torch.device | str | None,
+    precision: str | None,
+) -> Checkpoint:
+    """`resolve_model` for a head that needs no training, on a new copy of a pretrained encoder whose weights may change."""
+    if checkpoint is not None or not (model is None or isinstance(model, str)):
+        raise ValueError(f"{argument('finetune')} tunes a pretrained encoder, and takes no trained model or own head")
+    return resolve_model(
+        examples, None, encoder_for(examples, encoder, finetune=True), model, shortlist, device, precision
+    )
+
+
 def encoder_for(examples: Examples, encoder: str | nn.Module | None, **options: Any) -> Encoder:
     """The given module, or the pretrained encoder of that name, or the one for ready-made vectors."""
     if isinstance(encoder, nn.Module):

@@ -10,6 +10,7 @@ from fastproto.models.heads.context import ContextAttentionHead
 from fastproto.models.heads.mean import ProtoHead
 from fastproto.models.heads.nearest import NearestHead
 from fastproto.models.heads.prepared import PreparedClasses
+from fastproto.models.heads.ridge import RidgeHead
 from fastproto.models.heads.subspace import SubspaceHead
 from fastproto.models.heads.whitened import WhitenedHead
 from fastproto.models.model import Model
@@ -39,6 +40,7 @@ __all__ = [
     "ProtoHATT",
     "ProtoHead",
     "ProtoNet",
+    "RidgeHead",
     "SubspaceHead",
     "VectorEncoder",
     "WhitenedHead",

@@ -86,7 +86,8 @@ class Model(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """The training loss for the classes `labels` (..., Q), and the logits."""
         logits = self(support, query, support_mask)
-        return cross_entropy(logits, labels), logits
+        scale = self.encoder.logit_scale if getattr(getattr(self, "head", None), "has_unscaled_logits", False) else 1
+        return cross_entropy(logits if scale == 1 else scale * logits, labels), logits
 
     # Evaluation and prediction encode each example once, and so call the methods below in place of `forward`.
 

@@ -8,6 +8,7 @@ HEADS = {
     "whitened-subspace": "heads.whitened:whitened_subspace",
     "catt": "heads.context:ContextAttentionHead",
     "nearest": "heads.nearest:NearestHead",
+    "ridge": "heads.ridge:RidgeHead",
 }
 MODELS = {
     "proto": "networks.proto:ProtoNet",

@@ -25,6 +25,7 @@ class ReadOptions:
     separator: str | None = None
     skip_rows: int = 0
     encoding: str | None = None
+    keep_columns: tuple[str, ...] = ()  # of a table of queries, which then come as `WithCells`
     allows_empty_queries: bool = True  # a file may have them, but a table in memory is easily mended
     prefix: str = ""  # of this file's own arguments, such as "support_"
     # The options that were given for several files at once, each with the argument that sets it for one file alone.

@@ -1,7 +1,7 @@
 """What an evaluation found."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from fastproto.data.text import printable
 
@@ -14,7 +14,7 @@ class Report:
     ci95: float  # half the width of the 95% interval, over episodes
     episodes: int
     way: int
-    shot: int
+    shot: int | Literal["all"]
     queries: int  # for each class; 0 when every row is scored against a separate support file
     noise: float
     seed: int
@@ -33,6 +33,11 @@ class Report:
     shortlist_recall: float | None = None  # the share of queries whose class was on it
     per_class: list[dict[str, Any]] = field(default_factory=list, repr=False, hash=False)
     confusions: list[dict[str, Any]] = field(default_factory=list, repr=False, hash=False)  # the most frequent
+    # These are of a fitted classifier. The last three need a threshold, and the last also rows that are out of scope.
+    calibration_error: float | None = None
+    false_rejects: float | None = None  # the share of the in-scope rows that were rejected
+    accuracy_after_rejecting: float | None = None  # with those counted as wrong
+    out_of_scope_caught: float | None = None
 
     def __str__(self) -> str:
         other_figures = []
@@ -40,8 +45,20 @@ class Report:
             other_figures.append(f"top-{self.top_k} {self.top_k_accuracy:.2%}")
         if self.macro_f1 is not None:
             other_figures.append(f"macro-F1 {self.macro_f1:.2%}")
+        if self.calibration_error is not None:
+            other_figures.append(f"calibration error {self.calibration_error:.3f}")
+        rejects = []
+        if self.false_rejects is not None:
+            rejects.append(
+                f"{self.false_rejects:.2%} of in-scope rows, leaving {self.accuracy_after_rejecting:.2%} right"
+            )
+        if self.out_of_scope_caught is not None:
+            rejects.append(f"{self.out_of_scope_caught:.2%} of out-of-scope rows")
         queries = f"{self.queries} queries a class" if self.queries else "every row a query"
         setting = f"{self.way}-way {self.shot}-shot, {queries}, noise {self.noise:g}"
+        setting += f", {self.episodes} episodes, seed {self.seed}"
+        if self.shot == "all":
+            setting = f"{self.way}-way, every example a shot, {queries}"
         model = self.model if self.encoder == "cnn" else f"{self.model} over {self.encoder}"
         notes = []
         if self.shortlist:
@@ -50,7 +67,8 @@ class Report:
         sections = {
             "accuracy": [f"{self.accuracy:.2%} ± {self.ci95:.2%} (95% interval)"],
             "also": [", ".join(other_figures)] if other_figures else [],
-            "setting": [f"{setting}, {self.episodes} episodes, seed {self.seed}"],
+            "rejects": rejects,
+            "setting": [setting],
             "data": [f"{self.classes} classes, {self.sentences} sentences, {self.unknown_words:.1%} unknown words"],
             "model": [f"{model}, on the {self.backend} back end ({self.device}), in {self.seconds:.1f} s"],
             "note": notes,

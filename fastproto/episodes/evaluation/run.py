@@ -18,6 +18,8 @@ from fastproto.episodes.encoding import evaluating
 from fastproto.episodes.evaluation.report import Report
 from fastproto.episodes.evaluation.scorer import EpisodeScorer
 from fastproto.episodes.evaluation.tally import Tally
+from fastproto.episodes.evaluation.whole_set import evaluate_classifier
+from fastproto.episodes.prediction.classifier import FewShotClassifier
 from fastproto.episodes.resolving import Source, resolve_model
 from fastproto.episodes.sampler import EpisodeSampler
 from fastproto.models import Model
@@ -29,7 +31,7 @@ def evaluate(
     checkpoint: Source | None = None,
     *,
     way: int | Literal["all"] = 5,
-    shot: int = 5,
+    shot: int | Literal["all"] = 5,
     queries: int = 5,
     episodes: int = 10_000,
     noise: float = 0.0,
@@ -49,6 +51,8 @@ def evaluate(
 
     Args:
         checkpoint: a `Model`, a `Checkpoint`, or its folder.
+        shot: "all" fits a `FewShotClassifier` to the whole of `support`, and scores every example once. There are
+            then no episodes, and all classes compete.
         device: the model is moved there.
         support: draw the shots from these, and score every one of `examples` whose class is in the episode.
         encoder: a Hugging Face model or its folder; without a checkpoint, all-MiniLM-L6-v2 by default.
@@ -63,6 +67,13 @@ def evaluate(
     examples = as_examples(examples, "examples")
     if support is not None:
         support, examples = spelled_alike(as_examples(support, "support"), examples)
+    if shot == "all":
+        if support is None or noise:
+            raise ValueError(f"{argument('shot', 'all')} needs {argument('support')}, and takes no {argument('noise')}")
+        place = None if device is None else str(device)
+        classifier = FewShotClassifier(model, encoder, checkpoint, shortlist, place, precision, progress=progress)
+        classifier.fit(support, [example.label for example in support])
+        return evaluate_classifier(examples, classifier, top_k=top_k, progress=progress)
     pool = examples if support is None else support
     labels = [example.label for example in pool]
     sampler = EpisodeSampler(

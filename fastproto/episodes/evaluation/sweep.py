@@ -19,7 +19,7 @@ AXES = ("way", "shot", "noise")
 
 
 def sweep(
-    examples: Examples, *, way: Sequence[Any], shot: Sequence[int], noise: Sequence[float], **options: Any
+    examples: Examples, *, way: Sequence[Any], shot: Sequence[Any], noise: Sequence[float], **options: Any
 ) -> Iterator[Report]:
     """`evaluate` for each combination, with the model loaded once."""
     examples = as_examples(examples, "examples")

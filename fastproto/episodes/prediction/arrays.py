@@ -41,6 +41,10 @@ def examples_of(X: Any, may_be_empty: bool = False) -> list[Any]:
     return _vectors(array)
 
 
+def has_no_rows(X: Any) -> bool:
+    return (X.shape[:1] == (0,)) if hasattr(X, "shape") else (isinstance(X, list | tuple) and not X)
+
+
 def _holds_text(rows: Any) -> bool:
     cells = (row[0] if isinstance(row, list | tuple) and len(row) == 1 else row for row in rows)
     return any(isinstance(cell, str) for cell in cells)

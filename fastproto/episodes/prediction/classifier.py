@@ -1,24 +1,43 @@
 """A scikit-learn estimator over texts or vectors. It works without scikit-learn too."""
 
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
-import torch
 from torch import nn
 
-from fastproto.data.examples import Embedded
+from fastproto.data import example_of
+from fastproto.data.examples import Embedded, Examples
+from fastproto.data.labels import spelled_as
 from fastproto.data.outputs import claiming_file
+from fastproto.data.reading import as_queries
 from fastproto.data.source import PathLike
-from fastproto.episodes.checkpoint import Checkpoint
 from fastproto.episodes.checkpoint.description import stored_part
-from fastproto.episodes.encoding import concatenated, encode_examples
-from fastproto.episodes.prediction.arrays import check_column_names, column_names_of, examples_of, labels_of
+from fastproto.episodes.encoding import encode_examples
+from fastproto.episodes.prediction import fitting
+from fastproto.episodes.prediction.answer_rows import (
+    QUERIES_AT_ONCE,
+    answer_rows,
+    check_answer_options,
+    classes_to_give,
+)
+from fastproto.episodes.prediction.arrays import (
+    check_column_names,
+    column_names_of,
+    examples_of,
+    has_no_rows,
+    labels_of,
+)
 from fastproto.episodes.prediction.classifier_file import SavedClassifier, read_classifier, write_classifier
-from fastproto.episodes.prediction.predictor import Predictor
-from fastproto.episodes.resolving import Source, place, resolve_model
+from fastproto.episodes.prediction.contents import Contents
+from fastproto.episodes.prediction.decisions import Decisions
+from fastproto.episodes.prediction.prepared import CELLS, PreparedClassifier
+from fastproto.episodes.prediction.summary import Summary
+from fastproto.episodes.resolving import Source, place, resolve_model, resolve_tunable_model
 from fastproto.models import Model
 from fastproto.models.batches import first_tensor, tensors_of, with_tensors
 from fastproto.models.encoders.cache import storing
+from fastproto.models.encoders.cuts import CutTexts
 from fastproto.models.model import Encoded
 from fastproto.models.untrained import has_undecided_head
 
@@ -32,7 +51,7 @@ except ImportError:
 
 
 class FewShotClassifier(ClassifierMixin, BaseEstimator):
-    """Nothing is trained: `fit` encodes the examples and keeps them.
+    """`fit` encodes the examples and keeps them. Nothing is trained, unless `finetune` is on.
 
     Args:
         model: the name of a head that needs no training, or a model or a head of your own. By default it is the
@@ -43,6 +62,11 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         device: where to compute.
         precision: "bfloat16" runs a pretrained encoder under autocast.
         cache_queries: keep the vectors of queries in the cache on disk, as those of the examples are.
+        finetune: `fit` first tunes the encoder to the examples, which takes minutes.
+        descriptions: a text for some labels, which counts as one more example. A label needs no other.
+        false_rejects: `classify` rejects the queries that look least like any class: so many that it would lose this
+            share of the queries that do belong to one.
+        progress: show a bar while encoding and tuning.
 
     Attributes:
         classes_: the sorted labels, in the order of `predict_proba`'s columns.
@@ -59,6 +83,10 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         device: str | None = None,
         precision: str | None = None,
         cache_queries: bool = False,
+        finetune: bool = False,
+        descriptions: Mapping[Any, str] | None = None,
+        false_rejects: float | None = None,
+        progress: bool = False,
     ) -> None:
         self.model = model
         self.encoder = encoder
@@ -67,38 +95,89 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         self.device = device
         self.precision = precision
         self.cache_queries = cache_queries
+        self.finetune = finetune
+        self.descriptions = descriptions
+        self.false_rejects = false_rejects
+        self.progress = progress
 
     def fit(self, X: Any, y: Any) -> "FewShotClassifier":
-        """X is texts or an array of vectors. Earlier examples are forgotten."""
-        examples = examples_of(X)
+        """X is texts or an array of vectors. Earlier examples are forgotten. With descriptions, both may be empty."""
+        fitting.check_rate(self.false_rejects)
+        examples = [] if self.descriptions and has_no_rows(X) else examples_of(X)
         labels = labels_of(y, len(examples))
-        source = resolve_model(
-            examples, self.checkpoint, self.encoder, self.model, self.shortlist, self.device, self.precision
-        )
-        self._hold(source, encode_examples(source.model, examples), labels)
-        return self._with_column_names(column_names_of(X))
+        descriptions = fitting.checked_descriptions(self.descriptions, labels)
+        resolve = resolve_tunable_model if self.finetune else resolve_model
+        source = resolve(
+            examples or list(map(example_of, descriptions.values())),
+            self.checkpoint, self.encoder, self.model, self.shortlist, self.device, self.precision,
+        )  # fmt: skip
+        contents = fitting.contents_of(source, examples, labels, descriptions, self.progress)
+        decisions = None
+        if self.finetune:
+            contents, decisions = fitting.tuned(contents, examples, self.progress)
+        self._hold(contents, decisions)._with_column_names(column_names_of(X))
+        return self.calibrate() if self.false_rejects else self
 
-    def partial_fit(self, X: Any, y: Any, classes: Any = None) -> "FewShotClassifier":
-        """Adds examples, of old or new classes, and encodes those alone. `classes` is not needed, and is ignored."""
+    def partial_fit(
+        self, X: Any, y: Any, classes: Any = None, descriptions: Mapping[Any, str] | None = None
+    ) -> "FewShotClassifier":
+        """Adds examples and descriptions, of old or new classes, and encodes those alone. The encoder stays as it is.
+
+        `classes` is not needed, and is ignored.
+        """
         if not hasattr(self, "classes_"):
-            return self.fit(X, y)
-        examples = self._examples_like_the_fitted(X)
+            self.fit(X, y)
+            return self.partial_fit([], [], descriptions=descriptions) if descriptions else self
+        examples = [] if descriptions and has_no_rows(X) else self._examples_like_the_fitted(X)
         labels = labels_of(y, len(examples), self.classes_)
-        if (labels.dtype.kind in "UT") != (self._labels.dtype.kind in "UT"):
-            raise ValueError(f"y must hold labels like the earlier ones, such as {self._labels[0].item()!r}")
-        encoded = concatenated(self._encoded, encode_examples(self._source.model, examples))
-        return self._hold(self._source, encoded, np.concatenate([self._labels, labels]))
+        return self._change(fitting.grown(self._contents, examples, labels, descriptions, self.progress))
 
-    def _hold(self, source: Checkpoint, encoded: Encoded, labels: np.ndarray) -> "FewShotClassifier":
-        self._source = source
-        self._encoded = encoded
-        self._labels = labels
+    def not_yet_held(self, examples: Examples) -> list[Any]:
+        """The examples whose text is not among those of their class already."""
+        self._check_fitted()
+        held = set(zip(self._contents.texts or [], self._contents.labels.tolist(), strict=False))
+        labels = spelled_as(self.classes_.tolist(), [example.label for example in examples])
+        return [x for x, label in zip(examples, labels, strict=True) if (x.as_written(), label) not in held]
+
+    def remove(self, *labels: Any) -> "FewShotClassifier":
+        """Forgets these classes: their examples and their descriptions. A list of labels will do too."""
+        self._check_fitted()
+        return self._change(fitting.without(self._contents, [x for some in labels for x in np.ravel(some).tolist()]))
+
+    def calibrate(self, X: Any = None, y: Any = None, false_rejects: float | None = None) -> "FewShotClassifier":
+        """Sets the rate of false rejects, where 0 rejects nothing.
+
+        Given further labelled examples, it also takes the scores, the probabilities and the threshold from those, in
+        place of held-out ones of its own. They do not become shots.
+        """
+        fitting.check_rate(false_rejects)
+        self._check_fitted()
+        if X is None:
+            decisions = self.prepared().decisions
+        else:
+            examples = self._examples_like_the_fitted(X)
+            truth = fitting.class_numbers(labels_of(y, len(examples)), self.classes_.tolist())
+            query = self.encoded(examples, self.progress)
+            decisions = self.prepared().calibrated_on(query, truth)
+        rate = self.false_rejects if false_rejects is None else false_rejects
+        decisions.calibration.threshold(rate)  # raises if there are too few examples for that rate
+        self._decisions = self.prepared().known_decisions = decisions
+        self.false_rejects = rate
+        return self
+
+    def _change(self, contents: Contents) -> "FewShotClassifier":
+        return self._hold(contents, fitting.decisions_that_last(self._decisions, contents))
+
+    def _hold(self, contents: Contents, decisions: Decisions | None, is_early: bool = False) -> "FewShotClassifier":
+        self._contents = contents
+        self._decisions = decisions
+        self._is_early = is_early
         # It is made on first use, so that a run of `partial_fit` prepares once. Predicting may not set an attribute.
-        self._prepared: list[Predictor] = []
-        self.classes_ = np.unique(labels)
+        self._prepared: list[PreparedClassifier] = []
+        self.classes_ = contents.classes
         self.__dict__.pop("n_features_in_", None)
-        if source.model.encoder.input_features is not None:
-            self.n_features_in_ = source.model.encoder.input_features
+        if contents.source.model.encoder.input_features is not None:
+            self.n_features_in_ = contents.source.model.encoder.input_features
         return self
 
     def _with_column_names(self, names: np.ndarray | None) -> "FewShotClassifier":
@@ -122,32 +201,38 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         if not hasattr(self, "classes_"):
             raise NotFittedError("this FewShotClassifier has no examples yet; call fit first")
 
-    @property
-    def _predictor(self) -> Predictor:
+    def prepared(self) -> PreparedClassifier:
+        self._check_fitted()
         if not self._prepared:
-            classes = torch.from_numpy(self.classes_.searchsorted(self._labels))
-            self._prepared[:] = [Predictor(self._source.model, self._encoded, classes, self.shortlist)]
+            self._prepared[:] = [PreparedClassifier(self._contents, self._decisions, self.shortlist, self._is_early)]
         return self._prepared[0]
 
     def _queries(self, X: Any, may_be_empty: bool = False) -> list[Any]:
         self._check_fitted()
-        has_no_rows = (X.shape[:1] == (0,)) if hasattr(X, "shape") else (isinstance(X, list | tuple) and not X)
-        return [] if has_no_rows else self._examples_like_the_fitted(X, may_be_empty)
+        return [] if has_no_rows(X) else self._examples_like_the_fitted(X, may_be_empty)
 
-    def _encode_queries(self, queries: list[Any]) -> Encoded:
+    def encoded(self, queries: Examples, progress: bool = False) -> Encoded:
         with storing(self.cache_queries):
-            query = encode_examples(self._source.model, queries)
-        if type(self._encoded) is not type(query):  # a file holds bare tensors, which now take the queries' form
-            device = first_tensor(query).device
-            self._encoded = with_tensors(query, [x.to(device) for x in tensors_of(self._encoded)])
+            query = encode_examples(self._contents.source.model, queries, progress)
+        held = self._contents.encoded
+        if type(held) is not type(query):  # a file holds bare tensors, which now take the queries' form
+            tensors = [x.to(first_tensor(query).device) for x in tensors_of(held)]
+            self._contents = self._contents._replace(encoded=with_tensors(query, tensors))
         return query
+
+    def _latest_decisions(self) -> Decisions | None:
+        return self._prepared[0].known_decisions if self._prepared else self._decisions
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_prepared": []}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A pickle of version 0.1.0 lacks some attributes."""
-        self.__dict__.update({"precision": None, "cache_queries": False, **state, "_prepared": []})
+        """A pickle of version 0.1.0 lacks some attributes, and has its contents apart."""
+        self.__init__()  # type: ignore[misc]
+        self.__dict__.update(state)
+        if "_source" in state:
+            parts = [self.__dict__.pop(name) for name in ("_source", "_encoded", "_labels")]
+            self._hold(Contents._make([*parts, None, {}]), None, is_early=True)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -157,15 +242,52 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
     @property
     def model_(self) -> str:
         self._check_fitted()
-        model = self._source.model
-        return self._predictor.model.name if has_undecided_head(model) else model.name
+        model = self._contents.source.model
+        return self.prepared().predictor.model.name if has_undecided_head(model) else model.name
+
+    def summary(self) -> Summary:
+        """The held-out accuracy, the weakest classes, and what was chosen. Print it."""
+        return Summary.of(self.prepared(), self.false_rejects)
+
+    def classify(self, X: Any, top_k: int = 1, reject_label: str = "none of these") -> list[dict[str, Any]]:
+        """For each query, the row that `fastproto predict` writes. An empty text gets a row with no label."""
+        return list(self.classify_stream(self._queries(X, may_be_empty=True), top_k, reject_label))
+
+    def classify_stream(
+        self,
+        queries: Iterable[Any],
+        top_k: int = 1,
+        reject_label: str = "none of these",
+        reject_below: float | None = None,
+        queries_at_once: int = QUERIES_AT_ONCE,
+        progress: bool = False,
+    ) -> Iterator[dict[str, Any]]:
+        """`classify` for texts or examples that arrive one by one. `reject_below` is a score to use as the threshold."""
+        self._check_fitted()
+        rate = self.false_rejects if reject_below is None else None
+        may_reject = bool(rate or reject_below)
+        check_answer_options(top_k, reject_below or 0, reject_label if may_reject else None, self.classes_.tolist())
+        k = classes_to_give(top_k, min(len(self.classes_), self.shortlist or len(self.classes_)))
+
+        def answer(examples: Examples) -> Iterator[list[dict[str, Any]]]:
+            query = self.encoded(examples)
+            prepared = self.prepared()
+            threshold = prepared.threshold(rate)
+            for best_logit, cells in prepared.cells(query, k):
+                if best_logit < threshold or cells[0]["score"] < (reject_below or 0):
+                    cells[0]["label"] = reject_label
+                yield cells
+
+        rows = answer_rows(as_queries(queries), answer, CELLS, k, queries_at_once, progress, CutTexts())
+        return (row | {"rejected": may_reject and row["label"] == reject_label} for row in rows)
 
     def predict(self, X: Any) -> np.ndarray:
+        """The best class of each query. Only `classify` rejects."""
         queries = self._queries(X)
         if not queries:
             return self.classes_[:0].copy()
-        query = self._encode_queries(queries)
-        _, classes = self._predictor.topk(query, 1)
+        query = self.encoded(queries)
+        _, classes = self.prepared().predictor.topk(query, 1)
         return self.classes_[classes[:, 0].cpu().numpy()]
 
     def predict_proba(self, X: Any) -> np.ndarray:
@@ -177,8 +299,8 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         probabilities = np.full((len(queries), len(self.classes_)), 1 / len(self.classes_))
         filled = [i for i, query in enumerate(queries) if query is not None]
         if filled:
-            query = self._encode_queries([queries[i] for i in filled])
-            probabilities[filled] = self._predictor.probabilities(query).cpu().numpy()
+            query = self.encoded([queries[i] for i in filled])
+            probabilities[filled] = self.prepared().probabilities(query).cpu().numpy()
         return probabilities
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
@@ -187,12 +309,13 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         return float(np.average(predicted == labels_of(y, len(predicted), self.classes_), weights=sample_weight))
 
     def save(self, path: PathLike, overwrite: bool = False) -> None:
-        """One safetensors file with the encoded examples and any trained weights. It names a frozen encoder."""
+        """One safetensors file with the examples, their encodings and any trained weights. It names a frozen encoder."""
         self._check_fitted()
         parameters = {"model": self.model if isinstance(self.model, str) else None, "shortlist": self.shortlist}
+        parameters["false_rejects"] = self.false_rejects
         names = getattr(self, "feature_names_in_", None)
         with claiming_file(path, overwrite):
-            saved = SavedClassifier(self._source, tensors_of(self._encoded), self._labels, parameters, names)
+            saved = SavedClassifier(self._contents, self._latest_decisions(), self._is_early, parameters, names)
             write_classifier(path, saved)
 
     @classmethod
@@ -205,12 +328,15 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         model: Any = None,
     ) -> "FewShotClassifier":
         """`encoder` and `model` are as in `Checkpoint.load`."""
-        source, encoded, labels, parameters, column_names = read_classifier(path, encoder, model)
+        contents, decisions, is_early, parameters, column_names = read_classifier(path, encoder, model)
+        source = contents.source
         place(source.model, device, precision)
         if isinstance(stored_part(source.model), Model):
             parameters["checkpoint"] = source
         else:
             parameters["encoder"] = encoder or source.model.encoder.settings.get("name")
-        classifier = cls(device=device, precision=precision, **parameters)
-        classifier._hold(source, tuple(x.to(source.model.encoder.device) for x in encoded), labels)
+            parameters["finetune"] = bool(source.model.encoder.pretrained_parameters())
+        classifier = cls(device=device, precision=precision, descriptions=contents.descriptions or None, **parameters)
+        encoded = tuple(x.to(source.model.encoder.device) for x in contents.encoded)
+        classifier._hold(contents._replace(encoded=encoded), decisions, is_early)
         return classifier._with_column_names(column_names)

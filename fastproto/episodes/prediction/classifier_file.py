@@ -11,40 +11,49 @@ from typing import Any, NamedTuple
 import numpy as np
 import safetensors.torch
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from fastproto.data.source import PathLike
 from fastproto.data.writing import replacing
 from fastproto.episodes.checkpoint import Checkpoint, CheckpointError
 from fastproto.episodes.checkpoint.errors import reporting_damage
 from fastproto.episodes.checkpoint.folder import storable, to_json
+from fastproto.episodes.prediction.contents import Contents
+from fastproto.episodes.prediction.decisions import Decisions
+from fastproto.models.batches import tensors_of
 from fastproto.models.registry import Blueprint
 
 FORMAT = "fastproto-classifier"
 # Versions 1 and 2 have the state in the metadata, with a label for each example. 1 lacks the model's structure.
-VERSION = 3
+# Before version 4 there are no texts, descriptions or decisions.
+VERSION = 4
 
 
 class SavedClassifier(NamedTuple):
-    source: Checkpoint
-    encoded: list[Tensor]  # the examples' encodings, in the order of their fields
-    labels: np.ndarray
+    contents: Contents  # when it is read, its encodings are bare tensors in the order of their fields
+    decisions: Decisions | None  # None if they were not yet made
+    is_early: bool  # as in `PreparedClassifier`
     parameters: dict[str, Any]  # those of the classifier that the source does not tell
     column_names: np.ndarray | None = None
 
 
 def write_classifier(path: PathLike, saved: SavedClassifier) -> None:
-    description, weights = saved.source.describe()
-    labels, classes = np.unique(saved.labels, return_inverse=True)
+    contents = saved.contents
+    description, weights = contents.source.describe()
+    labels, classes = np.unique(contents.labels, return_inverse=True)
     state = {
         "source": description,
-        "vocabulary": saved.source.vocabulary.words,
+        "vocabulary": contents.source.vocabulary.words,
         "labels": labels.tolist(),
-        "label_dtype": saved.labels.dtype.str,
+        "label_dtype": contents.labels.dtype.str,
+        "texts": contents.texts,
+        "descriptions": list(contents.descriptions.items()),
+        "decisions": saved.decisions and saved.decisions.as_json(),
+        "is_early": saved.is_early,
         "parameters": saved.parameters,
         "column_names": None if saved.column_names is None else saved.column_names.tolist(),
     }
-    tensors = storable({f"encoded.{i}": x for i, x in enumerate(saved.encoded)})
+    tensors = storable({f"encoded.{i}": x for i, x in enumerate(tensors_of(contents.encoded))})
     tensors |= {f"weights.{name}": x for name, x in weights.items()}
     tensors["classes"] = torch.from_numpy(classes)
     tensors["state"] = torch.frombuffer(bytearray(to_json(state).encode()), dtype=torch.uint8)
@@ -79,8 +88,15 @@ def read_classifier(path: PathLike, encoder: str | nn.Module | None, model: Blue
         if {x.shape[:1] for x in encoded} != {labels.shape}:
             raise ValueError("its labels do not fit its examples")
         parameters = {name: state["parameters"][name] for name in ("model", "shortlist")}
+        parameters["false_rejects"] = state["parameters"].get("false_rejects")
         names = state.get("column_names")
-    return SavedClassifier(source, encoded, labels, parameters, names and np.array(names, dtype=object))
+        texts = state.get("texts")
+        if texts is not None and len(texts) != len(labels):
+            raise ValueError("its texts do not fit its examples")
+        contents = Contents(source, tuple(encoded), labels, texts, dict(state.get("descriptions", [])))
+        decisions = Decisions.from_json(state["decisions"]) if state.get("decisions") else None
+    is_early = state.get("is_early", True)
+    return SavedClassifier(contents, decisions, is_early, parameters, names and np.array(names, dtype=object))
 
 
 def _checked_classes(classes: np.ndarray, count: int) -> np.ndarray:

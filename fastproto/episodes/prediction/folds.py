@@ -14,6 +14,27 @@ class Fold(NamedTuple):
     held_out: Tensor
 
 
+def _random_ranks(classes: Tensor, generator: torch.Generator) -> Tensor:
+    """Numbers the rows of each class from 0, in a random order."""
+    sizes = classes.bincount()
+    starts = sizes.cumsum(0) - sizes
+    shuffled = torch.randperm(len(classes), generator=generator).to(classes.device)
+    by_class = shuffled[classes[shuffled].argsort(stable=True)]
+    ranks = torch.empty_like(by_class)
+    ranks[by_class] = torch.arange(len(classes), device=classes.device) - starts[classes[by_class]]
+    return ranks
+
+
+def covering_folds(classes: Tensor, is_always_kept: Tensor) -> list[Fold]:
+    """Up to ten folds, which between them hold out every other row once."""
+    ranks = _random_ranks(classes, torch.Generator().manual_seed(0))
+    fold_of_row = (ranks % FOLDS).masked_fill(is_always_kept, -1)
+    splits = [
+        Fold((fold_of_row != n).nonzero().flatten(), (fold_of_row == n).nonzero().flatten()) for n in range(FOLDS)
+    ]
+    return [fold for fold in splits if len(fold.held_out)]
+
+
 def folds(classes: Tensor, enough: int) -> Iterator[Fold]:
     """Splits the rows, which have these classes, until `enough` have been held out.
 
@@ -22,11 +43,7 @@ def folds(classes: Tensor, enough: int) -> Iterator[Fold]:
     """
     generator = torch.Generator().manual_seed(0)
     sizes = classes.bincount()
-    starts = sizes.cumsum(0) - sizes
-    shuffled = torch.randperm(len(classes), generator=generator).to(classes.device)
-    by_class = shuffled[classes[shuffled].argsort(stable=True)]
-    rank_in_class = torch.empty_like(by_class)
-    rank_in_class[by_class] = torch.arange(len(classes), device=classes.device) - starts[classes[by_class]]
+    rank_in_class = _random_ranks(classes, generator)
     fold_of_row = torch.where(sizes[classes] > 2 * FOLDS, rank_in_class % FOLDS, rank_in_class)
     fold_of_row = fold_of_row.masked_fill(sizes[classes] == 1, -1)
     for fold in range(FOLDS):

@@ -1,34 +1,33 @@
 """Classifies queries by a support set of labelled examples."""
 
 import functools
-import itertools
 import logging
-import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from fastproto.arguments import argument, check_at_least
 from fastproto.data.examples import Examples
 from fastproto.data.reading import as_examples, as_queries
 from fastproto.episodes.encoding import encode_examples, refuse_nan
+from fastproto.episodes.prediction.answer_rows import (
+    QUERIES_AT_ONCE,
+    answer_rows,
+    check_answer_options,
+    classes_to_give,
+)
 from fastproto.episodes.prediction.calibration import Scale, measure_scale
 from fastproto.episodes.prediction.head_selection import choose_head
 from fastproto.episodes.prediction.support_set import SupportSet
-from fastproto.episodes.progress import progress_bar
 from fastproto.episodes.resolving import Source, resolve_model
 from fastproto.models import Model
-from fastproto.models.batches import first_tensor, split_batch
+from fastproto.models.batches import first_tensor
 from fastproto.models.encoders.cache import storing
 from fastproto.models.encoders.cuts import CutTexts
 from fastproto.models.model import Encoded
 from fastproto.models.through_forward import for_scoring
 from fastproto.models.untrained import has_undecided_head
-
-_QUERIES_AT_ONCE = 2048
-_LOGITS_AT_ONCE = 1 << 20
 
 
 class Choice(NamedTuple):
@@ -73,11 +72,6 @@ class Predictor:
         fields = zip(classes.tolist(), self.scale.scores(logits).tolist(), shots.tolist(), strict=True)
         return [list(map(Choice, *of_one_query)) for of_one_query in fields]
 
-    @torch.no_grad()
-    def probabilities(self, query: Encoded) -> Tensor:
-        chunks = split_batch(query, max(1, _LOGITS_AT_ONCE // self.support.count))
-        return torch.cat([(self.support.logits(x).double() * self.scale.sharpness).softmax(-1) for x in chunks])
-
 
 def predict(
     queries: Iterable[Any],
@@ -94,6 +88,7 @@ def predict(
     progress: bool = False,
     precision: str | None = None,
     cache_queries: bool = False,
+    queries_at_once: int = QUERIES_AT_ONCE,
 ) -> Iterator[dict[str, Any]]:
     """One row of results for each query, in order, reading a few thousand queries at a time.
 
@@ -103,57 +98,38 @@ def predict(
         top_k: the classes to give; those after the first are in `label_2`, `score_2`, `example_2` and so on.
         reject_below: a query whose best score is lower gets `reject_label`. Scores run from 0 to 1.
         cache_queries: keep the queries' vectors in the cache on disk, as the support's are.
+        queries_at_once: 1 answers each query before the next is read.
 
     The other arguments are those of `evaluate`.
     """
-    check_at_least(1, top_k=top_k)
-    if not 0 <= reject_below <= 1:
-        raise ValueError(f"{argument('reject_below')} must be from 0 to 1, got {reject_below}")
     queries = as_queries(queries)
     support = as_examples(support, "support")
     labels = sorted({example.label for example in support})
-    if reject_below and reject_label in labels:
-        raise ValueError(f"{reject_label!r} is a class of the support set; choose another {argument('reject_label')}")
+    check_answer_options(top_k, reject_below, reject_label if reject_below else None, labels)
     network = resolve_model(support, checkpoint, encoder, model, shortlist, device, precision).model
     class_of_label = {label: number for number, label in enumerate(labels)}
     classes = torch.tensor([class_of_label[example.label] for example in support])
     cuts = CutTexts()
     with cuts.collecting():
         predictor = Predictor(network, encode_examples(network, support, progress), classes, shortlist)
-    k = min(top_k, predictor.support.largest_k)
-    if k < top_k:
-        warnings.warn(f"{argument('top_k')} is {top_k}, and there are only {k} classes to give", stacklevel=2)
+    k = classes_to_give(top_k, predictor.support.largest_k)
     if shortlist:
         logging.getLogger("fastproto").info(
             f"approximate: the {shortlist} nearest classes are scored; they held the right one for "
             f"{predictor.scale.recall:.1%} of held-out support examples"
         )
-    suffixes = ["", *(f"_{rank}" for rank in range(2, k + 1))]
 
-    def cells_of(choices: list[Choice]) -> dict[str, Any]:
-        cells: dict[str, Any] = {}
-        for suffix, choice in zip(suffixes, choices, strict=True):
-            cells[f"label{suffix}"] = labels[choice.number]
-            cells[f"score{suffix}"] = round(choice.score, 4)
-            cells[f"example{suffix}"] = support[choice.shot].as_written() or f"row {choice.shot + 1}"
-        if choices[0].score < reject_below:
-            cells["label"] = reject_label
-        return cells
+    def cells_of(choice: Choice) -> dict[str, Any]:
+        example = support[choice.shot].as_written() or f"row {choice.shot + 1}"
+        return {"label": labels[choice.number], "score": round(choice.score, 4), "example": example}
 
-    def rows() -> Iterator[dict[str, Any]]:
-        empty_cells = {name + suffix: None for suffix in suffixes for name in ("label", "score", "example")}
-        numbered = enumerate(queries, 1)
-        with progress_bar(None, "query", progress) as bar:
-            while batch := list(itertools.islice(numbered, _QUERIES_AT_ONCE)):
-                examples = [example for _, example in batch if example is not None]
-                with storing(cache_queries), cuts.collecting():
-                    found = iter(predictor.choices(encode_examples(network, examples), k) if examples else [])
-                for row, example in batch:
-                    if example is None:
-                        yield {"row": row, "text": "", **empty_cells}
-                    else:
-                        yield {"row": row, "text": example.as_written(), **cells_of(next(found))}
-                bar.update(len(batch))
-        cuts.report()
+    def answer(examples: Examples) -> Iterator[list[dict[str, Any]]]:
+        with storing(cache_queries):
+            encoded = encode_examples(network, examples)
+        for choices in predictor.choices(encoded, k):
+            cells = list(map(cells_of, choices))
+            if choices[0].score < reject_below:
+                cells[0]["label"] = reject_label
+            yield cells
 
-    return rows()
+    return answer_rows(queries, answer, ("label", "score", "example"), k, queries_at_once, progress, cuts)

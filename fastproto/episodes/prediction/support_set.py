@@ -49,6 +49,7 @@ class SupportSet:
     ) -> None:
         self.model = model
         self.encoded = encoded
+        self.rows = rows
         sizes = classes.bincount()
         self.count = len(sizes)
         self.largest_k = min(self.count, shortlist or self.count)
@@ -69,6 +70,8 @@ class SupportSet:
         self.groups = list(map(_Group, members, shot_rows, model.prepare_groups(unprepared, shortlist)))
 
     def logits(self, query: Encoded) -> Tensor:
+        if len(self.groups) == 1:
+            return self.groups[0].prepared(self.model.as_query(query))
         logits = torch.cat([group.prepared(self.model.as_query(query)) for group in self.groups], -1)
         return logits[:, torch.cat([group.classes for group in self.groups]).argsort()]
 

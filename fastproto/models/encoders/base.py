@@ -146,6 +146,11 @@ class Encoder(nn.Module):
         """Those that `train` tunes gently by AdamW, instead of learning them by SGD."""
         return []
 
+    @property
+    def logit_scale(self) -> float:
+        """What the training loss multiplies a head's unscaled logits by."""
+        return 1.0
+
     def word_table(self) -> nn.Embedding | None:
         """A table of which a step reads only the rows `batch.words`, so that training can skip the others."""
         return None

@@ -23,6 +23,7 @@ from fastproto.models.encoders.pipeline import Pipeline
 from fastproto.settings.names import PRECISIONS
 
 DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+_UNIT_LOGIT_SCALE = 10.0  # on squared distances, which is 20 on cosines
 _TOKENS_A_CALL = 1 << 11  # in a call of the network, on a CPU
 _LEAST_TOKENS_A_CHUNK = 1 << 16  # the cache is read and written once a chunk
 
@@ -139,6 +140,11 @@ class PretrainedEncoder(Encoder):
 
     def pretrained_parameters(self) -> list[nn.Parameter]:
         return list(self.network.parameters()) if self.finetune else []
+
+    @property
+    def logit_scale(self) -> float:
+        """Unit vectors cannot grow to sharpen the softmax, and without this the loss would tear them apart instead."""
+        return _UNIT_LOGIT_SCALE if self.finetune and self.normalises else 1.0
 
     def tokenize(self, examples: Examples) -> Batch:
         if not self.reads_tokens:

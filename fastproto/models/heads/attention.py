@@ -36,6 +36,7 @@ class Keyed(NamedTuple):
 
 class AttentionHead(Head, ABC):
     takes_groups = True
+    has_unscaled_logits = True
     project: nn.Linear | None  # makes the keys; None without instance attention
     features: FeatureAttention | None
     pair_cost: float  # how many times more a query and a class cost when pruning scores them one by one

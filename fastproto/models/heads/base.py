@@ -35,6 +35,8 @@ class Head(nn.Module):
     takes_groups = False
     # Whether such parts must be prepared in one call, because they share some statistic.
     prepares_groups_together = False
+    # Whether the logits of unit vectors span only a unit or two, so that a softmax of them is nearly flat.
+    has_unscaled_logits = False
     # Whether the class has a `prepare` that its `forward` does not add to. Set for each subclass.
     has_own_prepare = False
 

@@ -17,6 +17,7 @@ class ContextAttentionHead(Head):
     """Within a class, S ← softmax(scale · S Sᵀ) S; then as `ProtoHead`. The scale is 1/√D by default."""
 
     takes_groups = True
+    has_unscaled_logits = True
 
     def __init__(self, scale: float | None = None) -> None:
         super().__init__()

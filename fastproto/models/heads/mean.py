@@ -22,6 +22,7 @@ class ProtoHead(Head):
     """The logit is minus the squared distance to the mean of a class's shots."""
 
     takes_groups = True
+    has_unscaled_logits = True
 
     def prepare(self, support: Tensor, support_mask: Tensor | None = None) -> PreparedClasses:
         return MeanPrototypes(*self.checked(support, support_mask))

@@ -29,6 +29,7 @@ class NearestHead(Head):
         self.metric = metric
         self.reduce = reduce
         self.scale = scale
+        self.has_unscaled_logits = scale == 1
 
     def prepare(self, support: Tensor, support_mask: Tensor | None = None) -> PreparedClasses:
         return _Shots(*self.checked(support, support_mask), self)

@@ -26,6 +26,7 @@ class SubspaceHead(Head):
     """
 
     takes_groups = True
+    has_unscaled_logits = True
 
     def __init__(self, ridge: float = 0.3) -> None:
         super().__init__()

@@ -23,6 +23,7 @@ class WhitenedHead(Head):
     """
 
     prepares_groups_together = True
+    has_unscaled_logits = True
 
     def __init__(self, head: nn.Module | None = None, shrinkage: float = 0.5) -> None:
         super().__init__()

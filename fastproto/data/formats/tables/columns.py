@@ -45,6 +45,19 @@ def are_phrases(values: Sequence[str]) -> bool:
     return 2 * sum(" " in value or not value.isascii() for value in values) > len(values)
 
 
+def find_column(path: PathLike, names: list[str], wanted: str, flag: str, remedy: str = "") -> int:
+    """The position of the column with this name, or this number from 1."""
+    found = [i for i, name in enumerate(names) if name == wanted.strip()]
+    found = found or [i for i, name in enumerate(names) if plain(name) == plain(wanted)]
+    if len(found) > 1:
+        raise DataError(f"{path} has {len(found)} columns named {wanted!r}; give {flag} the number of one")
+    if not found and wanted.isdecimal() and 1 <= int(wanted) <= len(names):
+        found = [int(wanted) - 1]
+    if not found:
+        raise DataError(f"{path} has no column {wanted!r} ({flag}); it has {listed(names)}{remedy}")
+    return found[0]
+
+
 def choose_columns(
     path: PathLike, names: list[str], sample: list[Sequence[Any]], options: ReadOptions, text: int | None = None
 ) -> Columns:
@@ -118,17 +131,10 @@ class _Table:
         remedy = (
             f". It applies to every file, unless {argument(self.options.shared[option])} is given" if is_shared else ""
         )
-        found = [i for i, name in enumerate(self.names) if name == wanted.strip()]
-        found = found or [i for i, name in enumerate(self.names) if plain(name) == plain(wanted)]
-        if len(found) > 1:
-            raise DataError(f"{self.path} has {len(found)} columns named {wanted!r}; give {flag} the number of one")
-        if not found and wanted.isdecimal() and 1 <= int(wanted) <= len(self.names):
-            found = [int(wanted) - 1]
-        if not found:
-            raise DataError(f"{self.path} has no column {wanted!r} ({flag}); it has {listed(self.names)}{remedy}")
-        if is_shared and wanted.isdecimal() and self._contradicts(role, found[0]):
+        found = find_column(self.path, self.names, wanted, flag, remedy)
+        if is_shared and wanted.isdecimal() and self._contradicts(role, found):
             raise DataError(f"{self.path}: column {wanted} ({flag}) does not seem to hold its {role}{remedy}")
-        return found[0]
+        return found
 
     def _contradicts(self, role: str, column: int) -> bool:
         """Whether a number that was given for several files was plainly meant for another."""

@@ -1,6 +1,7 @@
 """From the rows of a table, in any format, to examples."""
 
 import itertools
+import json
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -9,8 +10,8 @@ from fastproto.data import limits
 from fastproto.data.examples import Embedded, Example
 from fastproto.data.formats.options import ReadOptions
 from fastproto.data.formats.relations import Layout, layout_of
-from fastproto.data.formats.tables.cells import as_string, as_vector, is_tokens, preview
-from fastproto.data.formats.tables.columns import Columns, choose_columns
+from fastproto.data.formats.tables.cells import as_string, as_vector, is_list, is_tokens, preview
+from fastproto.data.formats.tables.columns import Columns, choose_columns, find_column
 from fastproto.data.formats.tables.names import plain
 from fastproto.data.source import DataError, PathLike
 from fastproto.data.tokenizer import example_of, example_of_tokens
@@ -21,6 +22,13 @@ ROWS_TO_JUDGE_BY = 1000
 class Row(NamedTuple):
     place: str  # for messages, as in "line 7"
     cells: Sequence[Any]
+
+
+class WithCells(NamedTuple):
+    """A query, and the cells of its row that are to be kept, by their columns' names."""
+
+    query: Any
+    cells: dict[str, Any]
 
 
 def examples_of_table(
@@ -39,7 +47,23 @@ def examples_of_table(
         text_column = next(names.index(key) for key in layout.TEXT_KEYS if key in names)
     columns = choose_columns(path, names, [row.cells for row in sample], options, text_column)
     converter = _Converter(path, names, columns, layout, options.allows_empty_queries)
-    return map(converter.convert, _wanted(path, names, itertools.chain(sample, rows), options))
+    wanted = _wanted(path, names, itertools.chain(sample, rows), options)
+    if not options.keep_columns:
+        return map(converter.convert, wanted)
+    kept = [find_column(path, names, name, options.argument("keep_columns")) for name in options.keep_columns]
+    return (WithCells(converter.convert(row), {names[i]: _as_kept(row.cells[i]) for i in kept}) for row in wanted)
+
+
+def _as_kept(cell: Any) -> Any:
+    """Whole numbers stay numbers, and all else becomes text."""
+    if type(cell) is int:
+        return cell
+    try:
+        return as_string(cell, "cell")
+    except ValueError:  # a list, an object or a spreadsheet's error
+        return (
+            json.dumps(cell, ensure_ascii=False, default=str) if is_list(cell) or type(cell) is dict else preview(cell)
+        )
 
 
 def examples_of_pairs(path: PathLike, rows: Iterable[Row], options: ReadOptions) -> Iterator[Any]:

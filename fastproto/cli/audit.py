@@ -1,0 +1,35 @@
+"""Rank the examples whose labels are most likely wrong, and find duplicates and classes that overlap."""
+
+import argparse
+import dataclasses
+import json
+import logging
+from contextlib import nullcontext
+
+from fastproto.cli.file_flags import add_files
+from fastproto.cli.options import add_running, add_source, keywords_for
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("data", nargs="+", metavar="DATA", help="labelled texts or vectors; several files are pooled")
+    parser.add_argument("--out", metavar="FILE", help="every example, most doubtful first: .csv, .tsv, .jsonl or .json")
+    parser.add_argument("--overwrite", action="store_true", help="replace that file")
+    parser.add_argument("--json", action="store_true", help="print all findings as one JSON object")
+    add_source(parser, with_shortlist=False)
+    add_files(parser, None)
+    add_running(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from fastproto.cli.files import input_paths, read_data
+    from fastproto.data.outputs import check_apart, claiming_file
+    from fastproto.data.writing import write_rows
+    from fastproto.episodes import audit
+
+    check_apart([args.out], input_paths(args))
+    with nullcontext() if args.out is None else claiming_file(args.out, args.overwrite):
+        found = audit(read_data(args), **keywords_for(audit, args))
+        if args.out is not None:
+            count = write_rows(args.out, found.suspects)
+            logging.getLogger("fastproto").info(f"wrote {count} rows to {args.out}")
+    print(json.dumps(dataclasses.asdict(found)) if args.json else found)

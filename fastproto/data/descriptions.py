@@ -1,0 +1,30 @@
+"""Reads a file that describes each class in words."""
+
+from fastproto.data.formats import format_of
+from fastproto.data.formats.file import DataFile
+from fastproto.data.formats.options import ReadOptions
+from fastproto.data.source import DataError, PathLike
+
+
+def read_descriptions(path: PathLike) -> dict[str, str]:
+    """Each label's description, from a table with a row for each label, or from a JSON object.
+
+    The object's values are texts, or lists of texts that are joined, such as a name and a definition.
+    """
+    file = DataFile(path, ReadOptions(prefix="descriptions_"))
+    if file.extension == ".json" and isinstance(file.document, dict):
+        return {label.strip(): _joined(path, label, value) for label, value in file.document.items()}
+    descriptions: dict[str, str] = {}
+    for example in format_of(file).reader.read(file):
+        if descriptions.setdefault(example.label, example.as_text()) != example.as_text():
+            raise DataError(f"{path} describes {example.label!r} twice; keep one row for each label")
+    if not descriptions:
+        raise DataError(f"{path} holds no descriptions")
+    return descriptions
+
+
+def _joined(path: PathLike, label: str, value: object) -> str:
+    parts = value if isinstance(value, list) else [value]
+    if not label.strip() or not all(isinstance(part, str) for part in parts) or not "".join(parts).strip():
+        raise DataError(f"{path}: the entry {label!r} must be a label with a text, or with a list of texts")
+    return ": ".join(parts)

@@ -1,0 +1,106 @@
+"""Scores every row of a test set once, with a fitted classifier."""
+
+import math
+import time
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastproto.arguments import argument, check_at_least
+from fastproto.backends import backend_for
+from fastproto.data.examples import Examples
+from fastproto.data.labels import spelled_as
+from fastproto.data.reading import as_examples
+from fastproto.episodes.evaluation.report import Report
+from fastproto.episodes.evaluation.tally import Tally
+from fastproto.episodes.prediction.classifier import FewShotClassifier
+
+_BINS = 15
+
+
+def calibration_error(confidence: Tensor, is_right: Tensor) -> float:
+    """The mean gap between the best class's probability and the accuracy, over 15 equal bins of that probability."""
+    bins = (confidence * _BINS).long().clamp(max=_BINS - 1)
+    return float(bins.bincount(confidence - is_right.double()).abs().sum() / len(confidence))
+
+
+def evaluate_classifier(
+    examples: Examples,
+    classifier: FewShotClassifier,
+    *,
+    out_of_scope: Any = None,
+    top_k: int = 5,
+    progress: bool = False,
+) -> Report:
+    """The accuracy is that of the best class, whether or not the query is then rejected.
+
+    Args:
+        out_of_scope: the label of the rows that belong to no class. They count only toward `out_of_scope_caught`.
+        top_k: also report how often the class is among this many.
+    """
+    started = time.perf_counter()
+    check_at_least(1, top_k=top_k)
+    examples = as_examples(examples, "examples")
+    known = classifier.classes_.tolist()
+    given = spelled_as(known, [example.label for example in examples])
+    outside = None if out_of_scope is None else spelled_as(given, [out_of_scope])[0]
+    _check_labels(given, known, outside)
+    if outside is not None and outside not in known and not classifier.false_rejects:
+        raise ValueError("this classifier rejects nothing; fit it with a rate of false rejects, such as 0.05")
+
+    query = classifier.encoded(examples, progress)
+    prepared = classifier.prepared()
+    number_of = {label: number for number, label in enumerate(prepared.labels)}
+    k = min(top_k, prepared.predictor.support.largest_k) if top_k < len(number_of) else 1
+    classes, logits, probabilities = (x.cpu() for x in prepared.answers(query, k))
+    is_rejected = logits[:, 0] < prepared.threshold(classifier.false_rejects)
+    is_rejected |= classes[:, 0] == number_of.get(outside, -1)
+    in_scope = torch.tensor([label != outside for label in given])
+    truth = torch.tensor([number_of[label] for label in given if label != outside])
+    is_right = classes[in_scope, 0] == truth
+    tally = Tally(len(number_of))
+    tally.add(0, truth.numpy()[np.newaxis], classes[in_scope].numpy()[np.newaxis])
+
+    def share(flags: Tensor) -> float:
+        return float(flags.double().mean())
+
+    rejects = bool(classifier.false_rejects) or outside is not None
+    encoder = prepared.contents.source.model.encoder
+    return Report(
+        **tally.figures(prepared.labels),
+        episodes=1,
+        way=len(number_of),
+        shot="all",
+        queries=0,
+        noise=0.0,
+        seed=0,
+        model=prepared.decisions.head,
+        backend=backend_for(encoder.device),
+        device=str(encoder.device),
+        classes=len(number_of),
+        sentences=len(examples),
+        unknown_words=encoder.unknown_share(encoder.inputs_of(examples[:: math.ceil(len(examples) / 5000)])),
+        seconds=time.perf_counter() - started,
+        encoder=encoder.display_name,
+        top_k=k,
+        calibration_error=calibration_error(probabilities[in_scope, 0], is_right),
+        false_rejects=share(is_rejected[in_scope]) if rejects else None,
+        accuracy_after_rejecting=share(is_right & ~is_rejected[in_scope]) if rejects else None,
+        out_of_scope_caught=None if outside is None else share(is_rejected[~in_scope]),
+    )
+
+
+def _check_labels(given: list[Any], known: list[Any], outside: Any) -> None:
+    allowed = {*known, outside}
+    unknown = [label for label in given if label not in allowed]
+    if unknown:
+        raise ValueError(
+            f"{len(unknown)} rows have labels that the classifier lacks, such as {unknown[0]!r}; "
+            f"{argument('select_classes')} leaves them out, and {argument('out_of_scope')} names the label of no class"
+        )
+    if outside is not None and outside not in given:
+        raise ValueError(f"no row has the label {outside!r} of {argument('out_of_scope')}")
+    if not set(given) - {outside}:
+        raise ValueError("no row is of one of the classifier's classes")

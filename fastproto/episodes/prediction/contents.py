@@ -1,0 +1,96 @@
+"""What a classifier knows: its examples, and what the names and descriptions of its classes add to them."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastproto.data import Example, example_of
+from fastproto.episodes.checkpoint import Checkpoint
+from fastproto.episodes.encoding import concatenated, encode_examples
+from fastproto.models import Model, PretrainedEncoder
+from fastproto.models.model import Encoded
+from fastproto.models.untrained import Untrained
+from fastproto.ops.class_scores import class_scores
+from fastproto.ops.segment_pool import segment_pool
+
+_BETWEEN_WORDS = re.compile(r"[\s_\-./:|]+|(?<=[a-z])(?=[A-Z])")
+_WORD = re.compile(r"[^\W\d_]{2}")
+_LEAD_OVER_CHANCE = 0.25  # that the names must have in finding their own classes
+
+
+class Contents(NamedTuple):
+    source: Checkpoint
+    encoded: Encoded  # of the examples
+    labels: np.ndarray
+    texts: Sequence[str | None] | None  # as the examples were written; None if none has a text
+    descriptions: Mapping[Any, str]  # by label
+
+    @property
+    def classes(self) -> np.ndarray:
+        """The sorted labels. A class may have a description and no example."""
+        return np.unique(np.concatenate([self.labels, list(self.descriptions)]) if self.descriptions else self.labels)
+
+
+class Shots(NamedTuple):
+    """The rows that a head is prepared from: the examples, and after them the names and descriptions."""
+
+    encoded: Encoded
+    classes: Tensor  # from 0 to N − 1
+    example_count: int
+    hints: Sequence[str]  # the text of each further row
+
+
+def name_of(label: Any) -> str | None:
+    """The label as words, such as "card arrival" for card_arrival or CardArrival. None if it has no word."""
+    if not isinstance(label, str) or not _WORD.search(label):
+        return None
+    return _BETWEEN_WORDS.sub(" ", label).strip().lower()
+
+
+def hints_of(contents: Contents, uses_names: bool) -> list[tuple[int, Example]]:
+    """Each name and description, after the number of its class."""
+    hints = []
+    for number, label in enumerate(contents.classes.tolist()):
+        texts = [name_of(label) if uses_names else None, contents.descriptions.get(label)]
+        hints += [(number, example_of(text)) for text in texts if text]
+    return hints
+
+
+def shots_of(contents: Contents, uses_names: bool) -> Shots:
+    model = contents.source.model
+    classes = torch.from_numpy(contents.classes.searchsorted(contents.labels))
+    hints = hints_of(contents, uses_names)
+    encoded = contents.encoded
+    if hints:
+        numbers, examples = zip(*hints, strict=True)
+        encoded = concatenated(encoded, encode_examples(model, examples))
+        classes = torch.cat([classes, torch.tensor(numbers)])
+    texts = [example.as_written() for _, example in hints]
+    return Shots(encoded, classes.to(model.encoder.device), len(contents.labels), texts)
+
+
+def reads_names(model: Model) -> bool:
+    """Only a pretrained encoder knows what a name means."""
+    return isinstance(model, Untrained) and model.source is None and isinstance(model.encoder, PretrainedEncoder)
+
+
+@torch.no_grad()
+def names_help(contents: Contents) -> bool:
+    """Whether far more of the names lie nearest to their own class's examples than chance would give. Codes do not."""
+    model = contents.source.model
+    if not reads_names(model):
+        return False
+    labels, classes = np.unique(contents.labels, return_inverse=True)
+    named = {number: name for number, label in enumerate(labels.tolist()) if (name := name_of(label))}
+    if not named:
+        return False
+    vectors = model.vectors_in(contents.encoded)
+    means = segment_pool(vectors, torch.from_numpy(classes).to(vectors.device), len(labels))
+    names = model.vectors_in(encode_examples(model, list(map(example_of, named.values()))))
+    nearest = torch.cat([class_scores(x, means.unsqueeze(1), metric="cosine").argmax(1) for x in names.split(256)])
+    share = (nearest.cpu() == torch.tensor(list(named))).double().mean()
+    return bool(share > 1 / len(labels) + _LEAD_OVER_CHANCE)

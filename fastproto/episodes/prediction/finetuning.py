@@ -1,0 +1,143 @@
+"""Tunes a pretrained encoder to a fixed set of classes.
+
+Each example is classified against the prototypes of all classes, from which it is itself left out. The prototypes come
+from a bank that holds every example's latest vector, so a step encodes only its own batch.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from fastproto.data.examples import Examples
+from fastproto.episodes.encoding import encode_all, evaluating
+from fastproto.episodes.prediction.contents import Shots
+from fastproto.episodes.prediction.folds import Fold, folds
+from fastproto.episodes.progress import progress_bar
+from fastproto.models import Model
+from fastproto.models.batches import Batch, select_rows
+from fastproto.models.encoders.vectors import Vectors
+from fastproto.ops.class_scores import class_scores
+from fastproto.ops.segment_pool import segment_pool
+
+SCALE = 20.0  # of the cosines
+BATCH = 32
+_WARM_UP = 0.1  # the share of the steps in which the rate rises
+_MOST_EXAMPLES_SEEN = 40_000  # a large set gets fewer epochs, and at least two
+_MOST_HELD_OUT = 1000
+_LARGE_MODEL = 50_000_000  # parameters
+
+
+class Schedule(NamedTuple):
+    epochs: int
+    rate: float
+
+
+class Tuned(NamedTuple):
+    """For calibration, which the tuned examples would flatter. One example of each class sat out the first epochs."""
+
+    vectors: Vectors  # of all rows, at the end of those epochs
+    fold: Fold | None  # None if no class has an example to spare
+
+
+def schedule_for(encoder: nn.Module, rows: int) -> Schedule:
+    is_large = sum(x.numel() for x in encoder.parameters()) > _LARGE_MODEL
+    epochs, rate = (8, 4e-5) if is_large else (10, 1e-4)
+    return Schedule(max(2, min(epochs, _MOST_EXAMPLES_SEEN // rows)), rate)
+
+
+def prototype_loss(vectors: Tensor, rows: Tensor, bank: Tensor, classes: Tensor, class_count: int) -> Tensor:
+    """`vectors` are those of the bank's `rows`, at unit length. A row whose class is −1 is in no prototype."""
+    truth = classes[rows]
+    sums = segment_pool(bank, classes.index_fill(0, rows, -1), class_count, "sum")
+    sums = sums + segment_pool(vectors, truth, class_count, "sum")
+    logits = class_scores(vectors, sums.unsqueeze(1), metric="cosine", scale=SCALE)
+    without_itself = (sums[truth] - vectors)[:, None, None]
+    own = class_scores(vectors.unsqueeze(1), without_itself, metric="cosine", scale=SCALE).squeeze(1)
+    return functional.cross_entropy(logits.scatter(1, truth.unsqueeze(1), own), truth)
+
+
+def _batches(rows: Tensor, lengths: Tensor) -> Iterator[Tensor]:
+    """Texts of about one length go together, so that little is padding."""
+    noisy_lengths = lengths[rows] * (1 + 0.3 * torch.rand(len(rows)))
+    batches = rows[noisy_lengths.argsort()].tensor_split(math.ceil(len(rows) / BATCH))
+    return (batches[number] for number in torch.randperm(len(batches)).tolist())
+
+
+def _spare_examples(shots: Shots) -> Fold | None:
+    """One of each class that keeps at least two."""
+    classes = shots.classes[: shots.example_count].cpu()
+    fold = next(folds(classes, _MOST_HELD_OUT), None)
+    if fold is None:
+        return None
+    held_out = fold.held_out[classes.bincount()[classes[fold.held_out]] > 2]
+    is_kept = torch.ones(len(classes), dtype=torch.bool).index_fill(0, held_out, False)
+    device = shots.classes.device
+    return Fold(is_kept.nonzero().flatten().to(device), held_out.to(device)) if len(held_out) else None
+
+
+class _Tuner:
+    def __init__(self, model: Model, inputs: Batch, shots: Shots, rate: float, steps: int) -> None:
+        self.model = model
+        self.inputs = inputs
+        self.bank = functional.normalize(model.vectors_in(shots.encoded), dim=-1)
+        self.class_count = int(shots.classes.max()) + 1
+        # A few examples would move a few rows of the word table, and its dense gradient would double a step's cost.
+        for module in model.modules():
+            if isinstance(module, nn.Embedding):
+                module.requires_grad_(False)
+        self.parameters = [x for x in model.parameters() if x.requires_grad]
+        self.optimizer = torch.optim.AdamW(self.parameters, rate, fused=True)
+        self.schedule = torch.optim.lr_scheduler.LambdaLR(
+            self.optimizer, lambda step: min((step + 1) / (_WARM_UP * steps + 1), (1 - step / steps) / (1 - _WARM_UP))
+        )
+
+    def step(self, rows: Tensor, classes: Tensor) -> None:
+        vectors = functional.normalize(self.model.encoder(select_rows(self.inputs, rows)), dim=-1)
+        rows = rows.to(vectors.device)
+        prototype_loss(vectors, rows, self.bank, classes, self.class_count).backward()
+        nn.utils.clip_grad_norm_(self.parameters, 1.0, foreach=True)
+        self.optimizer.step()
+        self.schedule.step()
+        self.optimizer.zero_grad()
+        self.bank[rows] = vectors.detach()
+
+
+def _rows_to_learn_from(classes: Tensor) -> Tensor:
+    """A row that is alone in its class has no prototype of its own to be drawn to."""
+    classes = classes.cpu()
+    return ((classes >= 0) & ((classes + 1).bincount()[classes + 1] > 1)).nonzero().flatten()
+
+
+def finetune(model: Model, examples: Examples, shots: Shots, progress: bool = False) -> Tuned:
+    """Tunes the model's encoder in place. `examples` are all the rows of `shots`. The result is repeatable."""
+    inputs = model.encoder.inputs_of(examples)
+    lengths = inputs.mask.sum(1)
+    epochs, rate = schedule_for(model.encoder, len(examples))
+    fold = _spare_examples(shots)
+    at_first = shots.classes if fold is None else shots.classes.index_fill(0, fold.held_out, -1)
+    plan = [at_first] * (epochs // 2) + [shots.classes] * (epochs - epochs // 2)
+    if not len(_rows_to_learn_from(at_first)) or not shots.classes.any():
+        raise ValueError("fine-tuning needs at least two classes, and one with two examples or a description")
+    steps = sum(math.ceil(len(_rows_to_learn_from(classes)) / BATCH) for classes in plan)
+    tuner = _Tuner(model, inputs, shots, rate, steps)
+    device = model.encoder.device
+    vectors = shots.encoded
+
+    with torch.random.fork_rng([device] * (device.type == "cuda")), progress_bar(steps, "step", progress) as bar:
+        torch.manual_seed(0)
+        for epoch, classes in enumerate(plan):
+            if epoch == epochs // 2:
+                with evaluating(model):
+                    vectors = encode_all(model, inputs)
+                tuner.bank = functional.normalize(model.vectors_in(vectors), dim=-1)
+            model.train()
+            for rows in _batches(_rows_to_learn_from(classes), lengths):
+                with torch.enable_grad():
+                    tuner.step(rows, classes)
+                bar.update()
+    model.eval()
+    return Tuned(vectors, fold)

@@ -1,0 +1,81 @@
+"""What `fastproto fit` prints."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fastproto.data.text import printable
+from fastproto.episodes.prediction.prepared import PreparedClassifier
+
+_SHOWN = 5
+_ORIGINS = {
+    "examples": "by leave-one-out",
+    "tuning": "that sat out the first half of fine-tuning",
+    "given": "that were given for calibration",
+}
+
+
+@dataclass(frozen=True)
+class Summary:
+    examples: int
+    classes: int
+    described: int  # the classes that have a description
+    zero_shot: Sequence[Any]  # the labels of those that have nothing else
+    encoder: str
+    finetuned: bool
+    head: str
+    uses_names: bool
+    held_out: int  # examples
+    held_out_from: str  # "examples", "tuning" or "given"
+    held_out_accuracy: float | None
+    weakest: Sequence[dict[str, Any]]
+    false_rejects: float | None
+    reject_below: float | None  # the score
+
+    @classmethod
+    def of(cls, prepared: PreparedClassifier, false_rejects: float | None) -> "Summary":
+        contents = prepared.contents
+        decisions = prepared.decisions
+        calibration = decisions.calibration
+        encoder = contents.source.model.encoder
+        with_examples = set(contents.labels.tolist())
+        return cls(
+            examples=len(contents.labels),
+            classes=len(prepared.labels),
+            described=len(contents.descriptions),
+            zero_shot=[label for label in prepared.labels if label not in with_examples],
+            encoder=encoder.display_name,
+            finetuned=bool(encoder.pretrained_parameters()),
+            head=decisions.head,
+            uses_names=decisions.uses_names,
+            held_out=calibration.count,
+            held_out_from=decisions.origin,
+            held_out_accuracy=calibration.accuracy,
+            weakest=[row for row in calibration.weakest if {row["label"], row["taken_for"]} <= with_examples],
+            false_rejects=false_rejects or None,
+            reject_below=round(calibration.scale.score(prepared.threshold(false_rejects)), 4)
+            if false_rejects
+            else None,
+        )
+
+    def __str__(self) -> str:
+        accuracy = "not known, since no class has an example to spare"
+        if self.held_out:
+            accuracy = (
+                f"{self.held_out_accuracy:.1%} on {self.held_out} held-out examples, {_ORIGINS[self.held_out_from]}"
+            )
+        zero_shot = ", ".join(map(str, self.zero_shot[:_SHOWN])) + ", ..." * (len(self.zero_shot) > _SHOWN)
+        rejecting = f"scores below {self.reject_below}, to lose {self.false_rejects or 0:.1%} of in-scope queries"
+        sections = {
+            "data": [f"{self.examples} examples, {self.classes} classes, {self.described} descriptions"],
+            "zero-shot": [f"{len(self.zero_shot)} classes have no example: {zero_shot}"] * bool(self.zero_shot),
+            "chose": [
+                f"the head {self.head} over {self.encoder}" + ", fine-tuned" * self.finetuned,
+                "each class's name as one more example" if self.uses_names else "not to use the classes' names",
+            ],
+            "accuracy": [accuracy],
+            "weakest": [f"{x['label']} (recall {x['recall']:.0%}, taken for {x['taken_for']})" for x in self.weakest],
+            "rejects": [rejecting] * bool(self.false_rejects),
+        }
+        lines = [f"{'' if i else title:10}{text}" for title, texts in sections.items() for i, text in enumerate(texts)]
+        return "\n".join(map(printable, lines))
