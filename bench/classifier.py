@@ -1,6 +1,7 @@
 """Measures `FewShotClassifier` on the fixed few-shot splits of BANKING77 and CLINC150, beside SetFit."""
 
 import argparse
+import functools
 import random
 import statistics
 import tempfile
@@ -132,8 +133,8 @@ def one_query(args: argparse.Namespace) -> Rows:
     for name in args.sets:
         classifier = fitted(args, examples_of(args, name, "train_10"))
         texts = [f"{example.as_text()} please" for example in examples_of(args, name, args.split)[::15]]
-        calls = [lambda text, c=classifier: c.classify([text], top_k=3), lambda text: encoder.encode([text])]
-        times = [[timeit.timeit(lambda f=call, x=text: f(x), number=1) for call in calls] for text in texts]  # type: ignore[misc]
+        calls: list[Callable[..., Any]] = [functools.partial(classifier.classify, top_k=3), encoder.encode]
+        times = [[timeit.timeit(functools.partial(call, [text]), number=1) for call in calls] for text in texts]
         ours, bare = 1e3 * np.median(times, 0)
         yield [name, f"{ours:.1f}", f"{bare:.1f}", f"{ours / bare:.2f}"]
 

@@ -26,7 +26,7 @@ FOR_EVERY_FILE = ("text_column", "label_column", "vector_column", "no_header")  
 
 
 def add_files(parser: argparse.ArgumentParser, other: str | None) -> None:
-    """`other` names the flag of the command's other kind of file. Without one, rows keep their numbers: all are read."""
+    """`other` names the flag of the command's other kind of file. Without one, every row is read."""
     parser.set_defaults(other_files=other)
     if other is None:
         group = parser.add_argument_group("reading files")

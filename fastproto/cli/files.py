@@ -64,6 +64,8 @@ def in_chosen_classes(args: argparse.Namespace, *sets: list[Any]) -> list[list[A
     """Each set of examples, cut down by `--classes` and `--exclude-classes`."""
     alike = spelled_alike(*sets)
     pooled = [example for examples in alike for example in examples]
+    if not pooled:
+        return alike
     labels = {example.label for example in select_classes(pooled, args.classes, args.exclude_classes)}
     return [[example for example in examples if example.label in labels] for examples in alike]
 

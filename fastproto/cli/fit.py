@@ -75,7 +75,8 @@ def _new(args: argparse.Namespace, examples: list[Any], descriptions: Any) -> "F
     from fastproto.episodes.prediction.classifier import FewShotClassifier
 
     # The rate is set after fitting, when the rows of --val can count.
-    keywords = keywords_for(FewShotClassifier, args) | {"descriptions": descriptions, "false_rejects": None}
+    keywords = keywords_for(FewShotClassifier, args)
+    keywords.update(descriptions=descriptions, false_rejects=None)
     return FewShotClassifier(**keywords).fit(examples, _labels(examples))
 
 

@@ -63,7 +63,9 @@ def _answerer(args: argparse.Namespace) -> Callable[..., Iterator[dict[str, Any]
 
     if args.classifier is None:
         (support,) = in_chosen_classes(args, read_support(args))
-        return functools.partial(predict, **keywords_for(predict, args) | {"support": support})
+        keywords = keywords_for(predict, args)
+        keywords["support"] = support
+        return functools.partial(predict, **keywords)
     if args.classes or args.exclude_classes:
         raise ValueError("a saved classifier has its classes; `fastproto fit --remove` takes some out")
     reject_below = args.reject_below if "reject_below" in args.given_flags else None

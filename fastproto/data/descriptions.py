@@ -1,5 +1,7 @@
 """Reads a file that describes each class in words."""
 
+from typing import Any
+
 from fastproto.data.formats import format_of
 from fastproto.data.formats.file import DataFile
 from fastproto.data.formats.options import ReadOptions
@@ -24,7 +26,7 @@ def read_descriptions(path: PathLike) -> dict[str, str]:
 
 
 def _joined(path: PathLike, label: str, value: object) -> str:
-    parts = value if isinstance(value, list) else [value]
+    parts: list[Any] = value if isinstance(value, list) else [value]
     if not label.strip() or not all(isinstance(part, str) for part in parts) or not "".join(parts).strip():
         raise DataError(f"{path}: the entry {label!r} must be a label with a text, or with a list of texts")
     return ": ".join(parts)

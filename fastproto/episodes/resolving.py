@@ -65,7 +65,7 @@ def resolve_tunable_model(
     device: torch.device | str | None,
     precision: str | None,
 ) -> Checkpoint:
-    """`resolve_model` for a head that needs no training, on a new copy of a pretrained encoder whose weights may change."""
+    """`resolve_model` for a head that needs no training, on a new and trainable copy of a pretrained encoder."""
     if checkpoint is not None or not (model is None or isinstance(model, str)):
         raise ValueError(f"{argument('finetune')} tunes a pretrained encoder, and takes no trained model or own head")
     return resolve_model(

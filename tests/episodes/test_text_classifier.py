@@ -83,7 +83,8 @@ def test_fine_tuning_learns_what_the_encoder_ignores_and_is_saved(tmp_path):
     """The label is the last word, which says little about a sentence's topic."""
     texts = [f"{text} {word}" for text, word in zip(TEXTS, ["please", "thanks"] * 12, strict=True)]
     queries = [f"{text} {word}" for text, word in zip(TEXTS, ["thanks", "please"] * 12, strict=True)]
-    frozen, tuned = (FewShotClassifier(finetune=on).fit(texts, [0, 1] * 12) for on in (False, True))
+    texts = [greeting + text for greeting in ("", "Hi. ", "Hello. ") for text in texts]
+    frozen, tuned = (FewShotClassifier(finetune=on).fit(texts, [0, 1] * 36) for on in (False, True))
     assert tuned.score(queries, [1, 0] * 12) > frozen.score(queries, [1, 0] * 12) + 0.3
     tuned.save(tmp_path / "saved")
     loaded = FewShotClassifier.load(tmp_path / "saved")
@@ -99,7 +100,7 @@ def test_the_logit_scale_helps_episodic_fine_tuning(shared, monkeypatch):
     support, test = (select_classes(examples, classes) for examples in (support, test))
 
     def accuracy():
-        options = {"steps": 15, "batch": 1, "way": 12, "shot": 2, "queries": 1, "lr": 1e-4}
+        options = {"steps": 15, "batch": 1, "way": 12, "shot": 2, "queries": 1, "encoder_learning_rate": 1e-4}
         checkpoint = train(support, "proto", encoder=DEFAULT_ENCODER, finetune=True, **options)
         with pytest.warns(UserWarning, match="was trained on"):
             return evaluate(test, checkpoint, support=support, way="all", shot=10, episodes=1).accuracy

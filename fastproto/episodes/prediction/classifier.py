@@ -74,6 +74,9 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         model_: the name of the head in use.
     """
 
+    classes_: np.ndarray
+    _decisions: Decisions | None
+
     def __init__(
         self,
         model: Any = None,
@@ -262,7 +265,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         queries_at_once: int = QUERIES_AT_ONCE,
         progress: bool = False,
     ) -> Iterator[dict[str, Any]]:
-        """`classify` for texts or examples that arrive one by one. `reject_below` is a score to use as the threshold."""
+        """`classify` for queries that arrive one by one. `reject_below` is a score to use as the threshold."""
         self._check_fitted()
         rate = self.false_rejects if reject_below is None else None
         may_reject = bool(rate or reject_below)
@@ -309,10 +312,10 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         return float(np.average(predicted == labels_of(y, len(predicted), self.classes_), weights=sample_weight))
 
     def save(self, path: PathLike, overwrite: bool = False) -> None:
-        """One safetensors file with the examples, their encodings and any trained weights. It names a frozen encoder."""
+        """One safetensors file with the examples, their encodings and trained weights. A frozen encoder is named."""
         self._check_fitted()
-        parameters = {"model": self.model if isinstance(self.model, str) else None, "shortlist": self.shortlist}
-        parameters["false_rejects"] = self.false_rejects
+        model = self.model if isinstance(self.model, str) else None
+        parameters = {"model": model, "shortlist": self.shortlist, "false_rejects": self.false_rejects}
         names = getattr(self, "feature_names_in_", None)
         with claiming_file(path, overwrite):
             saved = SavedClassifier(self._contents, self._latest_decisions(), self._is_early, parameters, names)

@@ -39,8 +39,9 @@ class Calibration:
             return -math.inf
         rank = math.floor(false_rejects * (len(self.best_logits) + 1))
         if rank == 0:
+            needed = math.ceil(1 / false_rejects) - 1
             raise ValueError(
-                f"{argument('false_rejects', false_rejects)} needs {math.ceil(1 / false_rejects) - 1} held-out examples, "
+                f"{argument('false_rejects', false_rejects)} needs {needed} held-out examples, "
                 f"and there are {len(self.best_logits)}; raise it, or calibrate on more labelled rows"
             )
         return self.best_logits[rank - 1]
@@ -62,7 +63,7 @@ class Decisions:
     def from_json(cls, fields: dict[str, Any]) -> "Decisions":
         calibration = fields["calibration"] | {"scale": Scale(*map(float, fields["calibration"]["scale"]))}
         calibration["best_logits"] = list(map(float, calibration["best_logits"]))
-        return cls(**fields | {"calibration": Calibration(**calibration)})
+        return cls(fields["head"], fields["uses_names"], Calibration(**calibration), fields["origin"])
 
 
 def choose_among_all_heads(model: Untrained, shots: Shots) -> tuple[Untrained, HeldOut | None]:
@@ -102,5 +103,6 @@ def _weakest(held_out: HeldOut, labels: Sequence[Any]) -> list[dict[str, Any]]:
         rivals = held_out.rival[(held_out.truth == number) & ~held_out.is_right]
         if len(rivals):
             recall = round(1 - float(rates[number]), 4)
-            weakest.append({"label": labels[number], "recall": recall, "taken_for": labels[rivals.bincount().argmax()]})
+            commonest_rival = int(rivals.bincount().argmax())
+            weakest.append({"label": labels[number], "recall": recall, "taken_for": labels[commonest_rival]})
     return weakest

@@ -97,15 +97,11 @@ class PreparedClassifier:
         scores = self.decisions.calibration.scale.scores(logits)
         columns = classes.tolist(), scores.tolist(), probabilities.tolist(), self.nearest_shots(query, classes)
         for best_logit, *of_query in zip(logits[:, 0].tolist(), *columns, strict=True):
-            yield (
-                best_logit,
-                [
-                    dict(
-                        zip(CELLS, (self.labels[number], round(score, 4), round(probability, 4), example), strict=True)
-                    )
-                    for number, score, probability, example in zip(*of_query, strict=True)
-                ],
-            )
+            yield best_logit, list(map(self._cells_of_class, *of_query))
+
+    def _cells_of_class(self, number: int, score: float, probability: float, example: str) -> dict[str, Any]:
+        values = self.labels[number], round(score, 4), round(probability, 4), example
+        return dict(zip(CELLS, values, strict=True))
 
     @functools.cached_property
     def _rows_by_class(self) -> list[Tensor]:
@@ -139,4 +135,5 @@ class PreparedClassifier:
     def text_of(self, row: int) -> str:
         if row >= self.shots.example_count:
             return self.shots.hints[row - self.shots.example_count]
-        return (self.contents.texts and self.contents.texts[row]) or f"row {row + 1}"
+        text = self.contents.texts[row] if self.contents.texts else None
+        return text or f"row {row + 1}"
