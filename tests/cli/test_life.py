@@ -116,11 +116,9 @@ def test_a_second_writer_is_refused(run):
         assert "another run is writing" in subprocess.run(command, capture_output=True, text=True).stderr
 
 
-def test_audit_finds_a_wrong_label_a_duplicate_and_an_overlap(run, tmp_path):
+def test_audit_finds_a_wrong_label_and_a_duplicate(run, tmp_path):
     rows = [json.loads(line) for line in (tmp_path / "train.jsonl").read_text().splitlines()]
     rows.append(rows[3] | {"label": "b"})
-    for row in rows[80:100]:
-        row["label"] = "twin"
     rows.append({"vector": np.eye(12)[7].tolist(), "label": "alone"})
     (tmp_path / "noisy.jsonl").write_text("\n".join(map(json.dumps, rows)))
     found = json.loads(run("audit noisy.jsonl --json"))
@@ -128,4 +126,13 @@ def test_audit_finds_a_wrong_label_a_duplicate_and_an_overlap(run, tmp_path):
     assert (first["row"], first["label"], first["suggested"], first["duplicate_of"]) == (121, "b", "a", 4)
     assert (last["row"], last["label_probability"], len(found["suspects"])) == (122, None, 122)
     assert [(x["rows"], x["labels"]) for x in found["duplicates"]] == [([4, 121], ["a", "b"])]
+    assert found["overlaps"] == []
+
+
+def test_audit_finds_one_class_under_two_names(run, tmp_path):
+    rows = [json.loads(line) for line in (tmp_path / "train.jsonl").read_text().splitlines()]
+    for row in rows[80:100]:
+        row["label"] = "twin"
+    (tmp_path / "noisy.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    found = json.loads(run("audit noisy.jsonl --json"))
     assert [x["labels"] for x in found["overlaps"]] == [["c", "twin"]]

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from fastproto.data.examples import Embedded, Examples
 from fastproto.data.reading import as_examples
@@ -104,11 +104,11 @@ def _suspect(row: int, text: str, label: Any, suggested: Any, *evidence: Any) ->
 def _suspects(prepared: PreparedClassifier, splits: list[Fold], held_out: HeldOut) -> Iterator[dict[str, Any]]:
     rows = torch.cat([fold.held_out for fold in splits])
     logits = torch.cat([held_out.true.unsqueeze(1), held_out.wrong], 1)
-    log_probabilities = (logits * prepared.decisions.calibration.scale.sharpness).log_softmax(1)
+    log_probabilities = prepared.decisions.calibration.log_probabilities(logits)
     own, rivals = log_probabilities[:, :2].exp().T.tolist()
     similar = prepared.nearest_shots(select_rows(prepared.shots.encoded, rows), held_out.rival.unsqueeze(1))
     is_right = held_out.is_right.tolist()
-    for i in _most_doubtful_first(held_out, log_probabilities).tolist():
+    for i in log_probabilities[:, 0].argsort(stable=True).tolist():
         row = int(rows[i])
         label = prepared.labels[held_out.truth[i]]
         text = (prepared.contents.texts or [])[row] or ""
@@ -117,10 +117,6 @@ def _suspects(prepared: PreparedClassifier, splits: list[Fold], held_out: HeldOu
         else:
             rival = prepared.labels[held_out.rival[i]]
             yield _suspect(row, text, label, rival, round(own[i], 4), round(rivals[i], 4), similar[i][0])
-
-
-def _most_doubtful_first(held_out: HeldOut, log_probabilities: Tensor) -> Tensor:
-    return log_probabilities[:, 0].argsort(stable=True)
 
 
 def _duplicates(examples: Examples) -> list[dict[str, Any]]:

@@ -52,7 +52,7 @@ def measure_scale(model: Model, encoded: Encoded, classes: Tensor, shortlist: in
     return scale if has_single_shots_only else scale._replace(recall=float(was_scored.mean()))
 
 
-def scale_of(true: Tensor, wrong: Tensor, has_single_shots_only: bool = False, sharpness_step: float = 0.25) -> Scale:
+def scale_of(true: Tensor, wrong: Tensor, has_single_shots_only: bool = False) -> Scale:
     """From the logits of held-out examples: (M) for their own classes, and (M, k) for the best others."""
     best_wrong = wrong.amax(1)
     if not best_wrong.isfinite().all():  # there is only one class
@@ -66,7 +66,7 @@ def scale_of(true: Tensor, wrong: Tensor, has_single_shots_only: bool = False, s
     return Scale(
         centre=float((true + best_wrong).mean() / 2),
         slope=separation / spread,
-        sharpness=_best_sharpness(true, wrong, spread, sharpness_step),
+        sharpness=_best_sharpness(true, wrong, spread),
         recall=math.nan,
     )
 
@@ -81,9 +81,9 @@ def _score_fold(model: Model, encoded: Encoded, classes: Tensor, shortlist: int 
     return _HeldOut(true_logits, logits.masked_fill(is_true, -math.inf), is_true.any(1))
 
 
-def _best_sharpness(true: Tensor, wrong: Tensor, spread: float, step: float) -> float:
+def _best_sharpness(true: Tensor, wrong: Tensor, spread: float) -> float:
     """The factor with the least cross-entropy. Large ones pay a penalty, since a few examples prove little."""
-    factors = 2 ** torch.arange(-4, 4 + step / 2, step, dtype=torch.float64, device=true.device) / spread
+    factors = 2 ** torch.arange(-4, 4.1, 0.25, dtype=torch.float64, device=true.device) / spread
     gaps = torch.cat([true.unsqueeze(1), wrong], 1) - true.unsqueeze(1)
     losses = torch.stack([(factor * gaps).logsumexp(-1).sum() for factor in factors]) + factors * spread
     return float(factors[losses.argmin()])

@@ -13,6 +13,7 @@ from fastproto.arguments import argument
 from fastproto.episodes.prediction.calibration import Scale, scale_of
 from fastproto.episodes.prediction.contents import Shots
 from fastproto.episodes.prediction.held_out import HeldOut, leave_out
+from fastproto.episodes.prediction.probabilities import Softmax, fit_softmax
 from fastproto.models.untrained import CANDIDATES, Untrained
 
 MOST_SHOTS_FOR_RIDGE = 8000  # padding at most doubles them
@@ -32,6 +33,10 @@ class Calibration:
     accuracy: float | None = None
     weakest: Sequence[dict[str, Any]] = ()  # each with its label, its recall, and the label that it is most taken for
     best_logits: Sequence[float] = ()  # of the examples, or of evenly spaced ones among them; ascending
+    softmax: Softmax | None = None  # where there were enough examples to fit more than the scale's sharpness
+
+    def log_probabilities(self, logits: Tensor) -> Tensor:
+        return (self.softmax or Softmax(self.scale.sharpness)).log_probabilities(logits)
 
     def threshold(self, false_rejects: float | None) -> float:
         """A new query of a known class has a best logit below this with about that chance."""
@@ -63,6 +68,8 @@ class Decisions:
     def from_json(cls, fields: dict[str, Any]) -> "Decisions":
         calibration = fields["calibration"] | {"scale": Scale(*map(float, fields["calibration"]["scale"]))}
         calibration["best_logits"] = list(map(float, calibration["best_logits"]))
+        if calibration.get("softmax") is not None:
+            calibration["softmax"] = Softmax(*map(float, calibration["softmax"]))
         return cls(fields["head"], fields["uses_names"], Calibration(**calibration), fields["origin"])
 
 
@@ -83,15 +90,18 @@ def _have_unit_length(vectors: Tensor) -> bool:
 
 
 def calibration_of(held_out: HeldOut, labels: Sequence[Any], scale: Scale | None = None) -> Calibration:
-    """By default the scale is measured too."""
+    """By default the scale and the probabilities are fitted too."""
     best_logits = torch.maximum(held_out.true, held_out.wrong[:, 0]).sort().values
     if len(best_logits) > _QUANTILES:
         best_logits = best_logits[torch.arange(1, _QUANTILES + 1) * (len(best_logits) + 1) // (_QUANTILES + 1) - 1]
+    softmax = None
     if scale is None:
         was_scored = held_out.true.isfinite()  # a shortlist may have missed the class
-        scale = scale_of(held_out.true[was_scored], held_out.wrong[was_scored], sharpness_step=1 / 16)
-        scale = scale._replace(recall=float(was_scored.double().mean()))
-    return Calibration(scale, len(held_out.true), held_out.accuracy, _weakest(held_out, labels), best_logits.tolist())
+        true, wrong = held_out.true[was_scored], held_out.wrong[was_scored]
+        scale = scale_of(true, wrong)._replace(recall=float(was_scored.double().mean()))
+        softmax = fit_softmax(true, wrong)
+    weakest = _weakest(held_out, labels)
+    return Calibration(scale, len(held_out.true), held_out.accuracy, weakest, best_logits.tolist(), softmax)
 
 
 def _weakest(held_out: HeldOut, labels: Sequence[Any]) -> list[dict[str, Any]]:

@@ -75,9 +75,9 @@ class PreparedClassifier:
         return self.decisions.calibration.threshold(false_rejects)
 
     def _logits_and_probabilities(self, query: Encoded) -> Iterator[tuple[Tensor, Tensor]]:
-        sharpness = self.decisions.calibration.scale.sharpness
+        calibration = self.decisions.calibration
         for logits in logits_in_chunks(self.predictor.support, query):
-            yield logits, (logits.double() * sharpness).softmax(-1)
+            yield logits, calibration.log_probabilities(logits).exp()
 
     @torch.no_grad()
     def probabilities(self, query: Encoded) -> Tensor:
