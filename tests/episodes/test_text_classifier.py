@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from fastproto import FewShotClassifier
 from fastproto.data import DataError, read_descriptions, read_examples, select_classes
+from fastproto.data.tokenizer import example_of
 from fastproto.episodes import evaluate, train
 from fastproto.episodes.prediction.contents import name_of
 from fastproto.episodes.prediction.finetuning import SCALE, prototype_loss
@@ -81,11 +82,16 @@ def test_the_loss_leaves_each_example_out_of_its_own_prototype():
 @pytest.mark.lengthy
 def test_fine_tuning_learns_what_the_encoder_ignores_and_is_saved(tmp_path):
     """The label is the last word, which says little about a sentence's topic."""
-    texts = [f"{text} {word}" for text, word in zip(TEXTS, ["please", "thanks"] * 12, strict=True)]
-    queries = [f"{text} {word}" for text, word in zip(TEXTS, ["thanks", "please"] * 12, strict=True)]
-    texts = [greeting + text for greeting in ("", "Hi. ", "Hello. ") for text in texts]
-    frozen, tuned = (FewShotClassifier(finetune=on).fit(texts, [0, 1] * 36) for on in (False, True))
-    assert tuned.score(queries, [1, 0] * 12) > frozen.score(queries, [1, 0] * 12) + 0.3
+    both = [f"{text} {word}" for text in TEXTS for word in ("please", "thanks")]
+    texts, queries = both[:36], both[36:]
+    frozen, tuned = (FewShotClassifier(finetune=on).fit(texts, [0, 1] * 18) for on in (False, True))
+    assert tuned.score(queries, [0, 1] * 6) == 1
+
+    def distance_between_the_classes(classifier):
+        vectors = classifier.encoded(list(map(example_of, queries))).vectors
+        return (vectors[::2].mean(0) - vectors[1::2].mean(0)).norm()
+
+    assert distance_between_the_classes(tuned) > 1.5 * distance_between_the_classes(frozen)
     tuned.save(tmp_path / "saved")
     loaded = FewShotClassifier.load(tmp_path / "saved")
     np.testing.assert_allclose(loaded.predict_proba(queries), tuned.predict_proba(queries), atol=1e-5)

@@ -208,7 +208,9 @@ class PretrainedEncoder(Encoder):
         known = cache.get(keys)
         missing = list({key: i for i, key in enumerate(keys) if key not in known}.values())
         fresh = {}
-        for rows, results in list(self._by_length(ids[missing], lengths[missing], output)):
+        with torch.inference_mode():
+            batches = list(self._by_length(ids[missing], lengths[missing], output))
+        for rows, results in batches:
             for row, result in zip(rows.tolist(), results.float().cpu().numpy(), strict=True):
                 text = missing[row]
                 fresh[keys[text]] = (result[: sizes[text]] if result.ndim > 1 else result).flatten()
