@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 
 from fastproto import FewShotClassifier
-from fastproto.benchmarks.table import aligned
 from fastproto.data import read_examples, select_classes
 from fastproto.data.labels import with_label
+from fastproto.data.markdown import aligned
 from fastproto.episodes import audit, evaluate_classifier
 from fastproto.models.encoders.pretrained import DEFAULT_ENCODER
 

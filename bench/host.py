@@ -18,7 +18,7 @@ import fastproto
 from bench import absent_gpu
 from fastproto.benchmarks.arena import Arena, Group
 from fastproto.benchmarks.suite import ALL_WORKLOADS
-from fastproto.benchmarks.table import aligned
+from fastproto.data.markdown import aligned
 
 Call = Callable[[], Any]
 

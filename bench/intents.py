@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from bench.classes.real import Sets
-from fastproto.benchmarks.table import aligned
 from fastproto.data import select_classes
+from fastproto.data.markdown import aligned
 from fastproto.episodes import evaluate, train
 
 FILES: dict[str, list[tuple[str, str | None]]] = {

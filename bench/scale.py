@@ -9,8 +9,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from fastproto.benchmarks.table import aligned
 from fastproto.data import read_examples, write_fewrel
+from fastproto.data.markdown import aligned
 
 SENTENCES = 44_800  # of FewRel's training set
 

@@ -62,7 +62,7 @@ MOVED = {
     "episodes.predictor": ["episodes.prediction.predictor"],
     "episodes.processes": ["episodes.distributed"],
     "episodes.report": ["episodes.evaluation.report", "episodes.evaluation.tally"],
-    "episodes.sweep": ["episodes.evaluation.sweep"],
+    "episodes.sweep": ["episodes.evaluation.sweep", "episodes.evaluation.pictures"],
 }
 
 # Old name: new name.

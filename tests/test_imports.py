@@ -68,7 +68,7 @@ def test_no_modules_import_each_other():
 def test_private_names_of_pytorch_stand_in_one_file():
     """Anything private is suspect, unless it is reached through `self`, or is a named tuple's or this package's."""
     own = {name for text in SOURCES.values() for name in re.findall(r"(?:def|class) (_\w+)", text)}
-    allowed = own | {"_replace", "_hold", "_asdict"}
+    allowed = own | {"_replace", "_make", "_hold", "_asdict"}
     found = set()
     for module, text in SOURCES.items():
         for node in ast.walk(ast.parse(text)):

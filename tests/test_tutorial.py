@@ -1,24 +1,55 @@
-"""The commands of docs/classifier.md, as they are written there."""
+"""The commands of the manual's tutorials, as they are written there."""
 
 import csv
 import json
+import os
 import re
+import shlex
 import shutil
 import subprocess
 
 import pytest
 
+from fastproto.cli import main
+from fastproto.data import synthetic_sample, write_fewrel
 from tests.support.paths import ROOT
+
+
+def script_of(page):
+    text = (ROOT / "docs" / page).read_text(encoding="utf-8")
+    return "\n".join(re.findall(r"```sh tutorial\n(.*?)```", text, re.DOTALL))
+
+
+@pytest.mark.lengthy
+def test_relations_go_to_a_leaderboard_file_and_a_comparison(tmp_path, monkeypatch, capsys):
+    """On the synthetic sample, under FewRel's file names."""
+    pytest.importorskip("sentence_transformers")
+    monkeypatch.chdir(tmp_path)
+    seen, unseen = synthetic_sample(per_class=10)
+    write_fewrel("train_wiki.json", seen)
+    write_fewrel("val_wiki.json", unseen)
+    names = {example.label: [example.label, example.label.replace("-", " a ")] for example in seen + unseen}
+    (tmp_path / "pid2name.json").write_text(json.dumps(names))
+    monkeypatch.setenv("TRAINING", "--way 4 --shot 1 --queries 1 --batch 1 --steps 1")
+    monkeypatch.setenv("EPISODES", "4")
+    for line in filter(None, script_of("relations.md").replace("\\\n", " ").splitlines()):
+        program, *words = shlex.split(os.path.expandvars(line))
+        assert (program, main(words)) == ("fastproto", 0)
+    printed = capsys.readouterr().out
+    assert "10-way 5-shot" in printed and "over own, points" in printed
+    answers = json.loads((tmp_path / "pred-5-1.json").read_text())
+    assert len(answers) == 4 * 5 and set(answers) <= set(range(5))
+    assert (tmp_path / "confusion.png").read_bytes().startswith(b"\x89PNG")
+    assert "Query 5" in (tmp_path / "episode.html").read_text(encoding="utf-8")
 
 
 @pytest.mark.lengthy
 def test_a_csv_goes_through_the_life_of_a_classifier(tmp_path):
     pytest.importorskip("sentence_transformers")
     shutil.copy(ROOT / "examples/tickets.csv", tmp_path)
-    blocks = re.findall(
-        r"```sh tutorial\n(.*?)```", (ROOT / "docs/classifier.md").read_text(encoding="utf-8"), re.DOTALL
+    done = subprocess.run(
+        ["bash", "-e"], input=script_of("classifier.md"), cwd=tmp_path, capture_output=True, text=True
     )
-    done = subprocess.run(["bash", "-e"], input="\n".join(blocks), cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
     def rows(name):

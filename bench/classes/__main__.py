@@ -7,7 +7,8 @@ import torch
 
 from bench.classes import real, synthetic
 from fastproto.benchmarks import machine
-from fastproto.benchmarks.table import aligned, machine_lines
+from fastproto.benchmarks.table import machine_lines
+from fastproto.data.markdown import aligned
 
 SYNTHETIC = ["search", "one-query", "growth"]
 REAL = ["accuracy", "rejection", "pruning"]

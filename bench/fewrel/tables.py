@@ -6,7 +6,7 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from bench.fewrel.runs import NOISES, NOISY, RUNS, Run
-from fastproto.benchmarks.table import aligned
+from fastproto.data.markdown import aligned
 
 TABLES = "results.md"
 PLOT = "noise.png"

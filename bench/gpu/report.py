@@ -4,7 +4,8 @@ from pathlib import Path
 
 from bench.gpu.processes import read_records
 from fastproto.benchmarks.arena import Record
-from fastproto.benchmarks.table import BASELINES, Row, aligned, fastest, footnotes, milliseconds, number, table_rows
+from fastproto.benchmarks.table import BASELINES, Row, fastest, footnotes, milliseconds, number, table_rows
+from fastproto.data.markdown import aligned
 
 
 def own_faults(out: Path) -> list[Record]:

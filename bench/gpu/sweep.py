@@ -18,7 +18,8 @@ from bench.gpu.options import add_run_options, parse, workers
 from bench.gpu.processes import Task, append_record, read_records, run_tasks
 from bench.gpu.timing import cold_calls, measure
 from fastproto.benchmarks.arena import Arena, Group, Record, failure
-from fastproto.benchmarks.table import aligned, number
+from fastproto.benchmarks.table import number
+from fastproto.data.markdown import aligned
 
 SECONDS = 540
 

@@ -6,7 +6,8 @@ from typing import Any
 
 from bench.models.jobs import Contender, Job
 from fastproto.benchmarks import machine
-from fastproto.benchmarks.table import Row, aligned, machine_lines, number
+from fastproto.benchmarks.table import Row, machine_lines, number
+from fastproto.data.markdown import aligned
 
 SECONDS_A_VISIT = 1.0
 HOPELESS = 1.5  # a form this much slower than the best of its kind gets no further visit

@@ -3,6 +3,8 @@
 import math
 from typing import Any
 
+from fastproto.data.markdown import aligned
+
 Row = dict[str, Any]
 
 GROUP = ("op", "size", "device", "backward", "precision")
@@ -102,17 +104,6 @@ def machine_lines(rows: list[Row]) -> list[str]:
             f"peak {flops}{machine['bandwidth'] / 1e9:.0f} GB/s.\n"
         )
     return lines
-
-
-def aligned(table: list[list[str]], left: int) -> list[str]:
-    """The lines of a Markdown table whose first `left` columns are text."""
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    rule = ["-" * width if i < left else "-" * (width - 1) + ":" for i, width in enumerate(widths)]
-    pads = [str.ljust if i < left else str.rjust for i in range(len(widths))]
-    return [
-        f"| {' | '.join(pad(cell, width) for cell, pad, width in zip(cells, pads, widths, strict=True))} |"
-        for cells in [table[0], rule, *table[1:]]
-    ]
 
 
 def markdown(rows: list[Row]) -> str:

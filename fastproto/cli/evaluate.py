@@ -5,22 +5,39 @@ import dataclasses
 import json
 from collections.abc import Iterable
 from contextlib import ExitStack
+from typing import Any
 
 from fastproto.cli.file_flags import add_files
-from fastproto.cli.options import add_classifier, add_episodes, add_option, keywords_for, refuse_flags
+from fastproto.cli.options import (
+    add_classifier,
+    add_episodes,
+    add_na_threshold,
+    add_option,
+    given_flags,
+    keywords_for,
+    refuse_flags,
+)
 from fastproto.settings.names import EVALUATE_DEFAULTS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_classifier(parser, "draw the shots from here, and score every row of DATA", required=False)
+    add_classifier(parser, "draw the shots from here, and score every row of DATA")
     add_option(parser, EVALUATE_DEFAULTS, "episodes", "episodes to run")
     add_episodes(parser, EVALUATE_DEFAULTS, several=True)
+    add_na_threshold(parser)
+    parser.add_argument(
+        "--table", action="store_true", help="print one table; by default of 5- and 10-way, 1 and 5 shots"
+    )
     add_option(parser, EVALUATE_DEFAULTS, "top_k", "also report how often the class is among this many")
     parser.add_argument("--out-of-scope", metavar="LABEL", help="with --classifier: the label of rows of no class")
     parser.add_argument("--json", action="store_true", help="print each report as one JSON object")
     parser.add_argument("--per-class", metavar="FILE", help="write each class's results: .csv, .tsv, .jsonl or .json")
     parser.add_argument("--plot", metavar="FILE", help="draw accuracy against way, shot or noise: .png, .svg or .pdf")
-    parser.add_argument("--overwrite", action="store_true", help="replace those two files")
+    parser.add_argument("--confusion", metavar="FILE", help="draw the confusion matrix: .png, .svg or .pdf")
+    parser.add_argument(
+        "--save-episodes", metavar="FILE", help="write the episodes and answers, in FewRel's test format"
+    )
+    parser.add_argument("--overwrite", action="store_true", help="replace those files")
     add_files(parser, "support")
 
 
@@ -28,17 +45,12 @@ def run(args: argparse.Namespace) -> None:
     from fastproto.cli.files import input_paths
     from fastproto.data.outputs import check_apart, claiming_file
     from fastproto.episodes import distributed
-    from fastproto.episodes.evaluation.sweep import check_plot
+    from fastproto.episodes.evaluation.sweep import STANDARD
 
-    if args.classifier is not None or "all" in args.shot:
-        unused = ["episodes", "queries", "noise", "drop_small_classes", "plot"]
-        unused += [name for name in ("way", "shot") if getattr(args, name) != ["all"]]
-        refuse_flags(args, unused, "is for episodes; --classifier and --shot all score every row once")
-    if args.classifier is None:
-        refuse_flags(args, ["out_of_scope"], "needs --classifier")
-    if args.plot is not None:
-        check_plot(args.plot, len(args.way) * len(args.shot) * len(args.noise))
-    outputs = list(filter(None, [args.plot, args.per_class]))
+    if args.table:
+        vars(args).update({name: values for name, values in STANDARD.items() if name not in given_flags(args)})
+    _check_flags(args)
+    outputs = list(filter(None, [args.plot, args.per_class, args.confusion, args.save_episodes]))
     check_apart(outputs, input_paths(args))
     with ExitStack() as claims:
         for path in outputs if distributed.is_first() else []:
@@ -46,15 +58,39 @@ def run(args: argparse.Namespace) -> None:
         _evaluate(args)
 
 
+def _check_flags(args: argparse.Namespace) -> None:
+    from fastproto.episodes.evaluation.pictures import check_picture, check_plot
+
+    if args.classifier is not None or "all" in args.shot:
+        unused = ["table", "episodes", "queries", "noise", "na_rate", "na_threshold", "drop_small_classes", "plot"]
+        unused += ["save_episodes", *(name for name in ("way", "shot") if getattr(args, name) != ["all"])]
+        refuse_flags(args, unused, "is for episodes; --classifier and --shot all score every row once")
+    if args.classifier is None:
+        refuse_flags(args, ["out_of_scope"], "needs --classifier")
+    else:
+        refuse_flags(args, ["descriptions"], "does not apply to a saved classifier; `fastproto fit --add` takes them")
+    if args.support:
+        refuse_flags(args, ["save_episodes"], "does not go with --support")
+    settings = len(args.way) * len(args.shot) * len(args.noise)
+    if settings > 1:
+        refuse_flags(args, ["confusion", "save_episodes"], "needs one value each of --way, --shot and --noise")
+    if args.plot is not None:
+        check_plot(args.plot, settings)
+    if args.confusion is not None:
+        check_picture(args.confusion)
+
+
 def _evaluate(args: argparse.Namespace) -> None:
     from fastproto.cli.files import in_chosen_classes, load_classifier, read_data, read_support
-    from fastproto.data.writing import write_rows
-    from fastproto.episodes import Report, distributed, evaluate, evaluate_classifier
-    from fastproto.episodes.evaluation.sweep import plot, sweep
+    from fastproto.episodes import Report, distributed, evaluate, evaluate_classifier, save_episodes
+    from fastproto.episodes.evaluation.sweep import AXES, sweep
 
     examples, support = in_chosen_classes(args, read_data(args), read_support(args))
     keywords = keywords_for(evaluate, args)
     keywords["support"] = support if args.support else None
+    if args.save_episodes is not None and distributed.is_first():
+        setting = {name: keywords[name] for name in ("queries", "episodes", "seed", "drop_small_classes", "na_rate")}
+        save_episodes(args.save_episodes, examples, **setting, **{name: keywords[name][0] for name in AXES})
     reports: list[Report] = []
     with distributed.joined(args.device) as for_this_process:
         if args.classifier is None:
@@ -64,13 +100,26 @@ def _evaluate(args: argparse.Namespace) -> None:
             classifier = load_classifier(args.classifier, args)
             found = [evaluate_classifier(examples, classifier, out_of_scope=args.out_of_scope, **options)]
         for report in found:
-            if distributed.is_first():
+            if distributed.is_first() and (args.json or not args.table):
                 if reports and not args.json:
                     print()
                 print(json.dumps(dataclasses.asdict(report)) if args.json else report, flush=True)
             reports.append(report)
-    if args.per_class is not None and distributed.is_first():
+    if distributed.is_first():
+        _write_summaries(args, reports)
+
+
+def _write_summaries(args: argparse.Namespace, reports: list[Any]) -> None:
+    from fastproto.data.writing import write_rows
+    from fastproto.episodes.evaluation.pictures import plot, plot_confusion
+    from fastproto.episodes.evaluation.sweep import table
+
+    if args.table and not args.json:
+        print(table(reports))
+    if args.confusion is not None:
+        plot_confusion(reports[0], args.confusion)
+    if args.per_class is not None:
         rows = ({**row, "way": x.way, "shot": x.shot, "noise": x.noise} for x in reports for row in x.per_class)
         write_rows(args.per_class, rows)
-    if args.plot is not None and distributed.is_first():
+    if args.plot is not None:
         plot(reports, args.plot)

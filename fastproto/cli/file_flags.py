@@ -25,9 +25,11 @@ FLAGS: dict[str, dict[str, Any]] = {
 FOR_EVERY_FILE = ("text_column", "label_column", "vector_column", "no_header")  # unless the twin is given
 
 
-def add_files(parser: argparse.ArgumentParser, other: str | None) -> None:
-    """`other` names the flag of the command's other kind of file. Without one, every row is read."""
+def add_files(parser: argparse.ArgumentParser, other: str | None, with_classes: bool = False) -> None:
+    """`other` names the flag of the command's other kind of file. A command that has one can always choose classes."""
     parser.set_defaults(other_files=other)
+    if with_classes or other is not None:
+        _add_classes(parser)
     if other is None:
         group = parser.add_argument_group("reading files")
         for name, settings in FLAGS.items():
@@ -42,6 +44,9 @@ def add_files(parser: argparse.ArgumentParser, other: str | None) -> None:
         group.add_argument(flag_of(name), **settings)
         twin: dict[str, Any] = {**settings, "help": ""}
         group.add_argument(flag_of(f"{other}_{name}"), **twin)
+
+
+def _add_classes(parser: argparse.ArgumentParser) -> None:
     for flag, verb in [("--classes", "use only"), ("--exclude-classes", "leave out")]:
         text = f"{verb} these classes: labels, a data file, or a file with a label a line"
         parser.add_argument(flag, nargs="+", action="extend", metavar="LABEL_OR_FILE", help=text)

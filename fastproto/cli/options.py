@@ -12,6 +12,7 @@ from fastproto.cli.spelling import flag_of
 from fastproto.settings.names import PRECISIONS
 
 Parser = argparse.ArgumentParser
+Flags = Any  # a parser, or a group of its flags
 Function = Callable[..., Any]  # or a dataclass; what a command hands its flags to, as keywords
 Defaults = Mapping[str, Any]
 
@@ -78,9 +79,9 @@ def add_running(parser: Parser) -> None:
     parser.add_argument("--quiet", action="store_true", help="no progress on standard error")
 
 
-def add_classifier(parser: Parser, support: str, required: bool) -> None:
+def add_classifier(parser: Parser, support: str) -> None:
     """What `evaluate` and `predict` classify with."""
-    either = parser.add_mutually_exclusive_group(required=required)
+    either = parser.add_mutually_exclusive_group()
     either.add_argument("--classifier", metavar="FILE", help="one that `fastproto fit` saved")
     either.add_argument("--support", action="append", metavar="FILE", help=f"{support}; repeatable")
     add_source(parser)
@@ -97,11 +98,26 @@ def add_source(parser: Parser, with_shortlist: bool = True) -> None:
         parser.add_argument("--shortlist", type=int, metavar="M", help=text)
 
 
+def given_flags(args: argparse.Namespace) -> set[str]:
+    """The names of those with one value."""
+    return set(getattr(args, "given_flags", ()))
+
+
 def refuse_flags(args: argparse.Namespace, names: Sequence[str], reason: str) -> None:
     """Raises if one of these was given, where it would be ignored."""
     for name in names:
-        if name in getattr(args, "given_flags", ()) or getattr(args, name) is True:
+        if name in given_flags(args) or getattr(args, name) is True:
             raise ValueError(f"{flag_of(name)} {reason}")
+
+
+def add_descriptions(parser: Flags) -> None:
+    text = "a text for each label, as one more shot: a table, or a JSON object such as FewRel's pid2name.json"
+    parser.add_argument("--descriptions", metavar="FILE", help=text)
+
+
+def add_na_threshold(parser: Flags) -> None:
+    text = "a best logit below this means none of the above; by default the one that gives --na-rate of such answers"
+    parser.add_argument("--na-threshold", type=float, metavar="X", help=text)
 
 
 def add_episodes(parser: Parser, defaults: Defaults, several: bool = False) -> None:
@@ -115,6 +131,9 @@ def add_episodes(parser: Parser, defaults: Defaults, several: bool = False) -> N
     add_option(parser, defaults, "queries", "query sentences a class")
     text = "the chance that a shot comes from a class outside the episode"
     _add_episode_setting(parser, defaults, "noise", text, several)
+    add_descriptions(parser)
+    if "na_rate" in defaults:
+        add_option(parser, defaults, "na_rate", "the share of the queries that are none of the episode's classes")
     add_option(parser, defaults, "seed", "the same seed gives the same result")
     add_option(parser, defaults, "drop_small_classes", "leave out classes with too few sentences for an episode")
     add_running(parser)

@@ -1,23 +1,33 @@
-"""Classify the rows of a file by a saved classifier, or by a few labelled examples of each class."""
+"""Classify a file's rows by a saved classifier or by a few labelled examples; or answer FewRel's episodes."""
 
 import argparse
 import dataclasses
 import functools
+import json
 import logging
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from typing import Any
 
-from fastproto.cli.file_flags import add_files
-from fastproto.cli.options import add_classifier, add_option, add_running, keywords_for
+from fastproto.cli.file_flags import FLAGS, add_files
+from fastproto.cli.options import (
+    add_classifier,
+    add_descriptions,
+    add_na_threshold,
+    add_option,
+    add_running,
+    keywords_for,
+    refuse_flags,
+)
 from fastproto.settings.names import PREDICT_DEFAULTS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     text = "texts or vectors, in any format that --format lists; or - to answer each line of standard input"
+    text += "; or, with neither --classifier nor --support, a file of FewRel's test episodes"
     parser.add_argument("data", metavar="QUERIES", help=text)
-    add_classifier(parser, "the labelled examples", required=True)
+    add_classifier(parser, "the labelled examples")
     add_option(parser, PREDICT_DEFAULTS, "top_k", "classes to give for each row")
     add_option(parser, PREDICT_DEFAULTS, "reject_below", "a best score, from 0 to 1, under which no class is given")
     parser.add_argument("--reject-label", default="none of these", metavar="TEXT", help="given instead (none of these)")
@@ -26,6 +36,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", metavar="FILE", help=".csv, .tsv, .jsonl or .json; by default CSV on standard output")
     parser.add_argument("--overwrite", action="store_true", help="replace that file")
     add_option(parser, PREDICT_DEFAULTS, "cache_queries", "keep the queries' vectors in the cache too")
+    episodes = parser.add_argument_group("a file of episodes")
+    add_descriptions(episodes)
+    episodes.add_argument("--na-rate", type=float, default=0.0, metavar="X", help="the share that is none of the above")
+    add_na_threshold(episodes)
     add_files(parser, "support")
     add_running(parser)
 
@@ -36,7 +50,23 @@ def run(args: argparse.Namespace) -> None:
 
     check_apart([args.out], input_paths(args))
     with nullcontext() if args.out is None else claiming_file(args.out, args.overwrite):
-        _predict(args)
+        (_predict if args.classifier or args.support else _predict_episodes)(args)
+
+
+def _predict_episodes(args: argparse.Namespace) -> None:
+    from fastproto.data.writing import write_text
+    from fastproto.episodes import predict_episodes
+
+    if args.data == "-":
+        raise ValueError("standard input needs --classifier or --support")
+    unused = ["top_k", "reject_below", "reject_label", "cache_queries", *FLAGS]
+    refuse_flags(args, unused, "needs --classifier or --support")
+    if args.keep_columns or args.classes or args.exclude_classes:
+        raise ValueError("--keep-columns, --classes and --exclude-classes need --classifier or --support")
+    answers = predict_episodes(args.data, **keywords_for(predict_episodes, args))
+    write_text(args.out, json.dumps(answers) + "\n")
+    if args.out is not None:
+        logging.getLogger("fastproto").info(f"wrote {len(answers)} answers to {args.out}")
 
 
 def _predict(args: argparse.Namespace) -> None:
@@ -45,6 +75,7 @@ def _predict(args: argparse.Namespace) -> None:
     from fastproto.data.reading import queries_of_lines, stream_queries
     from fastproto.data.writing import write_rows
 
+    refuse_flags(args, ["descriptions", "na_rate", "na_threshold"], "is for a file of episodes; see `fastproto fit`")
     kept = tuple(name for names in args.keep_columns or [] for name in names.split(","))
     options = dataclasses.replace(main_options(args), keep_columns=kept)
     is_live = args.data == "-"

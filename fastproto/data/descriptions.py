@@ -1,11 +1,16 @@
 """Reads a file that describes each class in words."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from fastproto.arguments import argument
 from fastproto.data.formats import format_of
 from fastproto.data.formats.file import DataFile
 from fastproto.data.formats.options import ReadOptions
+from fastproto.data.labels import spelled_as
 from fastproto.data.source import DataError, PathLike
+
+Descriptions = Mapping[Any, str] | PathLike  # a text for each label, or their file
 
 
 def read_descriptions(path: PathLike) -> dict[str, str]:
@@ -23,6 +28,24 @@ def read_descriptions(path: PathLike) -> dict[str, str]:
     if not descriptions:
         raise DataError(f"{path} holds no descriptions")
     return descriptions
+
+
+def as_mapping(descriptions: Descriptions) -> Mapping[Any, str]:
+    return descriptions if isinstance(descriptions, Mapping) else read_descriptions(descriptions)
+
+
+def descriptions_of(labels: Sequence[Any], descriptions: Descriptions) -> list[str]:
+    """The text of each label. Descriptions of other labels are passed over."""
+    given = as_mapping(descriptions)
+    texts = [given.get(key) for key in spelled_as(given, labels)]
+    found = [text for text in texts if isinstance(text, str) and text.strip()]
+    if len(found) < len(labels):
+        lacking = next(label for label, text in zip(labels, texts, strict=True) if text not in found)
+        raise ValueError(
+            f"{argument('descriptions')} has no text for {len(labels) - len(found)} of the {len(labels)} classes, "
+            f"such as {lacking!r}"
+        )
+    return found
 
 
 def _joined(path: PathLike, label: str, value: object) -> str:

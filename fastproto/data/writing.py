@@ -8,7 +8,7 @@ import shutil
 import sys
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -126,7 +126,17 @@ def write_rows(path: PathLike | None, rows: Iterable[Mapping[str, Any]], flush: 
     """
     if path is None:
         return _write(sys.stdout, rows, ".csv", flush)
-    path = Path(path)
+    with text_file(path) as file:
+        return _write(file, rows, Path(path).suffix.lower(), flush)
+
+
+def text_file(path: PathLike) -> AbstractContextManager[IO[str]]:
+    """Opens UTF-8 for writing. Unless it is a pipe or a device, it appears only when it is whole."""
     options: dict[str, Any] = {"encoding": "utf-8", "newline": ""}
-    with path.open("w", **options) if is_stream(path) else replacing(path, "w", **options) as file:
-        return _write(file, rows, path.suffix.lower(), flush)
+    return Path(path).open("w", **options) if is_stream(path) else replacing(Path(path), "w", **options)
+
+
+def write_text(path: PathLike | None, text: str) -> None:
+    """No path means standard output."""
+    with nullcontext(sys.stdout) if path is None else text_file(path) as file:
+        file.write(text)

@@ -2,7 +2,11 @@
 
 from fastproto.episodes.checkpoint import Checkpoint, CheckpointError
 from fastproto.episodes.evaluation import Report, evaluate
+from fastproto.episodes.evaluation.comparison import Comparison, compare
+from fastproto.episodes.evaluation.leaderboard import predict_episodes, save_episodes
+from fastproto.episodes.evaluation.pictures import plot_confusion
 from fastproto.episodes.evaluation.whole_set import evaluate_classifier
+from fastproto.episodes.explaining.run import explain
 from fastproto.episodes.prediction.audit import Audit, audit
 from fastproto.episodes.prediction.predictor import predict
 from fastproto.episodes.sampler import Episodes, EpisodeSampler
@@ -12,14 +16,20 @@ __all__ = [
     "Audit",
     "Checkpoint",
     "CheckpointError",
+    "Comparison",
     "EpisodeSampler",
     "Episodes",
     "LazySGD",
     "Report",
     "TrainingConfig",
     "audit",
+    "compare",
     "evaluate",
     "evaluate_classifier",
+    "explain",
+    "plot_confusion",
     "predict",
+    "predict_episodes",
+    "save_episodes",
     "train",
 ]

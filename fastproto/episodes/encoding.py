@@ -1,6 +1,6 @@
 """Encodes many examples once, without gradients, for evaluation and prediction."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -8,7 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fastproto.data.examples import Examples
+from fastproto.arguments import argument
+from fastproto.data.descriptions import Descriptions, descriptions_of
+from fastproto.data.examples import Examples, are_vectors
 from fastproto.devices import upload
 from fastproto.episodes.progress import progress_bar
 from fastproto.models import Model
@@ -64,6 +66,19 @@ def encode_examples(model: Model, examples: Examples, progress: bool = False) ->
     inputs = encoder.placed(encoder.inputs_of(examples))
     with progress_bar(len(examples), "text", progress and encoder.is_slow) as bar:
         return encode_all(for_scoring(model).eval(), inputs, bar.update)
+
+
+def with_descriptions(
+    model: Model, examples: Examples, classes: Sequence[Any], descriptions: Descriptions | None
+) -> Examples:
+    """The examples, and after them a row for each class, as an `EpisodeSampler` with `described` expects."""
+    if descriptions is None:
+        return examples
+    if are_vectors(examples):
+        raise ValueError(f"{argument('descriptions')} are texts, and the examples are ready-made vectors")
+    are_relations = examples[0].head is not None
+    texts = descriptions_of(classes, descriptions)
+    return [*examples, *(model.encoder.description_row(text, are_relations) for text in texts)]
 
 
 class RowEncoder:

@@ -77,7 +77,7 @@ def encoder_for(examples: Examples, encoder: str | nn.Module | None, **options: 
     """The given module, or the pretrained encoder of that name, or the one for ready-made vectors."""
     if isinstance(encoder, nn.Module):
         if any(options.values()):
-            raise ValueError("finetune and max_length apply to an encoder that is given by its name")
+            raise ValueError("finetune, pooling and max_length apply to an encoder that is given by its name")
         return as_encoder(encoder)
     if not are_vectors(examples):
         return PretrainedEncoder(encoder or DEFAULT_ENCODER, **options)

@@ -1,4 +1,4 @@
-"""Seeded N-way K-shot episodes, with label noise."""
+"""Seeded N-way K-shot episodes, with label noise, descriptions, and queries of no class."""
 
 import itertools
 import warnings
@@ -13,20 +13,24 @@ from fastproto.arguments import argument, check_at_least
 from fastproto.data.limits import check_classes
 from fastproto.devices import upload
 
+NO_CLASS = -100  # the label of a query that is none of the above, which PyTorch's cross-entropy passes over
+_HIGHEST_NA_RATE = 0.9
+
 
 class Episodes(NamedTuple):
     """E episodes, as row numbers of the data."""
 
     support: Tensor  # (E, N, K)
-    query: Tensor  # (E, N · queries), class by class
-    labels: Tensor  # (E, N · queries), each query's class within its episode
+    query: Tensor  # (E, Q), class by class, and then those of no class
+    labels: Tensor  # (E, Q), each query's class within its episode, or NO_CLASS
 
 
 class _Block(NamedTuple):
     """Consecutive episodes that are drawn together, from a generator of their own."""
 
     number: int
-    rows: np.ndarray  # (episodes, N, shot + queries)
+    support: np.ndarray  # (episodes, N, K)
+    query: np.ndarray  # (episodes, Q)
     classes: np.ndarray  # (episodes, N)
 
 
@@ -48,6 +52,9 @@ class EpisodeSampler:
         drop_small_classes: leave out classes with fewer than shot + queries rows, instead of refusing them.
         shots_only: draw no queries.
         episodes: how many one pass of a `DataLoader` has; by default it never ends.
+        described: the data has one more row for each of `classes`, after the labelled ones. It is that class's last
+            shot in every episode, so `shot` may be 0.
+        na_rate: the share of an episode's queries that are added from classes outside it, rounded to whole queries.
     """
 
     def __init__(
@@ -62,13 +69,24 @@ class EpisodeSampler:
         *,
         shots_only: bool = False,
         episodes: int | None = None,
+        described: bool = False,
+        na_rate: float = 0.0,
     ) -> None:
-        check_at_least(1, way=1 if way == "all" else way, shot=shot, queries=queries)
+        if shot == 0 and not described:
+            raise ValueError(f"{argument('shot')} must be at least 1, or 0 with {argument('descriptions')}; got 0")
+        check_at_least(0 if described else 1, shot=shot)
+        check_at_least(1, way=1 if way == "all" else way, queries=queries)
         check_at_least(1, episodes=1 if episodes is None else episodes)
         check_at_least(0, seed=seed)
         if not 0 <= noise <= 1:
             raise ValueError(f"{argument('noise')} must be from 0 to 1, got {noise}")
+        if not 0 <= na_rate <= _HIGHEST_NA_RATE:
+            raise ValueError(
+                f"{argument('na_rate')} must be a share of the queries, from 0 to {_HIGHEST_NA_RATE}; got {na_rate}"
+            )
         self.shot = shot
+        self.described = described
+        self.na_rate = na_rate
         self.queries = 0 if shots_only else queries
         self.noise = noise
         self.seed = seed
@@ -81,11 +99,23 @@ class EpisodeSampler:
         check_classes(len(rows_of_class))
         self.classes = self._large_enough(rows_of_class, drop_small_classes)
         self.way = self._checked_way(max(1, len(self.classes)) if way == "all" else way)
+        self.na_queries = max(1, round(self.way * self.queries * na_rate / (1 - na_rate))) if na_rate else 0
+        self._first_description = sum(map(len, rows_of_class.values()))
         self._rows = np.concatenate([rows_of_class[label] for label in self.classes])
         self._sizes = np.array([len(rows_of_class[label]) for label in self.classes])
         self._starts = self._sizes.cumsum() - self._sizes
         self._block_size = max(1, min(256, (1 << 20) // (len(self.classes) + self.way * (shot + self.queries))))
         self._last_block: _Block | None = None
+
+    @property
+    def support_size(self) -> int:
+        """K, the rows of a class in the support."""
+        return self.shot + self.described
+
+    @property
+    def query_count(self) -> int:
+        """Q, the queries of an episode."""
+        return self.way * self.queries + self.na_queries
 
     def _large_enough(self, rows_of_class: dict[Any, list[int]], drop_small_classes: bool) -> list[Any]:
         needed = self.shot + self.queries
@@ -103,9 +133,10 @@ class EpisodeSampler:
     def _checked_way(self, way: int) -> int:
         if way > len(self.classes):
             raise ValueError(f"{way}-way episodes need {way} classes, and the data has {len(self.classes)}")
-        if self.noise > 0 and way == len(self.classes):
+        if (self.noise > 0 or self.na_rate > 0) and way == len(self.classes):
+            outsider = "noise" if self.noise > 0 else "none of the above"
             raise ValueError(
-                f"noise comes from classes outside the episode, so {way}-way needs at least {way + 1} "
+                f"{outsider} comes from classes outside the episode, so {way}-way needs at least {way + 1} "
                 f"classes, and the data has {len(self.classes)}"
             )
         return way
@@ -119,19 +150,17 @@ class EpisodeSampler:
         check_at_least(1, count=count)
         check_at_least(0, start=start)
         size = self._block_size
-        row_parts = []
-        class_parts = []
+        parts = []
         for number in range(start // size, (start + count - 1) // size + 1):
             block = self._block(number)
             wanted = slice(max(start - number * size, 0), start + count - number * size)
-            row_parts.append(block.rows[wanted])
-            class_parts.append(block.classes[wanted])
-        rows = torch.from_numpy(np.concatenate(row_parts))
-        episodes = Episodes(rows[..., : self.shot], rows[..., self.shot :].flatten(1), self._labels().expand(count, -1))
-        return episodes, torch.from_numpy(np.concatenate(class_parts))
+            parts.append((block.support[wanted], block.query[wanted], block.classes[wanted]))
+        support, query, classes = (torch.from_numpy(np.concatenate(field)) for field in zip(*parts, strict=True))
+        return Episodes(support, query, self._labels().expand(count, -1)), classes
 
     def _labels(self) -> Tensor:
-        return torch.arange(self.way).repeat_interleave(self.queries)
+        known = torch.arange(self.way).repeat_interleave(self.queries)
+        return torch.cat([known, torch.full((self.na_queries,), NO_CLASS)])
 
     def __iter__(self) -> Iterator[list[int]]:
         """Each episode's row numbers: the shots class by class, and then the queries."""
@@ -150,12 +179,12 @@ class EpisodeSampler:
 
     def split(self, batch: Tensor) -> Episodes:
         """A loader's batch, or features made of it → the support (N, K, ...), the queries (Q, ...) and their labels."""
-        shots = self.way * self.shot
-        rows = shots + self.way * self.queries
+        shots = self.way * self.support_size
+        rows = shots + self.query_count
         if not isinstance(batch, Tensor) or batch.shape[:1] != (rows,):
             got = f"shape {tuple(batch.shape)}" if isinstance(batch, Tensor) else f"a {type(batch).__name__}"
             raise ValueError(f"batch must be a tensor with the {rows} rows of one episode, got {got}")
-        support = batch[:shots].unflatten(0, (self.way, self.shot))
+        support = batch[:shots].unflatten(0, (self.way, self.support_size))
         return Episodes(support, batch[shots:], upload(self._labels(), batch.device))
 
     def _block(self, number: int) -> _Block:
@@ -167,11 +196,25 @@ class EpisodeSampler:
         places = self._starts[classes, None] + _distinct(rng, self._sizes[classes], self.shot + self.queries)
         if self.noise > 0:
             shape = (self._block_size, self.way, self.shot)
-            outside = np.take_along_axis(shuffled[:, None], rng.integers(self.way, len(self.classes), shape), 2)
-            replacements = self._starts[outside] + rng.integers(self._sizes[outside])
+            replacements = self._places_outside(rng, shuffled, self.way * self.shot).reshape(shape)
             np.copyto(places[..., : self.shot], replacements, where=rng.random(shape) < self.noise)
-        self._last_block = _Block(number, self._rows[places], classes)
+        rows = self._rows[places]
+        support = rows[..., : self.shot]
+        query = rows[..., self.shot :].reshape(self._block_size, self.way * self.queries)
+        if self.described:
+            support = np.concatenate([support, self._first_description + classes[..., None]], -1)
+        if self.na_queries:
+            own_rng = np.random.default_rng([self.seed, number, 1])  # so that the noise changes nothing but shots
+            outsiders = self._rows[self._places_outside(own_rng, shuffled, self.na_queries)]
+            query = np.concatenate([query, outsiders], -1)
+        self._last_block = _Block(number, support, query, classes)
         return self._last_block
+
+    def _places_outside(self, rng: np.random.Generator, shuffled: np.ndarray, count: int) -> np.ndarray:
+        """For each episode, `count` places in `_rows` of other classes. Its own lead its row of `shuffled`."""
+        columns = rng.integers(self.way, len(self.classes), (len(shuffled), count))
+        outside = np.take_along_axis(shuffled, columns, 1)
+        return self._starts[outside] + rng.integers(self._sizes[outside])
 
 
 def _distinct(rng: np.random.Generator, sizes: np.ndarray, count: int) -> np.ndarray:

@@ -4,6 +4,7 @@ from fastproto.models.encoders.base import Encoder
 from fastproto.models.encoders.cnn import CNNEncoder
 from fastproto.models.encoders.pretrained import PretrainedEncoder
 from fastproto.models.encoders.vectors import VectorEncoder
+from fastproto.models.explanation import Explanation
 from fastproto.models.heads.attention import HAPNHead, HATTHead
 from fastproto.models.heads.base import Head
 from fastproto.models.heads.context import ContextAttentionHead
@@ -29,6 +30,7 @@ __all__ = [
     "CNNEncoder",
     "ContextAttentionHead",
     "Encoder",
+    "Explanation",
     "HAPNHead",
     "HATTHead",
     "Head",

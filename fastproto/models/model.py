@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from fastproto.models.batches import Batch
 from fastproto.models.encoders.base import Encoder
 from fastproto.models.encoders.vectors import Vectors, as_encoder
+from fastproto.models.explanation import Explanation
 from fastproto.models.heads.base import ClassGroup, check_head, own_prepare, prepare_with, takes_groups
 from fastproto.models.heads.prepared import PreparedClasses, TransformedQueries
 
@@ -81,13 +83,26 @@ class Model(nn.Module):
         classes = self.prepare_encoded(self.encode(support), support_mask)
         return TransformedQueries(classes, lambda query: self.as_query(self.encode(query)))
 
+    @property
+    def logit_scale(self) -> float:
+        """What training multiplies the logits by."""
+        return self.encoder.logit_scale if getattr(getattr(self, "head", None), "has_unscaled_logits", False) else 1.0
+
     def loss(
         self, support: Batch, query: Batch, labels: Tensor, support_mask: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         """The training loss for the classes `labels` (..., Q), and the logits."""
         logits = self(support, query, support_mask)
-        scale = self.encoder.logit_scale if getattr(getattr(self, "head", None), "has_unscaled_logits", False) else 1
+        scale = self.logit_scale
         return cross_entropy(logits if scale == 1 else scale * logits, labels), logits
+
+    @torch.no_grad()
+    def explain(self, support: Batch, query: Batch, support_mask: Tensor | None = None) -> Explanation:
+        """The logits of `forward`, and the attention weights behind them. Call `eval()` first, to turn dropout off."""
+        if type(self).forward is not Model.forward or type(self).prepare is not Model.prepare:
+            return Explanation(self(support, query, support_mask))
+        classes = self.prepare_encoded(self.encode(support), support_mask)
+        return classes.explain(self.as_query(self.encode(query)))
 
     # Evaluation and prediction encode each example once, and so call the methods below in place of `forward`.
 

@@ -25,6 +25,7 @@ ABLATIONS = {
     "mlman": ("cross_attention", "instance_attention", "inconsistency_loss"),
 }
 PRECISIONS = ("float32", "bfloat16")
+POOLINGS = ("own", "entities")
 
 FORMATS = ["seq-in", "folders", "vectors", "parquet", "xlsx", "jsonl", "fewrel", "json", "rasa", "semeval", "fasttext"]
 FORMATS += ["csv", "lines"]
@@ -34,7 +35,8 @@ OPS += ["nearest_prototypes", "class_scores", "segment_pool"]
 BENCHMARKS = [*OPS, "instance_attention", "paired_cross_attention", "weighted_nearest_prototypes"]
 BENCHMARKS += ["nnshot", "tip_adapter", "soft_nearest", "pcnn"]
 
-# The defaults of `evaluate` and `predict`, which their flags show.
+# The defaults of `evaluate`, `explain` and `predict`, which their flags show.
 EVALUATE_DEFAULTS = {"way": 5, "shot": 5, "queries": 5, "noise": 0.0, "seed": 0, "drop_small_classes": False}
-EVALUATE_DEFAULTS |= {"episodes": 10_000, "top_k": 5}
+EVALUATE_DEFAULTS |= {"episodes": 10_000, "top_k": 5, "na_rate": 0.0}
+EXPLAIN_DEFAULTS = {"way": 5, "shot": 5, "queries": 1, "noise": 0.0, "seed": 0, "drop_small_classes": False}
 PREDICT_DEFAULTS = {"top_k": 1, "reject_below": 0.0, "cache_queries": False}

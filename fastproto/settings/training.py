@@ -36,7 +36,8 @@ class TrainingConfig:
     """The keyword arguments of `train`. docs/commands.md explains those that have a flag.
 
     Attributes:
-        way, shot, queries, noise, seed, drop_small_classes: as in `EpisodeSampler`.
+        way, shot, queries, noise, seed, drop_small_classes, na_rate: as in `EpisodeSampler`.
+        descriptions: a text for each label, or their file.
         settings: further arguments of the model's class, such as `max_length` or `instance_attention`.
         optimizer: a function from the list of parameters to an optimiser, in place of SGD; or that optimiser.
         schedule: a function from an optimiser and the number of steps to a scheduler, in place of the model's recipe.
@@ -55,6 +56,8 @@ class TrainingConfig:
     noise: float = option(0.0)
     seed: int = option(0)
     drop_small_classes: bool = option(False, recorded=False)  # the classes themselves are recorded
+    na_rate: float = option(0.0)
+    descriptions: Mapping[Any, str] | PathLike | None = option(None, recorded=False)  # the data's digest covers them
 
     # The model, unless it is already built. Its checkpoint records what became of these.
     settings: Mapping[str, Any] | None = option(None, recorded=False)
@@ -65,6 +68,9 @@ class TrainingConfig:
         None, "a Hugging Face model or its folder, in place of the CNN", False, str
     )
     finetune: bool = option(False, "train that encoder too")
+    pooling: str | None = option(
+        None, "that encoder's own, or entities for the states at their markers, as for fine-tuned relations", False, str
+    )
 
     # The optimisation.
     steps: int | None = option(None, "training steps; by default the model's published recipe", parse=int)

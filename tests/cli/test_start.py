@@ -12,7 +12,7 @@ from fastproto.benchmarks.suite import ALL_WORKLOADS
 from fastproto.cli import main
 from fastproto.data.formats import FORMATS
 from fastproto.diagnostics.cases import SPECS
-from fastproto.episodes import evaluate, predict
+from fastproto.episodes import evaluate, explain, predict
 from fastproto.models import MODELS
 from fastproto.settings import names
 from tests.support.backends import python
@@ -23,7 +23,11 @@ def test_the_names_agree():
     assert {spec.name for spec in SPECS} == set(names.OPS)
     assert set(ALL_WORKLOADS) == set(names.BENCHMARKS)
     assert [MODELS[name].name for name in names.MODELS] == list(names.MODELS)
-    for function, defaults in [(evaluate, names.EVALUATE_DEFAULTS), (predict, names.PREDICT_DEFAULTS)]:
+    for function, defaults in [
+        (evaluate, names.EVALUATE_DEFAULTS),
+        (explain, names.EXPLAIN_DEFAULTS),
+        (predict, names.PREDICT_DEFAULTS),
+    ]:
         assert {name: inspect.signature(function).parameters[name].default for name in defaults} == defaults
 
 

@@ -38,14 +38,18 @@ def read(file: DataFile) -> list[Example]:
     return examples
 
 
+def fewrel_row(example: Example) -> dict[str, Any]:
+    row: dict[str, Any] = {"tokens": list(example.tokens)}
+    for key, span in [("h", example.head), ("t", example.tail)]:
+        if span:
+            row[key] = [" ".join(example.tokens[slice(*span)]), "", [list(range(*span))]]
+    return row
+
+
 def fewrel_json(examples: Iterable[Example]) -> str:
     classes: dict[str, list[dict[str, Any]]] = {}
     for example in examples:
-        row: dict[str, Any] = {"tokens": list(example.tokens)}
-        for key, span in [("h", example.head), ("t", example.tail)]:
-            if span:
-                row[key] = [" ".join(example.tokens[slice(*span)]), "", [list(range(*span))]]
-        classes.setdefault(example.label, []).append(row)
+        classes.setdefault(example.label, []).append(fewrel_row(example))
     return json.dumps(classes)
 
 

@@ -114,7 +114,7 @@ def _write_files(folder: Path, contents: Contents) -> None:
 
 
 def read_folder(folder: Path, with_state: bool = False) -> Contents:
-    manifest = _read_manifest(folder)
+    manifest = read_manifest(folder)
     with reporting_damage(folder):
         files = manifest["files"]
         words = json.loads(_read_part(folder, files["vocabulary"]))
@@ -127,7 +127,7 @@ def _checksum(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:16]
 
 
-def _read_manifest(folder: Path) -> dict[str, Any]:
+def read_manifest(folder: Path) -> dict[str, Any]:
     if not (folder / MANIFEST).is_file():
         problem = f"it has no {MANIFEST}" if folder.is_dir() else "there is no such folder"
         raise CheckpointError(f"{folder} is not a checkpoint: {problem}")

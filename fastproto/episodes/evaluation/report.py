@@ -1,9 +1,10 @@
 """What an evaluation found."""
 
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field
 from typing import Any, Literal
 
 from fastproto.data.text import printable
+from fastproto.episodes.evaluation.tally import Counts
 
 _SHOWN = 5  # of the weakest classes, and of the confusions
 
@@ -38,6 +39,19 @@ class Report:
     false_rejects: float | None = None  # the share of the in-scope rows that were rejected
     accuracy_after_rejecting: float | None = None  # with those counted as wrong
     out_of_scope_caught: float | None = None
+    descriptions: bool = False  # whether each class had one, beside its shots
+    na_rate: float = 0.0  # the share of the queries that were none of the above
+    na_threshold: float | None = None  # the best logit below which that was the answer
+    counts: InitVar[Counts | None] = None  # for comparisons and pictures; no field, so that the fields stay plain data
+
+    def __post_init__(self, counts: Counts | None) -> None:
+        object.__setattr__(self, "_counts", counts)
+
+    def all_counts(self) -> Counts:
+        counts = vars(self).get("_counts")
+        if counts is None:
+            raise ValueError("this report has only its figures; use one that `evaluate` returned")
+        return counts
 
     def __str__(self) -> str:
         other_figures = []
@@ -57,10 +71,17 @@ class Report:
         queries = f"{self.queries} queries a class" if self.queries else "every row a query"
         setting = f"{self.way}-way {self.shot}-shot, {queries}, noise {self.noise:g}"
         setting += f", {self.episodes} episodes, seed {self.seed}"
+        if self.descriptions:
+            setting += ", with descriptions"
         if self.shot == "all":
             setting = f"{self.way}-way, every example a shot, {queries}"
         model = self.model if self.encoder == "cnn" else f"{self.model} over {self.encoder}"
         notes = []
+        if self.na_threshold is not None:
+            notes.append(
+                f"{self.na_rate:.1%} of the queries are none of the above, which is the answer below a logit of "
+                f"{self.na_threshold:.6g}"
+            )
         if self.shortlist:
             notes.append(f"approximate: a shortlist of {self.shortlist}, with recall {self.shortlist_recall:.2%}")
         weakest = sorted((row for row in self.per_class if row["queries"]), key=lambda row: row["f1"])

@@ -10,15 +10,17 @@ from torch import Tensor, nn
 
 from fastproto.arguments import argument, check_at_least
 from fastproto.backends import backend_for
+from fastproto.data.descriptions import Descriptions, descriptions_of
 from fastproto.data.examples import Examples
 from fastproto.data.labels import spelled_alike
 from fastproto.data.reading import as_examples
 from fastproto.episodes.distributed import ProcessGroup
-from fastproto.episodes.encoding import evaluating
+from fastproto.episodes.encoding import evaluating, with_descriptions
 from fastproto.episodes.evaluation.report import Report
 from fastproto.episodes.evaluation.scorer import EpisodeScorer
 from fastproto.episodes.evaluation.tally import Tally
 from fastproto.episodes.evaluation.whole_set import evaluate_classifier
+from fastproto.episodes.none_of_the_above import LABEL, check_threshold
 from fastproto.episodes.prediction.classifier import FewShotClassifier
 from fastproto.episodes.resolving import Source, resolve_model
 from fastproto.episodes.sampler import EpisodeSampler
@@ -46,6 +48,9 @@ def evaluate(
     shortlist: int | None = None,
     distributed: bool = False,
     precision: str | None = None,
+    descriptions: Descriptions | None = None,
+    na_rate: float = 0.0,
+    na_threshold: float | None = None,
 ) -> Report:
     """Measures accuracy on episodes from `EpisodeSampler`.
 
@@ -62,39 +67,50 @@ def evaluate(
         shortlist: for MLMAN, score only this many nearest classes, which is approximate.
         distributed: share the episodes among the processes of PyTorch's default group, which all get the report.
         precision: "bfloat16" runs a pretrained encoder under autocast.
+        descriptions: a text for each label, or their file. It is one more shot, or with `shot=0` the only one.
+        na_rate: the share of the queries that come from classes outside the episode, and are "none of the above".
+        na_threshold: that is the answer when the best logit is below this. By default the threshold is the one under
+            which that share of the first 5,000 queries lie.
     """
     check_at_least(1, episodes=episodes, queries=queries, top_k=top_k)
     examples = as_examples(examples, "examples")
     if support is not None:
         support, examples = spelled_alike(as_examples(support, "support"), examples)
+    if na_rate and support is not None:
+        raise ValueError(f"{argument('na_rate')} does not go with {argument('support')}")
+    check_threshold(na_threshold)
+    if na_threshold is not None and not na_rate:
+        raise ValueError(f"{argument('na_threshold')} needs {argument('na_rate')}")
     if shot == "all":
         if support is None or noise:
             raise ValueError(f"{argument('shot', 'all')} needs {argument('support')}, and takes no {argument('noise')}")
         place = None if device is None else str(device)
         classifier = FewShotClassifier(model, encoder, checkpoint, shortlist, place, precision, progress=progress)
+        if descriptions is not None:
+            classes = sorted({example.label for example in support})
+            classifier.descriptions = dict(zip(classes, descriptions_of(classes, descriptions), strict=True))
         classifier.fit(support, [example.label for example in support])
         return evaluate_classifier(examples, classifier, top_k=top_k, progress=progress)
     pool = examples if support is None else support
     labels = [example.label for example in pool]
-    sampler = EpisodeSampler(
-        labels, way, shot, queries, noise, seed, drop_small_classes, shots_only=support is not None
-    )
-    rows = pool
+    kinds: dict[str, Any] = {"shots_only": support is not None, "described": descriptions is not None}
+    sampler = EpisodeSampler(labels, way, shot, queries, noise, seed, drop_small_classes, na_rate=na_rate, **kinds)
+    answerable: Examples = []
     truth = None
     if support is not None:
         answerable = _answerable(examples, set(labels), sampler)
         class_of_label = {label: number for number, label in enumerate(sampler.classes)}
         truth = torch.tensor([class_of_label[example.label] for example in answerable])
-        rows = [*support, *answerable]
     source = resolve_model(pool, checkpoint, encoder, model, shortlist, device, precision)
     seen = set(sampler.classes) & set(source.training.get("classes", []))
     if seen:
         warnings.warn(f"the model was trained on {len(seen)} of these {len(sampler.classes)} classes", stacklevel=2)
-    inputs = source.model.encoder.inputs_of(rows)
-    group = ProcessGroup.of(distributed)
-    return score(
-        source.model, inputs, sampler, episodes, progress, truth=truth, top_k=top_k, shortlist=shortlist, group=group
+    inputs = source.model.encoder.inputs_of(
+        [*with_descriptions(source.model, pool, sampler.classes, descriptions), *answerable]
     )
+    group = ProcessGroup.of(distributed)
+    options: dict[str, Any] = {"top_k": top_k, "shortlist": shortlist, "na_threshold": na_threshold}
+    return score(source.model, inputs, sampler, episodes, progress, truth=truth, group=group, **options)
 
 
 def _answerable(examples: Examples, support_labels: set[str], sampler: EpisodeSampler) -> Examples:
@@ -125,6 +141,7 @@ def score(
     top_k: int = 1,
     shortlist: int | None = None,
     group: ProcessGroup | None = None,
+    na_threshold: float | None = None,
 ) -> Report:
     """`evaluate` on tokenized rows. With `truth`, the last rows are the queries, and those are their classes."""
     started = time.perf_counter()
@@ -134,13 +151,16 @@ def score(
     k = min(top_k, shortlist or top_k) if top_k < sampler.way else 1
     with evaluating(model):
         scorer = EpisodeScorer(model, encoder.placed(sentences), sampler, episodes, truth, progress and group.rank == 0)
-        tally = functools.reduce(Tally.merge, group.gather(scorer.tally(k, shortlist, group)))
+        if sampler.na_queries and na_threshold is None:
+            na_threshold = scorer.na_threshold(shortlist)
+        tally = functools.reduce(Tally.merge, group.gather(scorer.tally(k, shortlist, group, na_threshold)))
     if not tally.accuracies:
         raise ValueError(
             f"no episode had a class with a row to score; raise {argument('way')} or {argument('episodes')}"
         )
+    na_share = sampler.na_queries / max(1, sampler.query_count)
     return Report(
-        **tally.figures(sampler.classes),
+        **tally.figures(sampler.classes if na_threshold is None else [*sampler.classes, LABEL]),
         episodes=len(tally.accuracies),
         way=sampler.way,
         shot=sampler.shot,
@@ -151,11 +171,14 @@ def score(
         backend=backend,
         device=str(encoder.device),
         classes=len(sampler.classes),
-        sentences=len(first_tensor(sentences)),
+        sentences=len(first_tensor(sentences)) - sampler.described * len(sampler.classes),
         unknown_words=encoder.unknown_share(sentences),
         seconds=time.perf_counter() - started,
         encoder=encoder.display_name,
         top_k=k,
         shortlist=shortlist,
-        shortlist_recall=tally.on_shortlist / tally.queries if shortlist else None,
+        shortlist_recall=tally.on_shortlist / (tally.queries * (1 - na_share)) if shortlist else None,
+        descriptions=sampler.described,
+        na_rate=na_share,
+        na_threshold=na_threshold,
     )

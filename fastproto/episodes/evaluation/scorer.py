@@ -1,5 +1,6 @@
 """Runs a model on many episodes, in batches, and counts its answers."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -9,20 +10,21 @@ from fastproto.devices import chunk_size
 from fastproto.episodes.distributed import ProcessGroup
 from fastproto.episodes.encoding import RowEncoder, refuse_nan
 from fastproto.episodes.evaluation.tally import Tally
-from fastproto.episodes.prediction.head_selection import choose_head
+from fastproto.episodes.none_of_the_above import threshold_for, with_none_first
+from fastproto.episodes.prediction.head_selection import EPISODES_TO_CHOOSE_BY, choose_head_for_episodes
 from fastproto.episodes.progress import progress_bar
-from fastproto.episodes.sampler import EpisodeSampler
+from fastproto.episodes.sampler import NO_CLASS, EpisodeSampler
 from fastproto.models import Model
 from fastproto.models.batches import Batch, first_tensor
 from fastproto.models.heads.base import ClassGroup
 from fastproto.models.search.shortlist import Shortlist
 from fastproto.models.through_forward import for_scoring
-from fastproto.models.untrained import Untrained, has_undecided_head
+from fastproto.models.untrained import has_undecided_head
 
 _NUMBERS_AT_ONCE = 1 << 21  # in a batch of episodes: their encoded sentences, or their attention logits
 _NUMBERS_OF_QUERIES = 1 << 24  # of one large episode's queries
 _MOST_UNREAD_ANSWERS = 1 << 24  # that a GPU may hold
-_EPISODES_TO_CHOOSE_BY = 20
+_QUERIES_FOR_THRESHOLD = 5000
 
 
 class _Questions(NamedTuple):
@@ -32,7 +34,7 @@ class _Questions(NamedTuple):
     support: Tensor  # (B, N, K), row numbers
     query: Tensor  # (B, Q), row numbers
     classes: Tensor  # (B, N), positions in the sampler's classes
-    truth: Tensor  # (B, Q), each query's class, as such a position
+    truth: Tensor  # (B, Q), each query's class, as such a position; none of the above is one past the last
 
 
 class _Answers(NamedTuple):
@@ -40,6 +42,7 @@ class _Answers(NamedTuple):
 
     peaks: Tensor  # the largest logit of each chunk of queries, which is NaN if any of them is
     best: Tensor  # (B, Q, k), classes within the episode
+    best_logits: Tensor  # (B, Q)
     candidates: Tensor | None  # (Q, shortlist), for a batch of one episode
 
 
@@ -58,28 +61,31 @@ class EpisodeScorer:
         self.truth = truth
         self.progress = progress
         self.device = model.encoder.device
-        self.shots = sampler.way * sampler.shot  # of an episode
+        self.shots = sampler.way * sampler.support_size  # of an episode
         if truth is None:
-            self.queries = sampler.way * sampler.queries
+            self.queries = sampler.query_count
         else:
             self.queries = len(truth) * sampler.way // len(sampler.classes)  # on average
         with progress_bar(len(first_tensor(inputs)), "text", progress and model.encoder.is_slow) as bar:
             self.encode = RowEncoder(self.model, inputs, episodes * (self.shots + self.queries), bar.update)
         if has_undecided_head(model):
-            self.model = self._with_best_head(model)
+            supports = sampler.sample(min(episodes, EPISODES_TO_CHOOSE_BY)).support
+            self.model = choose_head_for_episodes(model, self.encode, supports[..., : sampler.shot])
 
-    def _with_best_head(self, model: Untrained) -> Untrained:
-        classes = torch.arange(self.sampler.way, device=self.device).repeat_interleave(self.sampler.shot)
-        count = min(self.episodes, _EPISODES_TO_CHOOSE_BY)
-        supports = (self.sampler.sample(1, number).support.flatten() for number in range(count))
-        return choose_head(model, ((model.vectors_in(self.encode(rows)), classes) for rows in supports))
+    def na_threshold(self, shortlist: int | None) -> float:
+        """From the first episodes, without their answers. Every process finds the same."""
+        size = 1 if shortlist else self._batch_size()
+        count = min(self.episodes, math.ceil(_QUERIES_FOR_THRESHOLD / self.queries))
+        batches = (self._questions(start, min(size, count - start)) for start in range(0, count, size))
+        best_logits = torch.cat([self._answer(questions, 1, shortlist).best_logits for questions in batches])
+        return threshold_for(best_logits, self.sampler.na_queries / self.queries)
 
-    def tally(self, k: int, shortlist: int | None, group: ProcessGroup) -> Tally:
+    def tally(self, k: int, shortlist: int | None, group: ProcessGroup, na_threshold: float | None = None) -> Tally:
         """Of this process's batches. A GPU's answers stay there until the last batch, or until they take much room."""
         size = self._batch_size() if self.truth is None and not shortlist else 1
         answers_a_batch = size * max(1, self.queries) * (k + (shortlist or 0))
         most_unread = 1 if self.device.type == "cpu" else max(1, _MOST_UNREAD_ANSWERS // answers_a_batch)
-        tally = Tally(len(self.sampler.classes))
+        tally = Tally(len(self.sampler.classes) + (na_threshold is not None))
         unread: list[tuple[_Questions, _Answers]] = []
         with progress_bar(self.episodes, "episode", self.progress) as bar:
             for start in range(group.rank * size, self.episodes, group.size * size):
@@ -87,9 +93,9 @@ class EpisodeScorer:
                 if questions.query.numel():
                     unread.append((questions, self._answer(questions, k, shortlist)))
                 if len(unread) == most_unread:
-                    _read_into(tally, unread)
+                    _read_into(tally, unread, na_threshold)
                 bar.update(min(group.size * size, self.episodes - start))
-        _read_into(tally, unread)
+        _read_into(tally, unread, na_threshold)
         return tally
 
     def _batch_size(self) -> int:
@@ -103,7 +109,8 @@ class EpisodeScorer:
     def _questions(self, start: int, count: int) -> _Questions:
         (support, query, labels), classes = self.sampler.sample_with_classes(count, start)
         if self.truth is None:
-            return _Questions(start, support, query, classes, classes.gather(1, labels))
+            truth = classes.gather(1, labels.clamp(min=0)).masked_fill(labels == NO_CLASS, len(self.sampler.classes))
+            return _Questions(start, support, query, classes, truth)
         asked = torch.isin(self.truth, classes).nonzero().T
         first_query_row = self.encode.count - len(self.truth)
         return _Questions(start, support, first_query_row + asked, classes, self.truth[asked])
@@ -118,22 +125,27 @@ class EpisodeScorer:
         size = max(1, chunk_size(_NUMBERS_OF_QUERIES, self.device) // self.encode.numbers_per_row)
         peaks = []
         best = []
+        best_logits = []
         candidates = []
         for rows in questions.query.split(size, -1):
             query = self.model.as_query(encode(rows))
             logits, ranked = classes.topk(query, k)
             peaks.append(logits.max())
             best.append(ranked.view(*rows.shape, k))
+            best_logits.append(logits[..., 0].view(rows.shape))
             if isinstance(classes, Shortlist):
                 candidates.append(classes.candidates(query))
-        return _Answers(torch.stack(peaks), torch.cat(best, 1), torch.cat(candidates) if candidates else None)
+        listed = torch.cat(candidates) if candidates else None
+        return _Answers(torch.stack(peaks), torch.cat(best, 1), torch.cat(best_logits, 1), listed)
 
 
-def _read_into(tally: Tally, unread: list[tuple[_Questions, _Answers]]) -> None:
+def _read_into(tally: Tally, unread: list[tuple[_Questions, _Answers]], na_threshold: float | None) -> None:
     """Waits for the answers, counts them, and empties the list."""
     for questions, answers in unread:
         refuse_nan(answers.peaks)
         best = questions.classes.gather(1, answers.best.cpu().flatten(1)).view(answers.best.shape)
+        if na_threshold is not None:
+            best = with_none_first(best, answers.best_logits.cpu() < na_threshold, tally.classes - 1)
         tally.add(questions.first_episode, questions.truth.numpy(), best.numpy())
         if answers.candidates is not None:
             candidates = questions.classes[0][answers.candidates.cpu()]

@@ -1,21 +1,19 @@
-"""Evaluation over several ways, shots or noise rates, and its plot."""
+"""Evaluation over several ways, shots or noise rates, and its table."""
 
-import importlib.util
 import itertools
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
-from fastproto.arguments import argument
+from fastproto.data.descriptions import as_mapping
 from fastproto.data.examples import Examples
+from fastproto.data.markdown import aligned, escaped
 from fastproto.data.reading import as_examples
-from fastproto.data.source import PathLike
-from fastproto.data.writing import replacing
 from fastproto.episodes.evaluation.report import Report
 from fastproto.episodes.evaluation.run import evaluate
 from fastproto.episodes.resolving import resolve_model
 
 AXES = ("way", "shot", "noise")
+STANDARD = {"way": [5, 10], "shot": [1, 5]}  # the settings that papers on FewRel report
 
 
 def sweep(
@@ -27,37 +25,19 @@ def sweep(
     if len(settings) > 1:
         choice = {name: options.pop(name, None) for name in ("checkpoint", "encoder", "model")}
         options["checkpoint"] = resolve_model(examples, **choice, shortlist=options.get("shortlist"))
+    if options.get("descriptions") is not None:
+        options["descriptions"] = as_mapping(options["descriptions"])
     for setting in settings:
         yield evaluate(examples, **dict(zip(AXES, setting, strict=True)), **options)
 
 
-def check_plot(path: PathLike, settings: int) -> None:
-    """Raises now what `plot` would raise after the work."""
-    if settings < 2:
-        raise ValueError(f"a plot needs several values of {argument('way')}, {argument('shot')} or {argument('noise')}")
-    if Path(path).suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise ValueError(f"the name of a plot must end in .png, .svg or .pdf, got {path}")
-    if importlib.util.find_spec("matplotlib") is None:
-        raise ValueError("a plot needs matplotlib: pip install matplotlib")
-
-
-def plot(reports: Sequence[Report], path: PathLike) -> None:
-    """Accuracy against the setting that has most values, with a curve for each value of the others."""
-    from matplotlib.figure import Figure
-
-    along = max(AXES, key=lambda axis: len({getattr(report, axis) for report in reports}))
-    curves: dict[str, list[Report]] = {}
-    for report in sorted(reports, key=lambda report: getattr(report, along)):
-        name = ", ".join(f"{axis} {getattr(report, axis):g}" for axis in AXES if axis != along)
-        curves.setdefault(name, []).append(report)
-    figure = Figure(figsize=(6, 4), layout="constrained")
-    axes = figure.add_subplot(xlabel=along, ylabel="accuracy, % (95% interval)")
-    axes.set_title(", ".join(dict.fromkeys(report.model for report in reports)))
-    for name, points in curves.items():
-        values = [getattr(point, along) for point in points]
-        accuracies = [100 * point.accuracy for point in points]
-        errors = [100 * point.ci95 for point in points]
-        axes.errorbar(values, accuracies, errors, marker="o", capsize=3, label=name)
-    axes.legend()
-    with replacing(Path(path), "wb") as file:
-        figure.savefig(file, format=Path(path).suffix[1:].lower(), dpi=120)
+def table(reports: Sequence[Report]) -> str:
+    """Markdown, with a column for each way and shot and a row for each noise rate, in percent."""
+    columns = list(dict.fromkeys((report.way, report.shot) for report in reports))
+    cells = {(x.noise, x.way, x.shot): f"{100 * x.accuracy:.2f} ± {100 * x.ci95:.2f}" for x in reports}
+    rows = [["model", *(f"{way}-way {shot}-shot" for way, shot in columns)]]
+    models = " or ".join(dict.fromkeys(report.model for report in reports))
+    for noise in dict.fromkeys(report.noise for report in reports):
+        name = f"{models}, noise {noise:g}" if noise else models
+        rows.append([escaped(name), *(cells[noise, way, shot] for way, shot in columns)])
+    return "\n".join(aligned(rows, 1))

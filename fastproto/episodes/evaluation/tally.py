@@ -2,12 +2,19 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 _CONFUSIONS = 20
 _MOST_UNCOUNTED_BATCHES = 100
+
+
+class Counts(NamedTuple):
+    """What a report was made from."""
+
+    tally: "Tally"
+    labels: Sequence[Any]  # of the tally's classes
 
 
 class Tally:
@@ -52,15 +59,32 @@ class Tally:
         self.pairs, places = np.unique(np.concatenate([self.pairs, pairs]), return_inverse=True)
         self.counts = np.bincount(places, np.concatenate([self.counts, counts])).astype(np.int64)
 
+    def episode_accuracies(self) -> np.ndarray:
+        return np.array([self.accuracies[episode] for episode in sorted(self.accuracies)])
+
+    def matrix(self, most: int) -> tuple[np.ndarray, np.ndarray]:
+        """The classes with most mistakes, in ascending order; and the share of each one's queries that each got."""
+        self._count_pairs()
+        truth, answers = np.divmod(self.pairs, self.classes)
+        mistakes = self.counts * (truth != answers)
+        involved = np.bincount(np.concatenate([truth, answers]), np.tile(mistakes, 2), self.classes)
+        chosen = np.sort(np.argsort(-involved, kind="stable")[:most])
+        is_shown = np.isin(truth, chosen) & np.isin(answers, chosen)
+        counts = np.zeros((len(chosen), len(chosen)))
+        counts[chosen.searchsorted(truth[is_shown]), chosen.searchsorted(answers[is_shown])] = self.counts[is_shown]
+        times_asked = np.bincount(truth, self.counts, self.classes)[chosen]
+        return chosen, counts / times_asked.clip(min=1)[:, None]
+
     def figures(self, labels: Sequence[Any]) -> dict[str, Any]:
         """Fields of a `Report`."""
         self._count_pairs()
-        accuracies = np.array([self.accuracies[episode] for episode in sorted(self.accuracies)])
+        accuracies = self.episode_accuracies()
         accuracy = float(accuracies.mean())
         # One episode has no spread of its own, so its queries stand in.
         variance = accuracies.var(ddof=1) if len(accuracies) > 1 else accuracy * (1 - accuracy) / self.queries
         per_class = self._per_class(labels)
         return {
+            "counts": Counts(self, labels),
             "accuracy": accuracy,
             "ci95": 1.96 * math.sqrt(variance / len(accuracies)),
             "top_k_accuracy": self.within_k / self.queries,

@@ -3,12 +3,24 @@
 import logging
 from collections.abc import Iterable
 
+import torch
 from torch import Tensor
 
+from fastproto.episodes.encoding import RowEncoder
 from fastproto.episodes.prediction.folds import folds
 from fastproto.episodes.prediction.support_set import SupportSet
 from fastproto.models.encoders.vectors import Vectors
 from fastproto.models.untrained import CANDIDATES, Untrained
+
+EPISODES_TO_CHOOSE_BY = 20
+
+
+def choose_head_for_episodes(model: Untrained, encode: RowEncoder, supports: Tensor) -> Untrained:
+    """`supports` (E, N, K) are row numbers."""
+    _, way, shot = supports.shape
+    classes = torch.arange(way, device=model.encoder.device).repeat_interleave(shot)
+    with_shots = supports.flatten(1) if shot else supports[:0]
+    return choose_head(model, ((model.vectors_in(encode(rows)), classes) for rows in with_shots))
 
 
 def choose_head(model: Untrained, supports: Iterable[tuple[Tensor, Tensor]], enough: int = 4000) -> Untrained:

@@ -1,6 +1,7 @@
 """The model of a run: the user's own, or a new one that is fitted to the data."""
 
 import logging
+from pathlib import Path
 from typing import Any
 
 from fastproto.arguments import argument
@@ -8,6 +9,7 @@ from fastproto.data import Vocabulary, WordVectors, read_vectors
 from fastproto.data.examples import Examples, are_vectors
 from fastproto.data.limits import check_memory
 from fastproto.episodes.resolving import encoder_for
+from fastproto.episodes.training.run_folder import stored_description
 from fastproto.models import HEADS, MODELS, Model
 from fastproto.models.registry import (
     CNN_SETTINGS,
@@ -34,7 +36,9 @@ def build_model(model: Any, examples: Examples, config: TrainingConfig) -> Model
     """`model` is the argument of `train`."""
     blueprint = blueprint_of(model)
     if isinstance(blueprint, Model) or brings_own_encoder(blueprint):
-        config.refuse_given(["vectors", "encoder", "finetune", "settings"], "the model has its encoder already")
+        config.refuse_given(
+            ["vectors", "encoder", "finetune", "pooling", "settings"], "the model has its encoder already"
+        )
         return blueprint if isinstance(blueprint, Model) else construct(blueprint, None, {})
     settings = _settings_for(blueprint, config)
     if config.encoder is not None or are_vectors(examples):
@@ -55,7 +59,7 @@ def _settings_for(blueprint: Blueprint, config: TrainingConfig) -> dict[str, Any
             ablations = ", ".join(getattr(blueprint, "ablations", ())) or "nothing"
             raise ValueError(f"the model {title} has no setting {name}; it can switch off {ablations}")
     # Random word vectors have to be learnt.
-    implied = {"shots": config.shot, "freeze_words": config.vectors is not None}
+    implied = {"shots": config.shot + (config.descriptions is not None), "freeze_words": config.vectors is not None}
     return {**{name: value for name, value in implied.items() if name in parameters}, **(config.settings or {})}
 
 
@@ -68,13 +72,26 @@ def _build_on_other_encoder(
         logging.getLogger("fastproto").info("word attention is off, since ready-made vectors have no tokens")
         settings["word_attention"] = False
     max_length = settings.pop("max_length", None)
-    encoder = encoder_for(examples, config.encoder, finetune=config.finetune, max_length=max_length)
-    return construct(blueprint, encoder, settings)
+    options = {"finetune": config.finetune, "max_length": max_length}
+    if are_vectors(examples):
+        config.refuse_given(["pooling"], "these are ready-made vectors")
+    elif (pooling := config.pooling or _default_pooling(examples, config)) != "own":
+        options["pooling"] = pooling
+    return construct(blueprint, encoder_for(examples, config.encoder, **options), settings)
+
+
+def _default_pooling(examples: Examples, config: TrainingConfig) -> str:
+    """A new fine-tuned relation model reads the entity markers. A resumed one keeps what it had."""
+    stored = stored_description(Path(config.out)) if config.resume and config.out is not None else None
+    if stored is not None:
+        return str(stored.get("encoder", {}).get("pooling", "own"))
+    return "entities" if config.finetune and examples[0].head is not None else "own"
 
 
 def _build_on_cnn(blueprint: Blueprint, examples: Examples, settings: dict[str, Any], config: TrainingConfig) -> Model:
     if config.finetune:
         raise ValueError(f"{argument('finetune')} needs {argument('encoder')}; the CNN is always trained")
+    config.refuse_given(["pooling"], f"it is for a pretrained {argument('encoder')}")
     sizes = {}
     if examples[0].head is None:
         sizes["position_dim"] = 0

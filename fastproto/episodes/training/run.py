@@ -9,6 +9,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from fastproto.arguments import argument
 from fastproto.backends import backend_for
+from fastproto.data.descriptions import as_mapping
 from fastproto.data.examples import Examples
 from fastproto.data.labels import spelled_alike
 from fastproto.data.limits import check_memory
@@ -17,13 +18,14 @@ from fastproto.data.reading import as_examples
 from fastproto.devices import gpu_memory, usable_device
 from fastproto.episodes.checkpoint import Checkpoint, check_destination
 from fastproto.episodes.distributed import ProcessGroup
+from fastproto.episodes.encoding import with_descriptions
 from fastproto.episodes.resolving import place
 from fastproto.episodes.sampler import EpisodeSampler
 from fastproto.episodes.training.building import blueprint_of, build_model
 from fastproto.episodes.training.record import digest, record_of
 from fastproto.episodes.training.stepper import Stepper
 from fastproto.episodes.training.trainer import Trainer
-from fastproto.episodes.training.validation import Validation, validation_sampler
+from fastproto.episodes.training.validation import Validation, training_sampler, validation_sampler
 from fastproto.models import Model
 from fastproto.models.encoders.cuts import CutTexts
 from fastproto.settings.training import TrainingConfig
@@ -67,9 +69,8 @@ def _train(
     device = usable_device(own_device if config.device is None else config.device)
     backend = backend_for(device)
     labels = [example.label for example in examples]
-    sampler = EpisodeSampler(
-        labels, config.way, config.shot, config.queries, config.noise, config.seed, config.drop_small_classes
-    )
+    descriptions = None if config.descriptions is None else as_mapping(config.descriptions)
+    sampler = training_sampler(labels, config.way, config.noise, config)
     val_sampler = None if val is None else validation_sampler(val, sampler.classes, config)
     batch = config.batch or getattr(blueprint_of(model), "recipe", Model.recipe).batch
     _check_step_fits(sampler, -(-batch // group.size), device)
@@ -81,8 +82,11 @@ def _train(
         place(network, device, config.precision)
         cuts = CutTexts()
         with cuts.collecting():
-            inputs = network.encoder.inputs_of(examples)
-            validation = Validation(network, val, val_sampler, config.val_episodes) if val and val_sampler else None
+            inputs = network.encoder.inputs_of(with_descriptions(network, examples, sampler.classes, descriptions))
+            validation = None
+            if val and val_sampler:
+                val_rows = with_descriptions(network, val, val_sampler.classes, descriptions)
+                validation = Validation(network, val_rows, val_sampler, config.val_episodes)
         cuts.report()
         if group.rank > 0:  # the processes have the same weights, and different dropout
             torch.manual_seed((int(config.seed) + group.rank) % 2**64)
@@ -113,8 +117,8 @@ def _check_arguments(config: TrainingConfig, group: ProcessGroup, has_val: bool)
 
 def _check_step_fits(sampler: EpisodeSampler, episodes: int, device: torch.device) -> None:
     """Any model keeps a row number and a vector for each sentence, and three numbers for each query and class."""
-    queries = sampler.way * sampler.queries
-    sentences = sampler.way * sampler.shot + queries
+    queries = sampler.query_count
+    sentences = sampler.way * sampler.support_size + queries
     check_memory(
         episodes * (64 * sentences + 12 * queries * sampler.way),
         f"a step of {episodes:,} {sampler.way:,}-way episodes",

@@ -6,11 +6,12 @@ A run that replaces an earlier one works in a subfolder, and takes the earlier o
 import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from fastproto.data.source import PathLike
 from fastproto.data.writing import copy_permissions
 from fastproto.episodes.checkpoint import MANIFEST, Checkpoint
-from fastproto.episodes.checkpoint.folder import Contents, Tensors, read_folder
+from fastproto.episodes.checkpoint.folder import Contents, Tensors, read_folder, read_manifest
 from fastproto.episodes.training.history import CURVE, LINES, Entry, HistoryFiles
 
 REPLACEMENT = "replacement.partial"
@@ -19,6 +20,12 @@ REPLACEMENT = "replacement.partial"
 def files_of_run(out: PathLike) -> list[Path]:
     """What a run may replace."""
     return [Path(out), *(Path(out, name) for name in (MANIFEST, LINES, CURVE))]
+
+
+def stored_description(out: Path) -> dict[str, Any] | None:
+    """That of the latest run in the folder, if there is one."""
+    folders = [folder for folder in (out / REPLACEMENT, out) if (folder / MANIFEST).exists()]
+    return read_manifest(folders[0]) if folders else None
 
 
 class RunFolder:

@@ -11,6 +11,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from fastproto.devices import upload
 from fastproto.episodes.checkpoint.structure import is_fastprotos
 from fastproto.episodes.distributed import ProcessGroup
+from fastproto.episodes.none_of_the_above import ranking_loss
 from fastproto.episodes.sampler import EpisodeSampler
 from fastproto.episodes.training.optim import LazySGD
 from fastproto.episodes.training.optimizers import make_optimizers, make_schedule
@@ -23,12 +24,15 @@ from fastproto.torch_internals import sparse_entries
 class _Loss(nn.Module):
     """DistributedDataParallel watches `forward` alone."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, na_queries: int) -> None:
         super().__init__()
         self.model = model
+        self.na_queries = na_queries
 
     def forward(self, *episodes: Any) -> Tensor:
-        loss, _ = self.model.loss(*episodes)
+        loss, logits = self.model.loss(*episodes)
+        if self.na_queries:
+            loss = loss + ranking_loss(self.model.logit_scale * logits, self.na_queries)
         return loss
 
 
@@ -64,7 +68,7 @@ class Stepper:
             if self.words is None or self.words.weight is not self.lazy_sgd.table:
                 raise ValueError("the table of a LazySGD must be the weight of the encoder's word_table()")
             self.words.sparse = True
-        self.loss = self._shared_loss() if self.group.size > 1 and self.steps else _Loss(model)
+        self.loss = self._shared_loss() if self.group.size > 1 and self.steps else _Loss(model, sampler.na_queries)
 
     def _shared_loss(self) -> nn.Module:
         model = self.model
@@ -74,7 +78,8 @@ class Stepper:
         # NCCL takes no sparse tensor, so `step` averages the table's gradient. DDP leaves out what is frozen now.
         if self.words is not None:
             self.words.requires_grad_(False)
-        loss = nn.parallel.DistributedDataParallel(_Loss(model), find_unused_parameters=may_skip_some)
+        own_loss = _Loss(model, self.sampler.na_queries)
+        loss = nn.parallel.DistributedDataParallel(own_loss, find_unused_parameters=may_skip_some)
         if self.words is not None:
             self.words.requires_grad_(True)
         return loss

@@ -1,6 +1,7 @@
-"""The accuracy on other classes that a run reports."""
+"""A run's episodes, and the accuracy on other classes that it reports."""
 
 import warnings
+from typing import Literal
 
 from fastproto.arguments import argument
 from fastproto.data.examples import Examples
@@ -16,6 +17,13 @@ from fastproto.settings.training import TrainingConfig
 WAY = 5
 
 
+def training_sampler(
+    labels: list[str], way: int | Literal["all"], noise: float, config: TrainingConfig
+) -> EpisodeSampler:
+    setting = config.shot, config.queries, noise, config.seed, config.drop_small_classes
+    return EpisodeSampler(labels, way, *setting, described=config.descriptions is not None, na_rate=config.na_rate)
+
+
 def validation_sampler(examples: Examples, training_classes: list[str], config: TrainingConfig) -> EpisodeSampler:
     labels = [example.label for example in examples]
     classes = set(labels)
@@ -26,12 +34,10 @@ def validation_sampler(examples: Examples, training_classes: list[str], config: 
             f"{shared[0]!r}), so validation overstates few-shot accuracy; {argument('select_classes')} leaves them out",
             stacklevel=3,
         )
-    classes_for_noise = 1 if config.val_noise > 0 else 0
-    way = max(2, min(WAY, len(classes) - classes_for_noise))
+    classes_outside = 1 if config.val_noise > 0 or config.na_rate > 0 else 0
+    way = max(2, min(WAY, len(classes) - classes_outside))
     try:
-        return EpisodeSampler(
-            labels, way, config.shot, config.queries, config.val_noise, config.seed, config.drop_small_classes
-        )
+        return training_sampler(labels, way, config.val_noise, config)
     except ValueError as error:
         raise ValueError(f"in the validation data, {error}") from None
 

@@ -1,5 +1,6 @@
 """What every encoder offers."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
@@ -7,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from fastproto.arguments import argument
-from fastproto.data.examples import Examples, are_vectors
+from fastproto.data.examples import Example, Examples, are_vectors
+from fastproto.data.tokenizer import example_of
 from fastproto.data.vocabulary import Vocabulary
 from fastproto.devices import chunk_size, upload
 from fastproto.models.batches import Batch, first_tensor, map_tensors, tensors_of
@@ -110,6 +112,18 @@ class Encoder(nn.Module):
             )
         return batch
 
+    def description_row(self, text: str, among_relations: bool) -> Example:
+        """A class's description as an example. Among relations, its first and last token stand in for the entities."""
+        example = example_of(text)
+        if not among_relations or example.head is not None:
+            return example
+        count = len(example.tokens)
+        return dataclasses.replace(example, head=(0, 1), tail=(count - 1, count))
+
+    def as_read(self, example: Example) -> Example:
+        """The example with the tokens that the encoder reads, to show beside their weights."""
+        return example
+
     def vectors_of(self, batch: Batch) -> Tensor:
         """`forward`, for a batch (..., T) with any leading dimensions."""
         if self.takes_leading_dimensions:
@@ -168,9 +182,13 @@ class Encoder(nn.Module):
 
     def attend_to_words(self, sentences: Batch, word_scores: nn.Sequential) -> tuple[Tensor, Tensor]:
         """Each sentence's token states pooled by attention, and their maximum."""
-        states = self.states(sentences)
+        states = self.attended_states(sentences)
         pooled, maxima = attend_to_states(states, word_scores, upload(sentences.mask, states.device))
         return self.finish(pooled), self.finish(maxima)
+
+    def attended_states(self, sentences: Batch) -> Tensor:
+        """The token states that `attend_to_words` weighs."""
+        return self.states(sentences)
 
     def amplify_words(self, gain: float) -> None:
         """Initialises for a model that averages over tokens."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fastproto.arguments import check_at_least
-from fastproto.data.examples import Examples
+from fastproto.data.examples import Example, Examples
 from fastproto.data.vocabulary import Sentences, Vocabulary, unknown_share
 from fastproto.models.batches import gather_rows
 from fastproto.models.encoders.base import Encoder
@@ -101,6 +101,9 @@ class CNNEncoder(Encoder):
         note_cuts(sum(len(example.tokens[: limit + 1]) > limit for example in examples), len(examples), limit)
         return self.vocabulary.encode(examples, limit)
 
+    def as_read(self, example: Example) -> Example:
+        return example.cut(self.max_length)
+
     def unknown_share(self, batch: Sentences) -> float:
         return unknown_share(batch)
 
@@ -163,6 +166,9 @@ class CNNEncoder(Encoder):
         """The states are taken before ReLU, and the dropout acts on the embeddings."""
         embedded = self.embed(sentences)
         return self.convolve(embedded if dropout is None else dropout(embedded))
+
+    def attended_states(self, sentences: Sentences) -> Tensor:
+        return self.states(sentences).relu()
 
     def attend_to_words(self, sentences: Sentences, word_scores: nn.Sequential) -> tuple[Tensor, Tensor]:
         """Over the states after ReLU."""

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fastproto.arguments import argument, check_at_least
-from fastproto.data.examples import Examples
+from fastproto.data.examples import Example, Examples
+from fastproto.data.tokenizer import example_of
 from fastproto.data.vocabulary import Sentences
 from fastproto.devices import chunk_size, upload
 from fastproto.models.batches import Batch
@@ -20,7 +21,8 @@ from fastproto.models.encoders import hub, subwords
 from fastproto.models.encoders.base import TOKENS_AT_ONCE, Encoder
 from fastproto.models.encoders.cache import VectorCache, key_of
 from fastproto.models.encoders.pipeline import Pipeline
-from fastproto.settings.names import PRECISIONS
+from fastproto.ops.masked_pool import masked_avg_pool
+from fastproto.settings.names import POOLINGS, PRECISIONS
 
 DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 _UNIT_LOGIT_SCALE = 10.0  # on squared distances, which is 20 on cosines
@@ -45,12 +47,15 @@ class PretrainedEncoder(Encoder):
         precision: "bfloat16" runs the model under autocast. Its weights and results stay float32.
         revision: a commit, branch or tag on the hub. With a `fingerprint` it is only the first place to look.
         whole_pipeline: off, a prompt is always pooled and `truncate_dim` is ignored, as files of version 0.1.0 need.
+        pooling: "entities" joins the states at the opening markers of a relation's two entities, at unit length. A text
+            with no entities, such as a description, joins its first state and its mean state.
     """
 
     kind = "pretrained"
     takes_leading_dimensions = True
     is_slow = True
     max_length: int | None
+    pooling = "own"
     _precision = "float32"
 
     def __init__(
@@ -62,8 +67,12 @@ class PretrainedEncoder(Encoder):
         precision: str = "float32",
         revision: str | None = None,
         whole_pipeline: bool = True,
+        pooling: str = "own",
     ) -> None:
         super().__init__()
+        if pooling not in POOLINGS:
+            raise ValueError(f"{argument('pooling')} must be one of {', '.join(POOLINGS)}; got {pooling!r}")
+        self.pooling = pooling
         self.precision = precision
         name = os.fspath(name)
         folder, self.fingerprint = hub.find(name, revision, fingerprint)
@@ -81,13 +90,15 @@ class PretrainedEncoder(Encoder):
             if self.reads_tokens and whole_pipeline and not finetune:
                 self.reads_tokens = self.pipeline.halves_equal_encode()
         self.tokenizer = self.pipeline.tokenizer
-        self.normalises = any(type(module).__name__ == "Normalize" for module in network)
+        self.normalises = pooling == "entities" or any(type(module).__name__ == "Normalize" for module in network)
         self.cache = VectorCache(self.fingerprint) if self.reads_tokens and not finetune else None
         self.encoded = 0  # texts that have been through the network
         if self.reads_tokens:
             self._measure(max_length)
         elif finetune or max_length is not None:
             raise self._has_no_tokens(f"{argument('finetune')} and {argument('max_length')} do not apply")
+        elif pooling != "own":
+            raise self._has_no_tokens(f"{argument('pooling')} does not apply")
         else:
             self.max_length = None
             self.dim = self.token_dim = self.pipeline.encode(["a text"], self.device).shape[-1]
@@ -100,6 +111,8 @@ class PretrainedEncoder(Encoder):
             probe = self._run(torch.zeros(1, 2, dtype=torch.long), torch.tensor([2]))
         self.dim = probe["sentence_embedding"][:, : self.pipeline.kept_features].shape[-1]
         self.token_dim = probe["token_embeddings"].shape[-1]
+        if self.pooling == "entities":
+            self.dim = 2 * self.token_dim
 
     def _has_no_tokens(self, consequence: str) -> ValueError:
         return ValueError(f"the encoder {self.name} gives only a vector for each whole text, so {consequence}")
@@ -117,7 +130,9 @@ class PretrainedEncoder(Encoder):
 
     @property
     def settings(self) -> dict[str, Any]:
-        names = ("name", "finetune", "max_length", "fingerprint", "revision", "whole_pipeline")
+        names = ["name", "finetune", "max_length", "fingerprint", "revision", "whole_pipeline"]
+        if self.pooling != "own":  # a run that was saved without this setting then resumes
+            names.append("pooling")
         return {name: getattr(self, name) for name in names}
 
     @property
@@ -151,9 +166,22 @@ class PretrainedEncoder(Encoder):
             self.encoded += len(examples)
             with torch.autocast(self.device.type, torch.bfloat16, enabled=self.precision == "bfloat16"):
                 return self.pipeline.encode(list(map(subwords.with_entities_marked, examples)), self.device)
-        sentences = subwords.subword_ids(examples, self.pipeline, self.max_length or self.pipeline.token_limit)
+        sentences = self._ids_of(examples)
         subwords.warn_of_other_language(examples, self.name, self.tokenizer, self.unknown_share(sentences))
         return sentences
+
+    def _ids_of(self, examples: Examples) -> Sentences:
+        limit = self.max_length or self.pipeline.token_limit
+        return subwords.subword_ids(examples, self.pipeline, limit, find_markers=self.pooling == "entities")
+
+    def description_row(self, text: str, among_relations: bool) -> Example:
+        return example_of(text)
+
+    def as_read(self, example: Example) -> Example:
+        if not self.reads_tokens:
+            return example
+        (ids,) = self._ids_of([example]).words.tolist()
+        return Example(tuple(self.tokenizer.convert_ids_to_tokens(ids)), example.label)
 
     def unknown_share(self, batch: Batch) -> float:
         if not self.reads_tokens:
@@ -242,7 +270,19 @@ class PretrainedEncoder(Encoder):
     def forward(self, sentences: Batch) -> Tensor:
         if not self.reads_tokens:
             return upload(sentences, self.device)
+        if self.pooling == "entities":
+            return self._at_markers(sentences)
         return self._encode(sentences, "sentence_embedding", (self.dim,))
+
+    def _at_markers(self, sentences: Sentences) -> Tensor:
+        if sentences.head is None or sentences.tail is None:
+            raise ValueError("sentences needs the positions of its entity markers, which `tokenize` gives")
+        states = self.states(sentences)
+        markers = upload(torch.stack([sentences.head, sentences.tail], -1), states.device)
+        at_head, at_tail = states.take_along_dim(markers.clamp(min=0).unsqueeze(-1), -2).unbind(-2)
+        means = masked_avg_pool(states, upload(sentences.mask, states.device))
+        is_plain_text = markers[..., :1] < 0
+        return self.finish(torch.cat([at_head, torch.where(is_plain_text, means, at_tail)], -1))
 
     def states(self, sentences: Sentences, dropout: Callable[[Tensor], Tensor] | None = None) -> Tensor:
         if not self.reads_tokens:

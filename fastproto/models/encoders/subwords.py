@@ -22,15 +22,24 @@ def with_entities_marked(example: Example) -> str:
     """The head entity between @ signs and the tail between # signs, which every vocabulary has."""
     if example.head is None or example.tail is None:
         return example.as_text()
+    return " ".join(_marked_tokens(example))
+
+
+def _marked_tokens(example: Example) -> list[str]:
     tokens = list(example.tokens)
-    for (first, end), sign in [(example.head, "@"), (example.tail, "#")]:
-        tokens[first] = f"{sign} {tokens[first]}"
-        tokens[end - 1] += f" {sign}"
-    return " ".join(tokens)
+    for span, sign in [(example.head, "@"), (example.tail, "#")]:
+        if span is not None:
+            tokens[span[0]] = f"{sign} {tokens[span[0]]}"
+            tokens[span[1] - 1] += f" {sign}"
+    return tokens
 
 
-def subword_ids(examples: Sequence[Example], pipeline: Pipeline, limit: int) -> Sentences:
-    """At most `limit` ids for each example. A long relation is cut around its entities."""
+def subword_ids(examples: Sequence[Example], pipeline: Pipeline, limit: int, find_markers: bool = False) -> Sentences:
+    """At most `limit` ids for each example. A long relation is cut around its entities.
+
+    With `find_markers`, `head` and `tail` are the positions of the entities' opening signs, or −1 in a plain text.
+    """
+    examples = list(examples)
     texts = [_part_that_is_read(with_entities_marked(example), pipeline, limit) for example in examples]
     rows = pipeline.ids(texts, limit)
     full = [i for i, row in enumerate(rows) if len(row) >= limit]
@@ -39,13 +48,35 @@ def subword_ids(examples: Sequence[Example], pipeline: Pipeline, limit: int) -> 
     ]
     for i in cut:
         if examples[i].head is not None:
-            rows[i] = _ids_around_entities(examples[i], pipeline, limit)
+            examples[i] = _cut_around_entities(examples[i], pipeline, limit)
+            (rows[i],) = pipeline.ids([with_entities_marked(examples[i])], limit)
     note_cuts(len(cut), len(examples), limit)
     lengths = np.array(list(map(len, rows)))
     mask = np.arange(max(1, lengths.max())) < lengths[:, None]
     ids = np.zeros(mask.shape, np.int64)
     ids[mask] = np.concatenate(rows)
-    return Sentences(torch.from_numpy(ids), torch.from_numpy(mask))
+    markers = _marker_positions(examples, rows, pipeline, limit) if find_markers else ()
+    return Sentences(torch.from_numpy(ids), torch.from_numpy(mask), *markers)
+
+
+def _marker_positions(
+    examples: Sequence[Example], rows: Sequence[np.ndarray], pipeline: Pipeline, limit: int
+) -> tuple[torch.Tensor, ...]:
+    """A marker stands where a sentence's ids part from those of the text before it. An @ in the text cannot mislead."""
+    places = []
+    texts_before = []
+    for number, example in enumerate(examples):
+        if example.head is not None and example.tail is not None:
+            tokens = _marked_tokens(example)
+            for side, (first, _) in enumerate([example.head, example.tail]):
+                places.append((side, number))
+                texts_before.append(" ".join(tokens[:first]))
+    positions = np.full((2, len(examples)), -1)
+    for (side, number), before in zip(places, pipeline.ids(texts_before, limit), strict=True):
+        length = min(len(before), len(rows[number]) - 1)
+        is_same = before[:length] == rows[number][:length]
+        positions[side, number] = is_same.cumprod().sum()
+    return torch.from_numpy(positions).unbind()
 
 
 def _part_that_is_read(text: str, pipeline: Pipeline, limit: int) -> str:
@@ -60,7 +91,7 @@ def _part_that_is_read(text: str, pipeline: Pipeline, limit: int) -> str:
     return text
 
 
-def _ids_around_entities(example: Example, pipeline: Pipeline, limit: int) -> np.ndarray:
+def _cut_around_entities(example: Example, pipeline: Pipeline, limit: int) -> Example:
     most = 64 * limit  # tokens that are worth counting
     example = example.cut(most)
     while len(example.tokens) > 2:
@@ -68,7 +99,7 @@ def _ids_around_entities(example: Example, pipeline: Pipeline, limit: int) -> np
         if count <= limit:
             break
         example = example.cut(max(2, len(example.tokens) * limit // count))
-    return pipeline.ids([with_entities_marked(example)], limit)[0]
+    return example
 
 
 def warn_of_other_language(examples: Sequence[Example], name: str, tokenizer: Any, unknown_share: float) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from fastproto.arguments import check_at_least
 from fastproto.devices import chunk_size
 from fastproto.models.batches import gather_rows, map_tensors, select_rows, split_batch
+from fastproto.models.explanation import Explanation
 from fastproto.models.heads.base import Head
 from fastproto.models.heads.feature_attention import FeatureAttention
 from fastproto.models.heads.mean import MeanPrototypes
@@ -169,6 +170,9 @@ class AttendedPrototypes(PreparedClasses):
     def attention(self, query: Tensor | Keyed) -> Tensor:
         logits = self.compare(self.keyed(query).keys, self.support.keys)
         return shot_weights(logits, self.kept.unsqueeze(-3))
+
+    def explain(self, query: Tensor | Keyed) -> Explanation:
+        return Explanation(self(query), instance=self.attention(query), feature=self.feature_scores)
 
     def split(self, query: Tensor | Keyed, size: int) -> list[Keyed]:
         return split_batch(self.keyed(query), size, -2)

@@ -5,6 +5,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
+from fastproto.models.explanation import Explanation
 from fastproto.models.heads.base import Head
 from fastproto.models.heads.mean import MeanPrototypes
 from fastproto.models.heads.prepared import PreparedClasses, shot_weights
@@ -40,6 +41,9 @@ class _ContextPrototypes(MeanPrototypes):
         chosen = cast(_ContextPrototypes, super().select(classes))
         chosen.support = self.support[classes]
         return chosen
+
+    def explain(self, query: Tensor) -> Explanation:
+        return Explanation(self(query), instance=self.attention(query))
 
     def attention(self, query: Tensor) -> Tensor:
         """A shot's weight is the mean of the attention that the class's shots pay it."""

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fastproto.models.batches import Batch, first_tensor, split_batch, tensors_of, with_tensors
+from fastproto.models.explanation import Explanation
 from fastproto.models.heads.prepared import PreparedClasses
 
 
@@ -48,6 +49,9 @@ class ForwardClasses(PreparedClasses):
             got = tuple(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
             raise ValueError(f"forward must give a logit for each query and class, of shape {shape}; got {got}")
         return logits
+
+    def explain(self, query: Batch) -> Explanation:
+        return Explanation(self(query))
 
     def attention(self, query: Batch) -> Tensor:
         return super().attention(first_tensor(query))

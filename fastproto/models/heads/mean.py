@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fastproto.models.batches import gather_rows
+from fastproto.models.explanation import Explanation
 from fastproto.models.heads.base import Head
 from fastproto.models.heads.prepared import PreparedClasses, check_features, numbers_per_class
 from fastproto.models.search.topk import best_of
@@ -87,3 +88,6 @@ class MeanPrototypes(PreparedClasses):
     def attention(self, query: Tensor) -> Tensor:
         check_features("query", query, self.prototypes.shape[-1])
         return super().attention(query)
+
+    def explain(self, query: Tensor) -> Explanation:
+        return Explanation(self(query), feature=self.feature_scores)

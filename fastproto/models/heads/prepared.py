@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from fastproto.devices import chunk_size
 from fastproto.models.batches import first_tensor, map_tensors, select_rows
+from fastproto.models.explanation import Explanation
 from fastproto.models.search.topk import best_of, search_chunks
 
 _NUMBERS_AT_ONCE = 1 << 23  # that `topk` holds
@@ -40,6 +41,11 @@ class PreparedClasses(ABC):
         weights = self.kept.unsqueeze(-3).to(torch.promote_types(query.dtype, torch.float32))
         for_each_query = weights.new_zeros(*query.shape[:-1], 1, 1)
         return weights / weights.sum(-1, keepdim=True).clamp(min=1) + for_each_query
+
+    def explain(self, query: Any) -> Explanation:
+        """Instance weights are given if the class has an `attention` of its own."""
+        has_attention = type(self).attention is not PreparedClasses.attention
+        return Explanation(self(query), instance=self.attention(query) if has_attention else None)
 
     def topk(self, query: Any, k: int = 1) -> tuple[Tensor, Tensor]:
         """The k best logits and their classes, best first: two tensors (..., Q, k). The lowest class wins a tie.
@@ -112,6 +118,9 @@ class TransformedQueries(PreparedClasses):
 
     def attention(self, query: Any) -> Tensor:
         return self.classes.attention(self.transform(query))
+
+    def explain(self, query: Any) -> Explanation:
+        return self.classes.explain(self.transform(query))
 
     def topk(self, query: Any, k: int = 1) -> tuple[Tensor, Tensor]:
         return self.classes.topk(self.transform(query), k)

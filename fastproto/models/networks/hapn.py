@@ -5,11 +5,15 @@ We have no published schedule, so it is trained as Proto-HATT is.
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
+from fastproto.devices import upload
 from fastproto.models.batches import Batch
 from fastproto.models.encoders.cnn import EncoderSource, encoder_of
+from fastproto.models.explanation import Explanation
 from fastproto.models.heads.attention import HAPNHead
+from fastproto.models.heads.prepared import shot_weights
 from fastproto.models.model import Encoded
 from fastproto.models.networks.attention import AttentionModel, Encoding
 from fastproto.settings.names import ABLATIONS
@@ -62,6 +66,17 @@ class HAPN(AttentionModel):
             maxima = self.encoder.vectors_of(sentences)
             return Pooled(maxima, maxima)
         return Pooled(*self.encoder.attend_to_words(sentences, self.word_scores))
+
+    @torch.no_grad()
+    def explain(self, support: Batch, query: Batch, support_mask: Tensor | None = None) -> Explanation:
+        explanation = super().explain(support, query, support_mask)
+        return explanation._replace(support_words=self._word_weights(support), query_words=self._word_weights(query))
+
+    def _word_weights(self, sentences: Batch) -> Tensor | None:
+        if self.word_scores is None:
+            return None
+        logits = self.word_scores(self.encoder.attended_states(sentences)).squeeze(-1)
+        return shot_weights(logits, upload(sentences.mask != 0, logits.device))
 
     def named(self, encoded: Encoded) -> Encoding:
         return Encoding(*encoded)

@@ -10,9 +10,10 @@ from fastproto.data.vocabulary import Sentences
 from fastproto.devices import upload
 from fastproto.models.batches import select_rows, split_batch
 from fastproto.models.encoders.cnn import EncoderSource, encoder_of
+from fastproto.models.explanation import Explanation
 from fastproto.models.heads.base import SUPPORT, ClassGroup
 from fastproto.models.heads.mean import MeanPrototypes
-from fastproto.models.heads.prepared import PreparedClasses
+from fastproto.models.heads.prepared import PreparedClasses, shot_weights
 from fastproto.models.model import Encoded, Model, Recipe, cross_entropy
 from fastproto.models.networks.matching import Match, Matcher, Tokens
 from fastproto.models.search.shortlist import Shortlist
@@ -167,6 +168,19 @@ class _MatchedClasses(PreparedClasses):
 
     def attention(self, query: Tokens) -> Tensor:
         return self.match(query).weights
+
+    def explain(self, query: Tokens) -> Explanation:
+        match = self.match(query)
+        instance = match.weights if self.matcher.instance_attention else None
+        cross = self._cross_attention(query) if self.matcher.cross_attention else None
+        return Explanation(match.logits, instance=instance, cross=cross)
+
+    def _cross_attention(self, query: Tokens) -> Tensor:
+        """The matrix that matching never stores, (..., Q, N, T, K, T)."""
+        logits = torch.einsum("...qad,...nkbd->...qnakb", query.states, self.support.states)
+        is_token = self.support.mask.flatten(-2)[..., None, :, None, :]
+        weights = shot_weights(logits.flatten(-2), is_token) * query.mask[..., None, :, None]
+        return weights.unflatten(-1, logits.shape[-2:])
 
     def select(self, classes: Tensor) -> "_MatchedClasses":
         return _MatchedClasses(self.matcher, select_rows(self.support, classes), self.kept[classes])

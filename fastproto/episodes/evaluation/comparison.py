@@ -1,0 +1,134 @@
+"""Is one model better than another? Scores groups of checkpoints on the same episodes."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fastproto.arguments import argument, check_at_least
+from fastproto.data.descriptions import as_mapping
+from fastproto.data.examples import Examples
+from fastproto.data.markdown import aligned, escaped
+from fastproto.data.reading import as_examples
+from fastproto.data.text import printable
+from fastproto.episodes.checkpoint import Checkpoint
+from fastproto.episodes.evaluation.intervals import estimate
+from fastproto.episodes.evaluation.report import Report
+from fastproto.episodes.evaluation.run import evaluate
+from fastproto.episodes.resolving import Source, resolve_model
+
+_SETTING = ("way", "shot", "queries", "episodes", "noise", "seed", "descriptions", "na_rate")
+_IN_LATEX = str.maketrans(
+    {sign: f"\\{sign}" for sign in "#$%&_{}"}
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "*": "{*}", "±": r"$\pm$"}
+)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Accuracies are from 0 to 1, and each `ci95` is half the width of a 95% interval.
+
+    Attributes:
+        groups: each has its `name`, the `accuracies` of its checkpoints, their mean `accuracy` and its `ci95`. All but
+            the first also have their `difference` from the first, its `difference_ci95`, and `is_significant`.
+        setting: the episodes that all were scored on.
+        notes: what the intervals cover, and what they do not.
+    """
+
+    groups: list[dict[str, Any]]
+    setting: dict[str, Any]
+    notes: list[str]
+
+    def _rows(self) -> list[list[str]]:
+        rows = [["run", "seeds", "accuracy, %", f"over {self.groups[0]['name']}, points", "beyond the interval"]]
+        for group in self.groups:
+            gap = ["", ""]
+            if "difference" in group:
+                gap[0] = f"{100 * group['difference']:+.2f} ± {100 * group['difference_ci95']:.2f}"
+                gap[1] = "yes" if group["is_significant"] else "no"
+            accuracy = f"{100 * group['accuracy']:.2f} ± {100 * group['ci95']:.2f}"
+            rows.append([group["name"], str(len(group["accuracies"])), accuracy, *gap])
+        return rows
+
+    def markdown(self) -> str:
+        table = aligned([list(map(escaped, row)) for row in self._rows()], 1)
+        return "\n".join([*table, "", *map(escaped, self.notes)])
+
+    def latex(self) -> str:
+        """A `table` that needs no package."""
+        heading, *rows = (" & ".join(map(_in_latex, row)) + r" \\" for row in self._rows())
+        tabular = [r"\begin{tabular}{lrrrr}", r"\hline", heading, r"\hline", *rows, r"\hline", r"\end{tabular}"]
+        caption = rf"\caption{{{_in_latex(' '.join(self.notes))}}}"
+        return "\n".join([r"\begin{table}", r"\centering", *tabular, caption, r"\end{table}"])
+
+    def __str__(self) -> str:
+        return self.markdown()
+
+
+def _in_latex(text: str) -> str:
+    return " ".join(printable(text).split()).translate(_IN_LATEX)
+
+
+def compare(examples: Examples, runs: Mapping[str, Sequence[Source]], **options: Any) -> Comparison:
+    """Compares each group of checkpoints with the first.
+
+    Args:
+        runs: for each name, models that differ only in their training seed, as folders, `Checkpoint` or `Model`.
+        options: of `evaluate`, such as `way`, `shot`, `episodes` and `descriptions`.
+    """
+    if len(runs) < 2:
+        raise ValueError(f"a comparison needs at least two runs, and there is {len(runs) or 'none'}")
+    check_at_least(2, episodes=options.get("episodes", 2))
+    if options.get("shot") == "all":
+        raise ValueError(f"a comparison runs episodes, so {argument('shot')} must be a number")
+    if options.get("descriptions") is not None:
+        options["descriptions"] = as_mapping(options["descriptions"])
+    examples = as_examples(examples, "examples")
+    loaded = {name: _loaded(name, sources, examples) for name, sources in runs.items()}  # a bad one fails at once
+    reports = {name: [evaluate(examples, one, **options) for one in group] for name, group in loaded.items()}
+    results = {
+        name: np.stack([report.all_counts().tally.episode_accuracies() for report in group])
+        for name, group in reports.items()
+    }
+    first, *_ = results
+    groups = [_figures(name, results[name], None if name == first else results[first]) for name in results]
+    report = reports[first][0]
+    return Comparison(groups, {name: getattr(report, name) for name in _SETTING}, _notes(report, results))
+
+
+def _loaded(name: str, sources: Sequence[Source], examples: Examples) -> list[Checkpoint]:
+    if not isinstance(sources, list | tuple) or not sources:
+        raise ValueError(f"the run {name} needs a list of one or more checkpoints")
+    checkpoints = [resolve_model(examples, source) for source in sources]
+    seeds = [x.training["seed"] for x in checkpoints if "seed" in x.training]
+    if len(set(seeds)) < len(seeds):
+        text = f"checkpoints of {name} share a training seed, so its interval is too narrow; give each its own"
+        warnings.warn(text, stacklevel=3)
+    return checkpoints
+
+
+def _figures(name: str, results: np.ndarray, baseline: np.ndarray | None) -> dict[str, Any]:
+    accuracy, ci95 = estimate(results)
+    figures = {"name": name, "accuracies": results.mean(1).tolist(), "accuracy": accuracy, "ci95": ci95}
+    if baseline is not None:
+        difference, margin = estimate(results, baseline)
+        figures |= {"difference": difference, "difference_ci95": margin, "is_significant": abs(difference) > margin}
+    return figures
+
+
+def _notes(report: Report, results: Mapping[str, np.ndarray]) -> list[str]:
+    setting = f"{report.way}-way {report.shot}-shot"
+    setting += " with descriptions" * report.descriptions
+    setting += f", {report.noise:.0%} noise" * bool(report.noise)
+    setting += f", {report.na_rate:.0%} none of the above" * bool(report.na_rate)
+    single = [name for name, group in results.items() if len(group) == 1]
+    coverage = "The 95% intervals cover the draw of episodes and the training seeds."
+    if single:
+        coverage = (
+            "The 95% intervals cover the draw of episodes. They do not cover the training seed of "
+            f"{', '.join(single)}, which needs at least two checkpoints. Seeds often matter more than episodes."
+        )
+    return [f"{setting}, on the same {report.episodes:,} episodes.", coverage]

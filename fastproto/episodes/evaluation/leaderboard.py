@@ -1,0 +1,150 @@
+"""Fixed episodes in a file, as FewRel's leaderboard gives them: writes such a file, and answers one."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from fastproto.arguments import argument, check_at_least
+from fastproto.data.descriptions import Descriptions
+from fastproto.data.episode_file import NONE_OF_THE_ABOVE, Question, read_episodes, sentence_json, write_episodes
+from fastproto.data.examples import Examples, are_vectors
+from fastproto.data.limits import JSON_LINE
+from fastproto.data.reading import as_examples
+from fastproto.data.source import PathLike
+from fastproto.devices import chunk_size
+from fastproto.episodes.encoding import RowEncoder, evaluating, refuse_nan, with_descriptions
+from fastproto.episodes.none_of_the_above import check_threshold, threshold_for
+from fastproto.episodes.prediction.head_selection import EPISODES_TO_CHOOSE_BY, choose_head_for_episodes
+from fastproto.episodes.progress import progress_bar
+from fastproto.episodes.resolving import Source, resolve_model
+from fastproto.episodes.sampler import NO_CLASS, EpisodeSampler
+from fastproto.models import Model
+from fastproto.models.heads.base import ClassGroup
+from fastproto.models.through_forward import for_scoring
+from fastproto.models.untrained import has_undecided_head
+
+_NUMBERS_AT_ONCE = 1 << 21  # of a batch's encoded sentences
+
+
+def save_episodes(
+    path: PathLike,
+    examples: Examples,
+    *,
+    way: int | Literal["all"] = 5,
+    shot: int = 5,
+    queries: int = 5,
+    episodes: int = 10_000,
+    noise: float = 0.0,
+    seed: int = 0,
+    drop_small_classes: bool = False,
+    na_rate: float = 0.0,
+) -> None:
+    """Writes the episodes that `evaluate` runs for the same arguments. Each query is an entry, with all its shots."""
+    check_at_least(1, episodes=episodes, shot=shot)
+    examples = as_examples(examples, "examples")
+    if are_vectors(examples):
+        raise ValueError("a file of episodes holds sentences, and these are ready-made vectors")
+    labels = [example.label for example in examples]
+    sampler = EpisodeSampler(labels, way, shot, queries, noise, seed, drop_small_classes, na_rate=na_rate)
+    sentences = list(map(sentence_json, examples))
+    sentences_written = episodes * sampler.query_count * (sampler.way * shot + 1)
+    size = sentences_written * sum(map(len, sentences)) // len(sentences)
+    if size > JSON_LINE:
+        raise ValueError(
+            f"these episodes would take {size / 1e9:,.1f} GB, since each query repeats its shots, and the limit is "
+            f"{JSON_LINE / 1e9:.1f}; lower {argument('episodes')} or {argument('queries')}"
+        )
+    write_episodes(path, sentences, _questions_of(sampler, episodes))
+
+
+def _questions_of(sampler: EpisodeSampler, episodes: int) -> Iterator[Question]:
+    for number in range(episodes):
+        episode, classes = sampler.sample_with_classes(1, number)
+        support, query, labels = (x[0].tolist() for x in episode)
+        names = [str(sampler.classes[position]) for position in classes[0].tolist()]
+        for row, label in zip(query, labels, strict=True):
+            yield Question(support, row, names, NONE_OF_THE_ABOVE if label == NO_CLASS else label)
+
+
+def predict_episodes(
+    path: PathLike,
+    checkpoint: Source | None = None,
+    *,
+    descriptions: Descriptions | None = None,
+    na_rate: float = 0.0,
+    na_threshold: float | None = None,
+    encoder: str | nn.Module | None = None,
+    model: Any = None,
+    shortlist: int | None = None,
+    device: torch.device | str | None = None,
+    precision: str | None = None,
+    progress: bool = False,
+) -> list[int]:
+    """For each episode of the file, the position of its query's class from 0, or −1 for none of the above.
+
+    That is the answer below `na_threshold`, or else for the share `na_rate` of the queries. The other arguments are
+    those of `evaluate`.
+    """
+    if not 0 <= na_rate < 1:
+        raise ValueError(f"{argument('na_rate')} must be a share of the queries, from 0 to below 1; got {na_rate}")
+    check_threshold(na_threshold)
+    examples, questions = read_episodes(path)
+    network = resolve_model(examples, checkpoint, encoder, model, shortlist, device, precision).model
+    shots = torch.tensor([question.support for question in questions])
+    query = torch.tensor([[question.query] for question in questions])
+    support = shots
+    rows: Examples = examples
+    if descriptions is not None:
+        classes, positions = _classes_of(path, questions)
+        rows = with_descriptions(network, examples, classes, descriptions)
+        support = torch.cat([shots, len(examples) + positions.unsqueeze(-1)], -1)
+    with evaluating(network):
+        inputs = network.encoder.placed(network.encoder.inputs_of(rows))
+        with progress_bar(len(rows), "text", progress and network.encoder.is_slow) as bar:
+            encode = RowEncoder(for_scoring(network), inputs, len(rows), bar.update)
+        if has_undecided_head(network):
+            network = choose_head_for_episodes(network, encode, shots.unique_consecutive(dim=0)[:EPISODES_TO_CHOOSE_BY])
+        logits, answers = _best_classes(for_scoring(network), encode, support, query, shortlist, progress)
+    if na_threshold is None and na_rate:
+        na_threshold = threshold_for(logits, na_rate)
+    if na_threshold is not None:
+        answers = answers.masked_fill(logits < na_threshold, NONE_OF_THE_ABOVE)
+    _note_accuracy(questions, answers.tolist())
+    return answers.tolist()
+
+
+def _classes_of(path: PathLike, questions: Sequence[Question]) -> tuple[list[str], Tensor]:
+    """All the classes that the file names, and each episode's (E, N) as positions among those."""
+    position_of: dict[str, int] = {}
+    positions = []
+    for number, question in enumerate(questions, 1):
+        if question.classes is None:
+            raise ValueError(f"{path}, episode {number}: {argument('descriptions')} needs its classes in 'relation'")
+        positions.append([position_of.setdefault(name, len(position_of)) for name in question.classes])
+    return list(position_of), torch.tensor(positions)
+
+
+def _best_classes(
+    model: Model, encode: RowEncoder, support: Tensor, query: Tensor, shortlist: int | None, progress: bool
+) -> tuple[Tensor, Tensor]:
+    """From row numbers (E, N, K) and (E, 1) to each episode's best logit and its class, on the CPU."""
+    numbers = max((support[0].numel() + 1) * encode.numbers_per_row, model.numbers_to_prepare(encode.features))
+    size = 1 if shortlist else max(1, chunk_size(_NUMBERS_AT_ONCE, model.encoder.device) // numbers)
+    found = []
+    with progress_bar(len(support), "episode", progress) as bar:
+        for some_support, some_query in zip(support.split(size), query.split(size), strict=True):
+            (classes,) = model.prepare_groups([ClassGroup(encode(some_support.squeeze(0)), None)], shortlist)
+            found.append([x.flatten() for x in classes.topk(model.as_query(encode(some_query.squeeze(0))), 1)])
+            bar.update(len(some_support))
+    logits, answers = (torch.cat(field).cpu() for field in zip(*found, strict=True))
+    refuse_nan(logits)
+    return logits, answers
+
+
+def _note_accuracy(questions: Sequence[Question], answers: Sequence[int]) -> None:
+    if all(question.answer is not None for question in questions):
+        right = sum(question.answer == answer for question, answer in zip(questions, answers, strict=True))
+        logging.getLogger("fastproto").info(f"{right / len(answers):.2%} agree with the answers in the file")
