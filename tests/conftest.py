@@ -47,6 +47,8 @@ def pytest_collection_modifyitems(items):
         # test_dtypes also checks the interpreter's gradients in float64.
         if "interpreter" in item.name and item.originalname in ("test_opcheck", "test_gradcheck_and_gradgradcheck"):
             item.add_marker(pytest.mark.slow)
+        if "emulated" in item.name and "random_shapes" in item.name:
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(autouse=True)

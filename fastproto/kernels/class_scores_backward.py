@@ -28,7 +28,7 @@ def _scores(
     first: tl.tensor, count: tl.tensor, D: tl.constexpr, METRIC: tl.constexpr, PRECISION: tl.constexpr,
     ACC: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_D: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Scores, (count, S), gets those of the queries from `first` on, with the very bits that forward had."""
+    """Scores, (count, S), gets those of the queries from `first` on."""
     rest, shot_tile = divide(tl.program_id(0), tl.cdiv(S, BLOCK_S))
     number, query_tile = divide(rest, tl.cdiv(count, BLOCK_Q))
     batch = (number, middle, inner, varies)
@@ -75,7 +75,8 @@ def _logsumexp_gradients(
     shots = torch.where(labels.unsqueeze(-1) >= 0, compared[1].to(grad.dtype), 0)
     grad_query = new_gradient(batch, query, 2) if needs[0] else None
     grad_shots = None
-    tops, totals = statistics.unbind(-1)
+    _, totals = statistics.unbind(-1)
+    is_dropped = labels.unsqueeze(-2) < 0
     factors = scale * grad / totals
     classes = labels.clamp(min=0).unsqueeze(-2)
     step = max(1, workspace(grad.device) // (2 * batch.size * S))
@@ -85,8 +86,11 @@ def _logsumexp_gradients(
         programs = batch.size * cdiv(count, options["BLOCK_Q"]) * cdiv(S, options["BLOCK_S"])
         _scores[(programs,)](*vectors, weights, scale, *batch.layout, Q, S, first, count, **options)
         columns = classes.expand(weights.shape)
-        weights.sub_(tops.narrow(-2, first, count).gather(-1, columns)).clamp_(max=0).exp_()
-        weights.mul_(factors.narrow(-2, first, count).gather(-1, columns)).masked_fill_(labels.unsqueeze(-2) < 0, 0)
+        # The largest scores are found again, since a huge one may round otherwise than it did in forward.
+        tops = weights.new_full((*batch.shape, count, grad.shape[-1]), -torch.inf)
+        tops.scatter_reduce_(-1, columns, weights.masked_fill_(is_dropped, -torch.inf), "amax")
+        weights.sub_(tops.gather(-1, columns)).exp_()
+        weights.mul_(factors.narrow(-2, first, count).gather(-1, columns)).masked_fill_(is_dropped, 0)
         for_queries, for_shots = _spread(weights, query.narrow(-2, first, count), shots, metric, needs)
         if grad_query is not None and for_queries is not None:
             grad_query.narrow(-2, first, count).copy_(for_queries)

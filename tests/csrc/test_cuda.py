@@ -54,6 +54,7 @@ def test_emulated_large_tiles_and_sums_in_pieces(name, sizes, batch):
         check(OPS[name], OPS[name].make(sizes, batch))
 
 
+@pytest.mark.slow
 def test_the_table_under_address_sanitizer():
     emulation.skip_unless_buildable()
     emulation.path_of(sanitized=True)
@@ -127,7 +128,7 @@ def test_what_it_lacks_falls_to_triton_or_the_reference(emulated, other):
     convolution = backends.triton.launchers("conv_max_pool", "conv_max_pool")
     pooling = backends.triton.launchers("masked_pool", "masked_max_pool")
     assert ran == ([convolution, pooling, pooling] if other == "triton" else [])
-    assert f"leaves conv_max_pool, nearest_prototypes and float64 to {other}" in describe()
+    assert f"leaves class_scores, conv_max_pool, nearest_prototypes, segment_pool and float64 to {other}" in describe()
 
 
 def test_it_runs_where_triton_is_missing(emulated):
@@ -160,6 +161,7 @@ def test_a_missing_nvcc_is_fatal(tmp_path):
 
 
 @pytest.mark.skipif(build.find_nvcc() is None, reason="there is no nvcc")
+@pytest.mark.slow
 def test_it_builds_for_sm_80_and_sm_90_without_spills(tmp_path):
     done = setup_py(tmp_path, TORCH_CUDA_ARCH_LIST="8.0;9.0")
     assert done.returncode == 0, done.stderr

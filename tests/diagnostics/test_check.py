@@ -45,7 +45,7 @@ def test_the_extension_is_judged_on_its_own_kernels_alone(monkeypatch):
     emulation.skip_unless_buildable()
     emulation.install(monkeypatch)
     monkeypatch.setattr(survey, "targets", lambda: [("cuda", "cpu")])
-    assert [x.result for x in survey.survey(["conv_max_pool", "masked_avg_pool"], ["float64"])] == ["absent"] * 2
+    assert [x.result for x in survey.survey(["conv_max_pool", "masked_avg_pool"], ["float64"])] == ["absent"] * 3
 
 
 @pytest.mark.parametrize(

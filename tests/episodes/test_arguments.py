@@ -92,5 +92,5 @@ def test_a_saved_classifiers_header_does_not_grow(tmp_path, count):
     with safetensors.safe_open(tmp_path / "saved", "np") as file:
         assert json.loads(file.metadata()["fastproto"]).keys() == {"format", "format_version"}
     loaded = FewShotClassifier.load(tmp_path / "saved")
-    np.testing.assert_array_equal(loaded._labels, labels[classes])
-    np.testing.assert_array_equal(loaded._encoded[0][:, 0], classes)
+    np.testing.assert_array_equal(loaded._contents.labels, labels[classes])
+    np.testing.assert_array_equal(loaded._contents.encoded[0][:, 0], classes)

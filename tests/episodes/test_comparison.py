@@ -30,7 +30,6 @@ def test_the_interval_covers_95_percent(seeds, seed_spread):
         )
         found = estimate(mine, base), estimate(base)
         covered.append([abs(x.mean - truth) <= x.ci95 for x, truth in zip(found, [0.01, 0.80], strict=True)])
-    print(np.mean(covered, 0))
     assert all(0.935 <= share <= 0.99 for share in np.mean(covered, 0))
 
 

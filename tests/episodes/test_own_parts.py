@@ -173,7 +173,7 @@ def test_an_optimiser_and_a_schedule_equal_a_plain_loop_and_resume(name, tmp_pat
     ("saved", "given", "message"),
     [
         (lambda: with_head(ProtoNet(WORDS), SubspaceHead()), None, "its head is a fastproto.SubspaceHead, not a"),
-        (lambda: Model(VectorEncoder(6), SubspaceHead(0.9)), None, "its head has ridge=0.9, not 0.3"),
+        (lambda: Model(VectorEncoder(6), SubspaceHead(0.9)), SubspaceHead, "its head has ridge=0.9, not 0.3"),
         (lambda: Backwards(WORDS), lambda: ProtoNet(WORDS), "it is a Backwards, not a fastproto.ProtoNet"),
         (lambda: Model(Hashed(), Matching(16)), lambda: Model(Hashed(), Matching(16, 1.0)), "sharpness=3.0, not 1.0"),
         (lambda: Model(Hashed(), Manhattan()), lambda: Model(Hashed(8), Manhattan()), "dim=16, not 8"),

@@ -99,7 +99,7 @@ def test_fine_tuning_learns_what_the_encoder_ignores_and_is_saved(tmp_path):
     assert (summary.finetuned, summary.held_out_from, summary.classes) == (True, "tuning", 3)
 
 
-@pytest.mark.lengthy
+@pytest.mark.slow
 def test_the_logit_scale_helps_episodic_fine_tuning(shared, monkeypatch):
     support, test = (read_examples(shared / "data/intent_splits/BANKING77" / part) for part in ("train_10", "valid"))
     classes = sorted({example.label for example in support if "card" in example.label})

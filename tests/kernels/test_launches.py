@@ -131,7 +131,7 @@ def test_evaluation_waits_only_at_its_end(grids, monkeypatch, name, way, episode
     if name == "mlman":
         way, episodes = min(way, 20), min(episodes, 50)
     data, reads = corpus.synthetic(300, 10), []
-    monkeypatch.setattr(scorer, "_read_into", lambda tally, unread: reads.append(len(unread)))
+    monkeypatch.setattr(scorer, "_read_into", lambda tally, unread, threshold: reads.append(len(unread)))
     model = MODELS[name](corpus.WORDS).to("meta").eval()
     sampler = EpisodeSampler(data.labels, way, queries=1)
 

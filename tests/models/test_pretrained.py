@@ -102,11 +102,9 @@ def test_under_every_model(folder, tmp_path, name, finetune):
     trained = train(SEEN, name, out=tmp_path / "out", **options)
     loaded = Checkpoint.load(tmp_path / "out")
     torch.testing.assert_close(loaded.model.state_dict(), trained.model.state_dict(), rtol=0, atol=0)
-    assert torch.equal(encode(loaded.model.encoder, TEXTS), encode(PretrainedEncoder(folder), TEXTS)) or finetune
-    assert (
-        not finetune
-        or (encode(loaded.model.encoder, TEXTS) - encode(PretrainedEncoder(folder), TEXTS)).abs().max() > 1e-5
-    )
+    untuned = PretrainedEncoder(folder, pooling="entities" if finetune else "own")
+    change = (encode(loaded.model.encoder, TEXTS) - encode(untuned, TEXTS)).abs().max()
+    assert change > 1e-5 if finetune else change == 0
     first, second = (evaluate(UNSEEN, x, episodes=3, shot=2, queries=2) for x in (trained, loaded))
     assert (first.accuracy, first.model, first.encoder) == (second.accuracy, name, str(folder))
 

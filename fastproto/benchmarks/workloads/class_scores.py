@@ -123,7 +123,9 @@ def tip_chunks(query: Tensor, support: Tensor) -> Tensor:
 
 
 def soft_nearest(query: Tensor, support: Tensor) -> Tensor:
-    return torch.cdist(query, support.flatten(0, 1)).square().neg().unflatten(1, support.shape[:2]).logsumexp(-1)
+    shots = support.flatten(0, 1)
+    distances = query.square().sum(-1, keepdim=True) - 2 * query @ shots.T + shots.square().sum(-1)
+    return distances.neg().unflatten(1, support.shape[:2]).logsumexp(-1)
 
 
 def _flops(query: Tensor, support: Tensor, *_: Tensor) -> float:

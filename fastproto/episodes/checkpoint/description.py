@@ -132,14 +132,20 @@ def _registered(where: PathLike, description: Description) -> Blueprint:
 def _settings_for(blueprint: Blueprint, description: Description) -> dict[str, Any]:
     """Those that the model was built with. If its user built it, they are the recorded ones that its class takes."""
     if description.get("built_with") is not None:
-        return dict(description["built_with"])
+        return _arguments_of_head(blueprint, description) | dict(description["built_with"])
     settings = dict(description["settings"] or {})
     if "structure" not in description or blueprint is None:
         return settings
-    if isinstance(blueprint, type) and blueprint in HEADS.values():
-        settings = description["structure"].get("head", {}) | settings
     taken = [*parameters_of(blueprint), *(CNN_SETTINGS if "vocabulary_size" in settings else ())]
-    return {name: value for name, value in settings.items() if name in taken}
+    return _arguments_of_head(blueprint, description) | {name: x for name, x in settings.items() if name in taken}
+
+
+def _arguments_of_head(blueprint: Blueprint, description: Description) -> dict[str, Any]:
+    """A registered head that its user built has its arguments in the structure alone."""
+    if not isinstance(blueprint, type) or blueprint not in HEADS.values():
+        return {}
+    recorded = description.get("structure", {}).get("head", {})
+    return {name: recorded[name] for name in parameters_of(blueprint) if name in recorded}
 
 
 def _new_encoder(where: PathLike, description: Description, given: str | nn.Module | None) -> Encoder:

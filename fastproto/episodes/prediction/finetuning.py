@@ -27,6 +27,7 @@ SCALE = 20.0  # of the cosines
 BATCH = 32
 _WARM_UP = 0.1  # the share of the steps in which the rate rises
 _MOST_EXAMPLES_SEEN = 40_000  # a large set gets fewer epochs, and at least two
+_KEPT_CHANGE = 0.8  # of each weight's change; going part of the way back keeps more of what the encoder knew
 _MOST_HELD_OUT = 1000
 _LARGE_MODEL = 50_000_000  # parameters
 
@@ -90,6 +91,7 @@ class _Tuner:
             if isinstance(module, nn.Embedding):
                 module.requires_grad_(False)
         self.parameters = [x for x in model.parameters() if x.requires_grad]
+        self.first_weights = [x.detach().clone() for x in self.parameters]
         self.optimizer = torch.optim.AdamW(self.parameters, rate, fused=True)
         self.schedule = torch.optim.lr_scheduler.LambdaLR(
             self.optimizer, lambda step: min((step + 1) / (_WARM_UP * steps + 1), (1 - step / steps) / (1 - _WARM_UP))
@@ -104,6 +106,11 @@ class _Tuner:
         self.schedule.step()
         self.optimizer.zero_grad()
         self.bank[rows] = vectors.detach()
+
+    @torch.no_grad()
+    def finish(self) -> None:
+        for parameter, first in zip(self.parameters, self.first_weights, strict=True):
+            parameter.lerp_(first, 1 - _KEPT_CHANGE)
 
 
 def _rows_to_learn_from(classes: Tensor) -> Tensor:
@@ -139,5 +146,6 @@ def finetune(model: Model, examples: Examples, shots: Shots, progress: bool = Fa
                 with torch.enable_grad():
                     tuner.step(rows, classes)
                 bar.update()
+    tuner.finish()
     model.eval()
     return Tuned(vectors, fold)

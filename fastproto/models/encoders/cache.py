@@ -79,7 +79,8 @@ class VectorCache:
 
     def get(self, keys: Sequence[bytes]) -> dict[bytes, np.ndarray]:
         found: dict[bytes, np.ndarray] = {}
-        if self.path is None:
+        # A single query that is not to be kept is seldom there, and opening the file would add 3% to its time.
+        if self.path is None or (len(keys) == 1 and not _is_storing.get()):
             return found
         try:
             with self._open(self.path) as database:
