@@ -16,7 +16,7 @@ from fastproto.backends import cpp
 _LEAST_TOKENS = 128  # in a piece
 _LEAST_PRODUCTS = 1 << 23  # of two numbers, in a piece's scores
 _MOST_PACKED = 1 << 21  # as in cross_attention_forward.h
-_MOST_PARTIAL_RESULTS = 6 << 20  # numbers; in forward, each piece of a pair has its own result for the shorter side
+_MOST_REPEATED = 3 << 20  # numbers of the shorter side over a pair's pieces; in forward, each keeps about four copies
 
 
 def launch(kernel: str, args: Sequence[Any], more: Sequence[Any]) -> None:
@@ -39,7 +39,7 @@ def _piece_count(query_shape: torch.Size, support_length: int, is_forward: bool)
     if most < 2 or (is_forward and min(query_length, support_length) * D > _MOST_PACKED):
         return 1
     if is_forward:
-        most = min(most, max(2, _MOST_PARTIAL_RESULTS // (min(query_length, support_length) * D)))
+        most = min(most, max(2, _MOST_REPEATED // (min(query_length, support_length) * D)))
     threads_a_pair = -(-torch.get_num_threads() // math.prod(leading))
     return min(threads_a_pair, most, max(query_length, support_length) // _LEAST_TOKENS)
 

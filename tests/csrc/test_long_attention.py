@@ -12,7 +12,7 @@ from tests.support.backends import CPP, running_on
 
 
 @pytest.mark.parametrize("target", CPP)
-@pytest.mark.parametrize(("Tq", "Ts"), [(800, 301), (290, 1001)])
+@pytest.mark.parametrize(("Tq", "Ts"), [(800, 301), (290, 1001), (1030, 1100)])
 @pytest.mark.parametrize("masked", ["nothing", "some", "a whole piece", "a whole side"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_threads_share_one_pair(target, Tq, Ts, masked, dtype, threads, monkeypatch):

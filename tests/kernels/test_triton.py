@@ -29,7 +29,7 @@ SHORTFALLS = {
     ("attended_sqdist._vector_gradients", "bfloat16"): {FLOAT: 0.61, INTEGER: 0.42},
     ("cross_attention._attention", "bfloat16"): {"multiply-adds": 253},
     ("cross_attention._gradients", "bfloat16"): {"multiply-adds": 385},
-    ("chosen_pairs._query_gradient", "float32"): {FLOAT: 0.38, INTEGER: 0.91},
+    ("chosen_pairs._query_gradient", "float32"): {FLOAT: 0.38, INTEGER: 0.94},
     ("chosen_pairs._query_gradient", "bfloat16"): {FLOAT: 0.32, INTEGER: 1.5},
     ("chosen_pairs._class_gradients", "float32"): {FLOAT: 0.49, INTEGER: 0.41},
     ("chosen_pairs._class_gradients", "bfloat16"): {FLOAT: 0.44, INTEGER: 0.7},

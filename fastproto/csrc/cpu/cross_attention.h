@@ -220,7 +220,8 @@ constexpr Kernel BACKWARD = {"cross_attention.backward", "AD BD A B AD BD -> AD 
 template <class T>
 void piece(const Tile& tile) { sweep<T>(tile, tile.operand[6]); }
 
-inline Tiling gradients_tiling(const Sizes& size) { return {0.1, {{'A', size['A'], 48}}, 1, false}; }
+// Threads that share out one side each have a copy of the other's gradient. Tiles let the scheduler keep those small.
+inline Tiling gradients_tiling(const Sizes&) { return {0.1, {{'B', 960, 48}, {'A', 960, 48}}, 1, false}; }
 
 constexpr Kernel PIECE = {"cross_attention.piece", "AD BD A B -> AD BD SB", forward_tiling, piece<float>, piece<double>};
 constexpr Kernel STATISTICS = {"cross_attention.statistics", "AD BD A B AD BD -> SA SB", forward_tiling,
