@@ -19,6 +19,7 @@ from fastproto.data.labels import with_label
 from fastproto.data.markdown import aligned
 from fastproto.episodes import audit, evaluate_classifier
 from fastproto.models.encoders.pretrained import DEFAULT_ENCODER
+from fastproto.settings.names import PRECISIONS
 
 SETS = ["BANKING77", "CLINC150"]
 DRAWS = 5
@@ -36,7 +37,8 @@ def labels_of(examples: list[Any]) -> list[str]:
 
 
 def fitted(args: argparse.Namespace, examples: list[Any], **options: Any) -> FewShotClassifier:
-    return FewShotClassifier(encoder=args.encoder, **options).fit(examples, labels_of(examples))
+    classifier = FewShotClassifier(encoder=args.encoder, precision=args.precision, **options)
+    return classifier.fit(examples, labels_of(examples))
 
 
 def accuracy(args: argparse.Namespace) -> Rows:
@@ -152,6 +154,7 @@ def main() -> None:
     parser.add_argument("--sets", nargs="+", choices=SETS, default=SETS)
     parser.add_argument("--shots", nargs="+", type=int, choices=[5, 10], default=[5, 10])
     parser.add_argument("--encoder", default=DEFAULT_ENCODER)
+    parser.add_argument("--precision", choices=PRECISIONS, help="of the encoder (float32)")
     parser.add_argument("--finetune", action="store_true", help="in the part accuracy")
     parser.add_argument("--iterations", type=int, default=20, help="SetFit's pairs of each kind for an example (20)")
     args = parser.parse_args()

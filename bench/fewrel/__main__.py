@@ -5,28 +5,22 @@ import multiprocessing
 import os
 import sys
 from concurrent.futures import ProcessPoolExecutor, as_completed
-from pathlib import Path
 
 import torch
 
-from bench.fewrel import tables, worker
+from bench.fewrel import data, tables, worker
 from bench.fewrel.runs import RUNS
 from fastproto.models import MODELS
 
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m bench.fewrel", description=__doc__)
-    text = "FewRel's training relations; any that --test has are left out"
-    parser.add_argument("--train", type=Path, nargs="+", required=True, metavar="FILE", help=text)
-    parser.add_argument("--test", type=Path, required=True, metavar="FILE", help="the relations to report on")
-    parser.add_argument("--vectors", type=Path, required=True, metavar="FILE", help="GloVe")
-    parser.add_argument("--out", type=Path, default=Path("runs/fewrel"), metavar="DIR", help="(runs/fewrel)")
+    data.add_flags(parser, "runs/fewrel")
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS), help="by default all")
     schedule = parser.add_mutually_exclusive_group()
     schedule.add_argument("--steps", type=int, default=6000, metavar="N", help="one-episode steps a run (6000)")
     schedule.add_argument("--full", action="store_true", help="the papers' schedules, which call for a GPU")
     parser.add_argument("--episodes", type=int, default=10_000, metavar="N", help="test episodes (10000)")
-    parser.add_argument("--device", default="cpu", help="(cpu)")
     parser.add_argument("--jobs", type=int, metavar="N", help="runs at a time (one for each core; on a GPU, 1)")
     args = parser.parse_args()
     if args.jobs is None:

@@ -20,12 +20,14 @@ class Run(NamedTuple):
     shot: int = 5
     noise: float = 0.0
     without: str = ""
+    seed: int = 0
 
     @property
     def name(self) -> str:
         noise = f"-noise{100 * self.noise:.0f}" * bool(self.noise)
         without = f"-no-{self.without}" * bool(self.without)
-        return f"{self.model}-{self.shot}shot{noise}{without}".replace("_", "-")
+        seed = f"-seed{self.seed}" * bool(self.seed)
+        return f"{self.model}-{self.shot}shot{noise}{without}{seed}".replace("_", "-")
 
     @property
     def ways(self) -> tuple[int, ...]:
@@ -35,7 +37,8 @@ class Run(NamedTuple):
         """Keywords of `train`, for one-episode steps, or for the published schedule if `steps` is None."""
         short = {} if steps is None else {"steps": steps, "batch": 1, **_SHORT_EPISODES.get(self.model, {})}
         settings = {self.without: False} if self.without else {}
-        return {"shot": self.shot, "noise": self.noise, "val_noise": self.noise, "settings": settings, **short}
+        episodes = {"shot": self.shot, "noise": self.noise, "val_noise": self.noise, "seed": self.seed}
+        return {**episodes, "settings": settings, **short}
 
     def testing(self, way: int, episodes: int, full: bool) -> dict[str, Any]:
         """Keywords of `evaluate`. MLMAN matches every query with every class token by token, so it gets fewer."""

@@ -2,43 +2,38 @@
 
 import argparse
 import dataclasses
-import functools
 import json
-import random
-from pathlib import Path
 from typing import Any
 
+from bench.fewrel.data import read_relations, read_word_vectors
 from bench.fewrel.runs import Run
-from fastproto.data import WordVectors, read_examples, read_vectors, select_classes
 from fastproto.data.writing import replacing
-from fastproto.episodes import evaluate, train
-
-HELD_OUT = 8  # training relations that choose the checkpoint, and are not trained on
+from fastproto.episodes import Checkpoint, evaluate, train
 
 
-@functools.cache
-def read(training: tuple[Path, ...], test: Path, vectors: Path) -> tuple[list[Any], list[Any], list[Any], WordVectors]:
-    """The sentences to train on, to choose by and to report on, in three disjoint sets of relations."""
-    reported = read_examples(test)
-    pool = select_classes(read_examples(*training), exclude=test)
-    relations = sorted({example.label for example in pool})
-    if len(relations) < HELD_OUT + 21:
-        raise ValueError(f"--train needs {HELD_OUT + 21} relations that are not in --test, and has {len(relations)}")
-    held = random.Random(0).sample(relations, HELD_OUT)
-    return select_classes(pool, exclude=held), select_classes(pool, held), reported, read_vectors(vectors)
+def trained(run: Run, args: argparse.Namespace, steps: int | None) -> Checkpoint:
+    relations = read_relations(tuple(args.train), args.test)
+    return train(
+        relations.training,
+        run.model,
+        val=relations.held_out,
+        val_episodes=min(500, args.episodes),
+        keep="best",
+        vectors=read_word_vectors(args.vectors),
+        out=args.out / run.name,
+        resume=True,
+        device=args.device,
+        **run.training(steps),
+    )
 
 
 def complete(run: Run, args: argparse.Namespace) -> dict[str, Any]:
-    examples, held_out, reported, vectors = read(tuple(args.train), args.test, args.vectors)
-    folder = args.out / run.name
-    steps = None if args.full else args.steps
-    options = run.training(steps)
-    options.update(val=held_out, keep="best", val_episodes=min(500, args.episodes))
-    checkpoint = train(examples, run.model, vectors=vectors, out=folder, resume=True, device=args.device, **options)
+    checkpoint = trained(run, args, None if args.full else args.steps)
+    reported = read_relations(tuple(args.train), args.test).reported
     reports = {}
     for way in run.ways:
         setting = run.testing(way, args.episodes, args.full)
-        path = folder / f"{args.test.stem}-{way}way-{setting['episodes']}.json"
+        path = args.out / run.name / f"{args.test.stem}-{way}way-{setting['episodes']}.json"
         if not path.exists():
             report = evaluate(reported, checkpoint, **setting)
             with replacing(path, "w") as file:

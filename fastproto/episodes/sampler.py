@@ -73,7 +73,9 @@ class EpisodeSampler:
         na_rate: float = 0.0,
     ) -> None:
         if shot == 0 and not described:
-            raise ValueError(f"{argument('shot')} must be a whole number from 1, or 0 with {argument('descriptions')}; got 0")
+            raise ValueError(
+                f"{argument('shot')} must be a whole number from 1, or 0 with {argument('descriptions')}; got 0"
+            )
         check_at_least(0 if described else 1, shot=shot)
         check_at_least(1, way=1 if way == "all" else way, queries=queries)
         check_at_least(1, episodes=1 if episodes is None else episodes)
