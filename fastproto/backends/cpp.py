@@ -58,7 +58,9 @@ try:
     native.configure(_parallel_for, DTYPE_CODES)
     available = native.instruction_sets()
     extensions = [
-        name for name, is_used in zip(("VNNI", "BF16"), native.use_extensions(True, False), strict=True) if is_used
+        name
+        for name, is_used in zip(("VNNI", "BF16", "AMX"), native.use_extensions(True, False), strict=True)
+        if is_used
     ]
     threaded = _parallel_for != 0
     _kernels = {name: index for index, name in enumerate(native.kernels())}
@@ -81,6 +83,6 @@ def launch(kernel: str, operands: Sequence[Tensor | None], scalar: float = 0.0) 
 
 
 def instructions() -> str:
-    """What the kernels run on, such as "avx512 with VNNI and BF16"."""
+    """What the kernels run on, such as "avx512 with VNNI and AMX"."""
     name = available[level]
     return f"{name} with {' and '.join(extensions)}" if name == "avx512" and extensions else name

@@ -8,7 +8,7 @@ import torch
 import fastproto
 from fastproto import reference
 from fastproto.backends import cpp
-from fastproto.diagnostics.accuracy import share_of_tolerance
+from fastproto.diagnostics.accuracy import evaluate, is_float, share_of_tolerance
 from fastproto.models import ProtoHead
 from fastproto.ops.quantised_prototypes import QuantisedPrototypes
 from tests.support.backends import running_on
@@ -104,3 +104,39 @@ def test_cross_attention_in_bfloat16(way, Tq, Ts, D, offset):
     ]
     exact = reference.cross_attention(query.double(), support.double(), *masks, 1 / D)
     assert max(map(share_of_tolerance, *results, exact)) < 0.25
+
+
+def shares_in_bfloat16(name, arguments):
+    """Of the tolerance, for each result and gradient."""
+    formula = getattr(reference, name)
+    actual, grads = evaluate(getattr(fastproto, name), arguments)
+    plain, _ = evaluate(formula, arguments, grads)
+    exact, _ = evaluate(formula, [x.double() if is_float(x) else x for x in arguments], grads)
+    return list(map(share_of_tolerance, actual, plain, exact))
+
+
+@pytest.mark.parametrize(("pairs", "Tq", "Ts", "D"), [(2, 20, 33, 33), (2, 70, 40, 600), (1, 1030, 500, 40)])
+@pytest.mark.parametrize("offset", [0, 30])
+def test_the_gradients_of_cross_attention_in_bfloat16(way, pairs, Tq, Ts, D, offset, threads):
+    threads(2)
+    query, support = ((offset + torch.randn(pairs, T, D)).bfloat16() for T in (Tq, Ts))
+    masks = torch.rand(pairs, Tq) < 0.95, torch.rand(pairs, Ts) < 0.9
+    query[~masks[0]] = math.nan
+    assert max(shares_in_bfloat16("cross_attention", [query, support, *masks, 1 / D])) < 0.25
+
+
+@pytest.mark.parametrize(("Q", "D", "H"), [(1, 33, 5), (70, 130, 40), (9, 600, 150)])
+@pytest.mark.parametrize(("query_scale", "offset"), [(1, 0), (1e-3, 0), (1, 5)])
+def test_multi_cross_scores_of_bfloat16_keep_the_digits_of_float32(way, Q, D, H, query_scale, offset):
+    query = offset + query_scale * torch.randn(Q, D)
+    support = offset + torch.randn(5, 3, D)
+    weight = torch.randn(H, 4 * D) / (4 * D) ** 0.5 / (1 + offset**2)
+    scores, *gradients = shares_in_bfloat16("multi_cross_scores", [x.bfloat16() for x in (query, support, weight)])
+    assert scores < 1
+    assert max(gradients) < 0.25
+
+
+def test_an_infinite_bfloat16_feature_saturates_its_scores(way):
+    query, support, weight = torch.rand(3, 70) + 1, torch.rand(2, 2, 70) + 1, torch.rand(20, 280) + 1
+    query[1, 4] = math.inf
+    assert fastproto.multi_cross_scores(query.bfloat16(), support.bfloat16(), weight.bfloat16()).eq(20).all()

@@ -79,13 +79,15 @@ struct Block {
   Side<T>&down, &across;
   const T scale;
   const bool whole;  // it is the only block, and both passes are made
+  const Multiplier<T> multiplier;
   Matrix<T> turned, turned_grads;  // the tokens of `across` and their gradients, transposed
   // `down_x` belongs to the softmax of the tokens of `down`, which runs along rows; `across_x` runs along columns.
   Matrix<T> scores, down_weights, across_weights, down_grads, across_grads;
 
-  Block(Side<T>& down, Side<T>& across, T scale, bool both_passes)
+  Block(Side<T>& down, Side<T>& across, T scale, bool both_passes, bool in_pairs)
       : down(down), across(across), scale(scale),
         whole(both_passes && down.kept.count <= down.capacity && across.kept.count <= across.capacity),
+        multiplier(in_pairs, max(down.capacity, across.capacity), max(down.capacity, down.tokens.columns)),
         turned(down.tokens.columns, across.capacity),
         turned_grads(BACKWARD ? turned.rows : 0, across.capacity), scores(down.capacity, across.capacity),
         down_weights(scores.rows, scores.columns), across_weights(scores.rows, scores.columns),
@@ -108,8 +110,8 @@ struct Block {
       transpose(turned, across.tokens);
       if (BACKWARD) transpose(turned_grads, across.grads);
     }
-    product(scores, as_is(down.tokens), turned);
-    if (BACKWARD) product(down_grads, as_is(down.grads), turned), product(across_grads, as_is(down.tokens), turned_grads);
+    multiplier.times(scores, down.tokens, turned);
+    if (BACKWARD) multiplier.times(down_grads, down.grads, turned), multiplier.times(across_grads, down.tokens, turned_grads);
     const Index last = (scores.columns - 1) / LANES<T> * LANES<T>;
     const Bits<Vec<T>> inside = first_lanes<T>(scores.columns - last);
     for (Index i = 0; i < scores.rows; ++i) {
@@ -186,20 +188,25 @@ void in_two_passes(const Tile& tile) {
   const bool empty = query.kept.count == 0 || support.kept.count == 0, longer = query.kept.count > support.kept.count;
   query.write_zeros(empty), support.write_zeros(empty);
   Side<T>&down = longer ? query : support, &across = longer ? support : query;
-  Block<T, BACKWARD> block(down, across, T(tile.scalar), PASSES == Passes::BOTH);
+  // Passes that are made apart must round the scores alike, however their tiles are cut.
+  const bool is_long_enough = PASSES != Passes::BOTH || across.kept.count > LANES<T>;
+  const bool in_pairs = BACKWARD && is_long_enough && is_for_matrix_unit(tile, 0, 1, 4, 5);
+  constexpr int PARTS = 2;  // of the scores' gradient, whose product cancels far from the origin
+  Block<T, BACKWARD> block(down, across, T(tile.scalar), PASSES == Passes::BOTH, in_pairs);
+  const Multiplier<T>& multiplier = block.multiplier;
   if (PASSES == Passes::SECOND) query.read_statistics(tile.operand[6]), support.read_statistics(tile.operand[7]);
   else block.for_each([&] { block.accumulate(); });
   if (PASSES == Passes::FIRST) return query.write_statistics(tile.operand[6]), support.write_statistics(tile.operand[7]);
   block.for_each([&] {
     block.weigh();
     if (down.out) {
-      product(down.result, as_is(BACKWARD ? block.scores : block.down_weights), across.tokens);
-      if (BACKWARD) product(down.result, as_is(block.across_weights), across.grads, true);
+      multiplier.times(down.result, BACKWARD ? block.scores : block.down_weights, across.tokens, false, PARTS);
+      if (BACKWARD) multiplier.times(down.result, block.across_weights, across.grads, true);
       down.write(across.first > 0);
     }
     if (across.out) {
-      product(across.result, transposed(BACKWARD ? block.scores : block.across_weights), down.tokens, down.first > 0);
-      if (BACKWARD) product(across.result, transposed(block.down_weights), down.grads, true);
+      multiplier.transposed_times(across.result, BACKWARD ? block.scores : block.across_weights, down.tokens, down.first > 0, PARTS);
+      if (BACKWARD) multiplier.transposed_times(across.result, block.down_weights, down.grads, true);
       if (down.first + down.tokens.rows == down.kept.count) across.write(false);
     }
   });

@@ -6,54 +6,13 @@
 
 #include <new>
 
-#include "dot_instructions.h"
-#include "product.h"
+#include "bfloat16_pairs.h"
 #include "vec_math.h"
 
 namespace fastproto::ISA::cross_attention {
 
 constexpr Index BLOCK_TOKENS = 264, CHUNK_TOKENS = 256;
 constexpr Index MOST_PACKED = 1 << 21;  // numbers of the shorter sequence; beyond that, two passes keep memory bounded
-
-// The factors of products as they are, or with PAIRS as words of two bfloat16 numbers. Along the depth of a product,
-// position i shares its word with position i + half.
-template <class T, bool PAIRS>
-struct Packing {
-  static INLINE Index depth(Index n) { return PAIRS ? round_up(ceil_div(n, 2), LANES<T>) : n; }
-
-  static Matrix<T> room(Index rows, Index columns) { return Matrix<T>(PAIRS ? rows : 0, columns); }
-
-  // For a product whose depth runs along the rows of m, which are padded with zeros.
-  static Matrix<T> along_rows(const Matrix<T>& m, const Matrix<T>& room) {
-    if constexpr (!PAIRS) {
-      return m;
-    } else {
-      const Index half = depth(m.columns);
-      for (Index i = 0; i < m.rows; ++i) {
-        for (Index j = 0; j < half; j += LANES<T>) {
-          store(room[i] + j, paired(load(m[i] + j), j + half < m.columns ? load(m[i] + j + half) : Vec<T>{}));
-        }
-      }
-      return {room.data, m.rows, half, room.stride};
-    }
-  }
-
-  // For one whose depth runs down its columns.
-  static Matrix<T> down_columns(const Matrix<T>& m, const Matrix<T>& room) {
-    if constexpr (!PAIRS) {
-      return m;
-    } else {
-      const Index half = depth(m.rows);
-      for (Index i = 0; i < half; ++i) {
-        for (Index j = 0; j < m.columns; j += LANES<T>) {
-          const auto at = [&](Index row) { return row < m.rows ? load(m[row] + j) : Vec<T>{}; };
-          store(room[i] + j, paired(at(i), at(i + half)));
-        }
-      }
-      return {room.data, half, m.columns, room.stride};
-    }
-  }
-};
 
 // The kept tokens of one sequence, and for each the largest score so far and Σ exp(score − top).
 template <class T>
@@ -245,7 +204,7 @@ void sweep(const Tile& tile, const View& softmax) {
   const bool are_bfloat16 = query.x.dtype == DType::BF16 && support.x.dtype == DType::BF16 && sizeof(T) == 4;
   if (across.kept.count == 0) {
     query.write_zeros(0, query.length, zeros), support.write_zeros(0, support.length, zeros);
-  } else if (are_bfloat16 && extensions().bfloat16_dots && across.kept.count > LANES<T> && query.D > LANES<T>) {
+  } else if (are_bfloat16 && across.kept.count > LANES<T> && query.D > LANES<T> && (extensions().bfloat16_dots || has_matrix_unit())) {
     Sweep<T, sizeof(T) == 4>(down, across, T(tile.scalar), zeros).run();
   } else {
     Sweep<T, false>(down, across, T(tile.scalar), zeros).run();

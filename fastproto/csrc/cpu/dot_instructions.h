@@ -18,6 +18,15 @@ INLINE const Extensions& extensions() {
 #endif
 }
 
+// Whether products of bfloat16 pairs are many times as fast as float32. An imitation computes them by `add_bfloat16_dots`.
+INLINE bool has_matrix_unit() {
+#if defined(__AVX512F__)
+  return real_extensions.matrix_unit && may_use_amx();
+#else
+  return imitated_extensions.matrix_unit;
+#endif
+}
+
 // total + the four products of an unsigned and a signed byte. Needs `byte_dots`.
 INLINE Words add_byte_dots(Words total, Words unsigned_bytes, Words signed_bytes) {
 #if defined(__AVX512F__)

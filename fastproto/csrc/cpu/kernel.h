@@ -104,11 +104,19 @@ struct Library {
   void (*store_doubles)(View, const double*, Index);
 };
 
-// Instructions beyond AVX-512 itself that the kernels should use; see dot_instructions.h.
+// Older compilers come with assemblers that do not know AMX.
+#if defined(FASTPROTO_X86) && defined(__linux__) && (__GNUC__ >= 11 || __clang_major__ >= 12)
+#define FASTPROTO_AMX
+#endif
+
+// Instructions beyond AVX-512 itself that the kernels should use; see dot_instructions.h and amx.h.
 struct Extensions {
-  bool byte_dots, bfloat16_dots;
+  bool byte_dots, bfloat16_dots, matrix_unit;
 };
 extern Extensions real_extensions, imitated_extensions;
+
+// Asks the system once. Its consent makes the process's signal frames larger, so only a kernel that needs AMX asks.
+bool may_use_amx();
 
 namespace portable { extern const Library LIBRARY; }
 namespace avx2 { extern const Library LIBRARY; }

@@ -29,14 +29,14 @@ inline void read_turned(float* to, Index stride, const View& view, Index n) {
 template <class T>
 struct Matrix {
   Index rows, columns;
-  Index stride;  // an odd number of cache lines, so that a column spreads over all cache sets
+  Index stride;
   T* data;
 
+  // An odd number of cache lines, so that a column spreads over all cache sets.
+  static INLINE Index stride_for(Index columns) { return (ceil_div(columns * sizeof(T), CACHE_LINE) | 1) * (CACHE_LINE / sizeof(T)); }
+
   Matrix(Index rows, Index columns)
-      : rows(rows),
-        columns(columns),
-        stride((ceil_div(columns * sizeof(T), CACHE_LINE) | 1) * (CACHE_LINE / sizeof(T))),
-        data(scratch_array<T>(rows * stride)) {}
+      : rows(rows), columns(columns), stride(stride_for(columns)), data(scratch_array<T>(rows * stride)) {}
 
   // Memory that is already there. The stride must hold the columns in whole vectors.
   Matrix(T* data, Index rows, Index columns, Index stride) : rows(rows), columns(columns), stride(stride), data(data) {}

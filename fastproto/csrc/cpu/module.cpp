@@ -10,6 +10,8 @@
 
 #if defined(__linux__)
 #include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #endif
 
 #if defined(FASTPROTO_X86)
@@ -21,6 +23,16 @@
 namespace fastproto {
 
 Extensions real_extensions, imitated_extensions;
+
+bool may_use_amx() {
+#if defined(FASTPROTO_AMX)
+  constexpr long REQUEST_PERMISSION = 0x1023, TILE_DATA = 18;
+  static const bool is_allowed = syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) == 0;
+  return is_allowed;
+#else
+  return false;
+#endif
+}
 
 namespace {
 
@@ -49,8 +61,13 @@ Extensions extensions_of_cpu() {
 #if defined(FASTPROTO_X86)
   unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
   const bool has_vnni = __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && (ecx >> 11 & 1);
+#if defined(FASTPROTO_AMX)
+  const bool has_amx = has_vnni && (edx >> 22 & 1) && (edx >> 24 & 1);  // for bfloat16, and its tiles
+#else
+  const bool has_amx = false;
+#endif
   const bool has_bfloat16 = eax >= 1 && __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax >> 5 & 1);
-  return {has_vnni, has_bfloat16 && __builtin_cpu_is("amd")};
+  return {has_vnni, has_bfloat16 && __builtin_cpu_is("amd"), has_amx};
 #else
   return {};
 #endif
@@ -150,8 +167,9 @@ PyObject* use_extensions(PyObject*, PyObject* args) {
   int real, imitated;
   if (!PyArg_ParseTuple(args, "pp", &real, &imitated)) return nullptr;
   real_extensions = real ? extensions_of_cpu() : Extensions{};
-  imitated_extensions = {bool(imitated), bool(imitated)};
-  return Py_BuildValue("NN", PyBool_FromLong(real_extensions.byte_dots), PyBool_FromLong(real_extensions.bfloat16_dots));
+  imitated_extensions = {bool(imitated), bool(imitated), bool(imitated)};
+  return Py_BuildValue("NNN", PyBool_FromLong(real_extensions.byte_dots), PyBool_FromLong(real_extensions.bfloat16_dots),
+                       PyBool_FromLong(real_extensions.matrix_unit));
 }
 
 template <class Item, class Filter>
@@ -181,7 +199,7 @@ PyMethodDef METHODS[] = {
      "Takes the arguments of run, runs nothing, and estimates the gain from the threads."},
     {"configure", configure, METH_VARARGS, "configure(address of torch_parallel_for or 0, {dtype: code})"},
     {"use_extensions", use_extensions, METH_VARARGS,
-     "use_extensions(real, imitated) -> whether AVX-512 now uses (byte dots, bfloat16 dots). Imitation is for tests."},
+     "use_extensions(real, imitated) -> whether AVX-512 now uses (byte dots, bfloat16 dots, AMX). Imitation is for tests."},
     {"instruction_sets", instruction_sets, METH_NOARGS, "The instruction sets that this CPU can run, slowest first."},
     {"kernels", kernels, METH_NOARGS, "The names of the kernels."},
     {nullptr, nullptr, 0, nullptr},

@@ -4,7 +4,7 @@
 // cache, multiplied, and gone.
 #pragma once
 
-#include "product.h"
+#include "bfloat16_pairs.h"
 #include "shots.h"
 #include "vec_math.h"
 
@@ -21,17 +21,26 @@ inline Tiling tiling(const Sizes& size, double cycles) {
 inline Tiling forward_tiling(const Sizes& size) { return tiling(size, 0.15); }
 inline Tiling backward_tiling(const Sizes& size) { return tiling(size, 0.45); }
 
+// The scores are float32, so the features must not be rounded. These many bfloat16 numbers hold each exactly.
+constexpr int GAP_PARTS = 3, PRODUCT_PARTS = 2;
+
+template <class T>
+Multiplier<T> multiplier_for(const Tile& tile) {
+  return {is_for_matrix_unit(tile, 0, 1, 2, 3), CHUNK, max(tile.size['D'], tile.size['H'])};
+}
+
 template <class T>
 struct Pairs {
   const Index Q, N, K, D, H;
+  const Multiplier<T> multiplier;
   const Panels<T> gap_weights, product_weights;  // transposed: D × H
   const Matrix<T> query, shots, query_terms, shot_terms;
   Matrix<T> gaps, products, hidden;  // a row for each pair of the chunk
 
-  explicit Pairs(const Tile& tile)
+  Pairs(const Tile& tile, const Multiplier<T>& multiplier)
       : Q(tile.size['Q']), N(tile.size['N']), K(tile.size['K']), D(tile.size['D']), H(tile.size['H']),
-        gap_weights(tile.operand[2].transposed(), D, H, tile.repeat[2]),
-        product_weights(tile.operand[3].transposed(), D, H, tile.repeat[3]), query(tile.operand[0], Q, D),
+        multiplier(multiplier), gap_weights(multiplier.panels_of(tile.operand[2].transposed(), D, H, tile.repeat[2])),
+        product_weights(multiplier.panels_of(tile.operand[3].transposed(), D, H, tile.repeat[3])), query(tile.operand[0], Q, D),
         shots(read_shots<T>(tile.operand[1], N, K, D)), query_terms(tile.operand[4], Q, H),
         shot_terms(read_shots<T>(tile.operand[5], N, K, H)), gaps(CHUNK, D), products(CHUNK, D), hidden(CHUNK, H) {}
 
@@ -56,14 +65,14 @@ struct Pairs {
       }
       for (Index h = 0, end = H; h < end; h += LANES<T>) store(start + h, load(u + h) + load(v + h));
     });
-    product(hidden, as_is(gaps), gap_weights, true);
-    product(hidden, as_is(products), product_weights, true);
+    multiplier.times_panels(hidden, gaps, gap_weights, true, GAP_PARTS);
+    multiplier.times_panels(hidden, products, product_weights, true, PRODUCT_PARTS);
   }
 };
 
 template <class T>
 void forward(const Tile& tile) {
-  Pairs<T> pairs(tile);
+  Pairs<T> pairs(tile, multiplier_for<T>(tile));
   const Matrix<T> scores(pairs.Q, pairs.shots.rows);
   for (Index first = 0; first < scores.rows * scores.columns; first += CHUNK) {
     pairs.project(first);
@@ -84,8 +93,10 @@ void forward(const Tile& tile) {
 template <class T>
 void backward(const Tile& tile) {
   const Index Q = tile.size['Q'], N = tile.size['N'], K = tile.size['K'], D = tile.size['D'], H = tile.size['H'];
-  const Panels<T> gap_weights(tile.operand[2], H, D, tile.repeat[2]), product_weights(tile.operand[3], H, D, tile.repeat[3]);
-  Pairs<T> pairs(tile);
+  const Multiplier<T> multiplier = multiplier_for<T>(tile);
+  const Panels<T> gap_weights = multiplier.panels_of(tile.operand[2], H, D, tile.repeat[2]);
+  const Panels<T> product_weights = multiplier.panels_of(tile.operand[3], H, D, tile.repeat[3]);
+  Pairs<T> pairs(tile, multiplier);
   const View* outputs = tile.operand + 7;
   const bool for_vectors = outputs[0] || outputs[1], for_weights = outputs[2] || outputs[3];
   const Matrix<T> grad = read_scores<T>(tile.operand[6], Q, N, K), grad_gap_weights(H, D), grad_product_weights(H, D);
@@ -104,13 +115,13 @@ void backward(const Tile& tile) {
       }
     });
     if (for_weights) {
-      product(grad_gap_weights, transposed(pairs.hidden), pairs.gaps, first > 0);
-      product(grad_product_weights, transposed(pairs.hidden), pairs.products, first > 0);
+      multiplier.transposed_times(grad_gap_weights, pairs.hidden, pairs.gaps, first > 0);
+      multiplier.transposed_times(grad_product_weights, pairs.hidden, pairs.products, first > 0);
     }
     if (!for_vectors) continue;
     // The features have served, and their gradients take their place.
-    product(pairs.gaps, as_is(pairs.hidden), gap_weights);
-    product(pairs.products, as_is(pairs.hidden), product_weights);
+    multiplier.times_panels(pairs.gaps, pairs.hidden, gap_weights);
+    multiplier.times_panels(pairs.products, pairs.hidden, product_weights);
     pairs.each(first, [&](Index row, Index q, Index m) INLINE_LAMBDA {
       const T *xs = pairs.query[q], *ss = pairs.shots[m], *gaps = pairs.gaps[row], *products = pairs.products[row];
       T *dq = grad_query[q], *ds = grad_shots[m];

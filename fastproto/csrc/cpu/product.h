@@ -1,6 +1,7 @@
 // The matrix product of a tile's working copies, for kernels that fuse one with other work.
 #pragma once
 
+#include "amx.h"
 #include "dot_instructions.h"
 #include "matrix.h"
 
@@ -138,9 +139,45 @@ void product_panels(Line<T> line, const Factor<T>& left, Index panels, Index pan
   }
 }
 
+#if defined(__AVX512F__) && defined(FASTPROTO_AMX)
+// `product` of pairs. A block of rows of `left` stays in L1 while the panels go by.
+inline void product_by_amx(const Matrix<float>& out, const Factor<float>& left, const Panels<float>& right, bool add) {
+  constexpr Index ROWS = 2 * amx::SIDE, DEPTH = 256, STRIDE = DEPTH + amx::SIDE, WIDTH = Panels<float>::WIDTH;
+  alignas(CACHE_LINE) float upright[ROWS * STRIDE];  // AMX reads its factors by rows
+  for (Index row = 0; row < left.rows; row += ROWS) {
+    const Index rows = min(ROWS, left.rows - row);
+    if (row == 0 || rows < ROWS) amx::configure(rows);
+    for (Index k = 0; k < left.depth; k += DEPTH) {
+      const float* corner = left.data + row * left.row_stride + k * left.depth_stride;
+      amx::Block block = {out[row],   corner,          right.data + k * right.row_stride,
+                          out.stride, left.row_stride, right.row_stride,
+                          min(DEPTH, left.depth - k),  add || k > 0};
+      if (left.depth_stride != 1) {
+        const Matrix<float> turned(const_cast<float*>(corner), block.depth, rows, left.depth_stride);
+        Matrix<float>(upright, rows, block.depth, STRIDE).read(turned.view().transposed());
+        block.left = upright, block.left_stride = STRIDE;
+      }
+      for (Index panel = 0; panel < right.even; ++panel, block.out += WIDTH, block.right += right.panel_stride) {
+        amx::multiply(block, rows, 2);
+      }
+      block.right = right.odd_row(k), block.right_stride = right.odd_stride;
+      for (Index vectors = right.odd; vectors > 0; vectors -= 2, block.out += WIDTH, block.right += WIDTH) {
+        amx::multiply(block, rows, min(vectors, 2));
+      }
+    }
+  }
+  amx::release();
+}
+#endif
+
 // out = left · right, or out += left · right. With PAIRS, each element of a factor is a word of two bfloat16 numbers.
 template <class T, bool PAIRS = false>
 void product(const Matrix<T>& out, const Factor<T>& left, const std::common_type_t<Panels<T>>& right, bool add = false) {
+#if defined(__AVX512F__) && defined(FASTPROTO_AMX)
+  if constexpr (PAIRS) {
+    if (has_matrix_unit()) return product_by_amx(out, left, right, add);
+  }
+#endif
   const bool turned = left.depth_stride != 1;
   const Index most = turned ? 128 : 256, depth = left.depth <= most ? most : ceil_div(left.depth, ceil_div(left.depth, most));
   for (Index k = 0; left.rows > 0 && k < left.depth; k += depth, add = true) {
