@@ -23,12 +23,13 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--steps", type=int, default=600, metavar="N", help="one-episode steps (600)")
     parser.add_argument("--way", type=int, default=24, metavar="N", help="relations a step (24)")
     parser.add_argument("--rate", type=float, default=1e-4, help="of AdamW (1e-4)")
+    parser.add_argument("--checks", type=int, default=3, metavar="N", help="on the held-out relations (3)")
     parser.add_argument("--episodes", type=int, default=10_000, metavar="N", help="test episodes (10000)")
     return parser.parse_args()
 
 
 def tuned(relations: data.Relations, args: argparse.Namespace) -> Checkpoint:
-    interval = max(1, args.steps // 3)
+    interval = max(1, args.steps // args.checks)
     return train(
         relations.training,
         "proto",
@@ -71,9 +72,10 @@ def main() -> None:
     if args.other_domain is not None:
         settings.append((args.other_domain.name, read_examples(args.other_domain), {}))
     table = [["5-way", "1 shot, %", "5 shots, %"]]
-    for name, examples, options in settings:
-        reports = [evaluate(examples, checkpoint, shot=shot, episodes=args.episodes, **options) for shot in (1, 5)]
-        table.append([name, *(f"{100 * report.accuracy:.1f} ± {100 * report.ci95:.1f}" for report in reports)])
+    with checkpoint.model.encoder.remembering():
+        for name, examples, options in settings:
+            reports = [evaluate(examples, checkpoint, shot=shot, episodes=args.episodes, **options) for shot in (1, 5)]
+            table.append([name, *(f"{100 * report.accuracy:.1f} ± {100 * report.ci95:.1f}" for report in reports)])
     print(*aligned(table, 1), sep="\n")
 
 

@@ -4,8 +4,9 @@ from torch.nn import functional
 
 from fastproto.data import Example, synthetic_sample
 from fastproto.data.tokenizer import example_of
-from fastproto.episodes import Checkpoint, train
-from fastproto.models import PretrainedEncoder
+from fastproto.episodes import Checkpoint, evaluate, train
+from fastproto.episodes.evaluation.sweep import sweep
+from fastproto.models import PretrainedEncoder, ProtoNet
 from fastproto.models.encoders.pretrained import DEFAULT_ENCODER
 
 pytest.importorskip("sentence_transformers")
@@ -40,3 +41,13 @@ def test_it_is_the_default_of_a_new_run_and_a_resumed_one_keeps_its_own(tmp_path
     earlier = train(seen, "proto", out=tmp_path / "earlier", pooling="own", **options)
     assert "pooling" not in earlier.model.encoder.settings
     assert train(seen, "proto", out=tmp_path / "earlier", resume=True, **options).model.encoder.pooling == "own"
+
+
+def test_a_table_of_settings_runs_each_sentence_through_a_tuned_encoder_once():
+    _, unseen = synthetic_sample(per_class=4)
+    model = ProtoNet(PretrainedEncoder(finetune=True, pooling="entities")).eval()
+    options = {"queries": 2, "episodes": 30}
+    reports = list(sweep(unseen, way=[2, 5], shot=[1, 2], noise=[0.0], checkpoint=model, **options))
+    assert model.encoder.encoded == len(unseen)
+    assert reports[-1].accuracy == evaluate(unseen, model, way=5, shot=2, **options).accuracy
+    assert model.encoder.encoded > 2 * len(unseen)  # nothing is kept afterwards

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from fastproto.data.descriptions import as_mapping
@@ -19,16 +20,19 @@ STANDARD = {"way": [5, 10], "shot": [1, 5]}  # the settings that papers on FewRe
 def sweep(
     examples: Examples, *, way: Sequence[Any], shot: Sequence[Any], noise: Sequence[float], **options: Any
 ) -> Iterator[Report]:
-    """`evaluate` for each combination, with the model loaded once."""
+    """`evaluate` for each combination, with the model loaded once and each text through a tuned encoder once."""
     examples = as_examples(examples, "examples")
     settings = list(itertools.product(way, shot, noise))
+    remembering: AbstractContextManager[None] = nullcontext()
     if len(settings) > 1:
         choice = {name: options.pop(name, None) for name in ("checkpoint", "encoder", "model")}
         options["checkpoint"] = resolve_model(examples, **choice, shortlist=options.get("shortlist"))
+        remembering = options["checkpoint"].model.encoder.remembering()
     if options.get("descriptions") is not None:
         options["descriptions"] = as_mapping(options["descriptions"])
-    for setting in settings:
-        yield evaluate(examples, **dict(zip(AXES, setting, strict=True)), **options)
+    with remembering:
+        for setting in settings:
+            yield evaluate(examples, **dict(zip(AXES, setting, strict=True)), **options)
 
 
 def table(reports: Sequence[Report]) -> str:

@@ -34,7 +34,7 @@ def make_optimizers(model: Model, config: TrainingConfig) -> list[Optimizer]:
         table = words.weight if words is not None and words.weight.requires_grad else None
         optimizers.append(LazySGD(others, config.learning_rate, config.weight_decay, table))
     if pretrained:
-        optimizers.append(AdamW(pretrained, config.encoder_learning_rate))
+        optimizers.append(AdamW(pretrained, config.encoder_learning_rate, fused=True))
     return optimizers
 
 

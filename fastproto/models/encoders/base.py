@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar
 
 import torch
@@ -144,6 +145,10 @@ class Encoder(nn.Module):
         count, T = first_tensor(batch).shape
         size = max(1, chunk_size(TOKENS_AT_ONCE, self.device) // max(T, 1))
         return [slice(start, start + size) for start in range(0, count, size)]
+
+    def remembering(self) -> AbstractContextManager[None]:
+        """The caller promises not to change the weights inside, so a slow encoder may keep its vectors."""
+        return nullcontext()
 
     def set_precision(self, precision: str) -> None:
         if precision != "float32":

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -57,6 +57,7 @@ class PretrainedEncoder(Encoder):
     max_length: int | None
     pooling = "own"
     _precision = "float32"
+    _remembered: dict[tuple[int, ...], Tensor] | None = None  # by a text's token ids and its markers' positions
 
     def __init__(
         self,
@@ -267,9 +268,33 @@ class PretrainedEncoder(Encoder):
                 out[upload(rows, self.device), : results.shape[1]] = results[:, : shape[0]].to(out.dtype)
         return out.view(*words.shape[:-1], *shape)
 
+    @contextmanager
+    def remembering(self) -> Iterator[None]:
+        """A frozen model has its cache instead."""
+        self._remembered = {} if self.finetune else None
+        try:
+            yield
+        finally:
+            self._remembered = None
+
     def forward(self, sentences: Batch) -> Tensor:
         if not self.reads_tokens:
             return upload(sentences, self.device)
+        if self._remembered is not None and sentences.words.dim() == 2 and len(sentences.words):
+            return self._recalled(sentences, self._remembered)
+        return self._vectors(sentences)
+
+    def _recalled(self, sentences: Sentences, remembered: dict[tuple[int, ...], Tensor]) -> Tensor:
+        on_cpu = sentences.to("cpu")
+        markers = [x.tolist() for x in (on_cpu.head, on_cpu.tail) if x is not None]
+        rows = zip(on_cpu.words.tolist(), on_cpu.mask.count_nonzero(1).tolist(), *markers, strict=True)
+        keys = [(*positions, *ids[:length]) for ids, length, *positions in rows]
+        missing = [row for row, key in enumerate(keys) if key not in remembered]
+        if missing:
+            remembered.update(zip([keys[row] for row in missing], self._vectors(on_cpu.select(missing)), strict=True))
+        return torch.stack([remembered[key] for key in keys])
+
+    def _vectors(self, sentences: Sentences) -> Tensor:
         if self.pooling == "entities":
             return self._at_markers(sentences)
         return self._encode(sentences, "sentence_embedding", (self.dim,))
