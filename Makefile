@@ -1,11 +1,11 @@
-# Every target but `gpu` makes its own environment in .venv and builds the C++ kernels first.
+# Every target but `wheel` and `gpu` makes its own environment in .venv and builds the C++ kernels first.
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 VENV ?= .venv
 BIN := $(VENV)/bin
 DEMO := runs/demo
 
-.PHONY: setup demo test test-quick test-slow lint bench gpu
+.PHONY: setup demo test test-quick test-slow lint docs wheel bench gpu
 setup: $(VENV)/installed
 	@$(MAKE) --silent $(VENV)/built
 
@@ -45,6 +45,20 @@ lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# The manual, with the reference that is generated from the source, in site/. A broken link fails the build.
+docs: setup
+	$(BIN)/mkdocs build --strict
+
+# A wheel for this Linux machine, in dist/. It is built from a source archive, and audited.
+WHEEL_TOOLS := $(abspath build/wheel-tools/bin)
+wheel:
+	rm -rf build/wheel dist/*.whl
+	$(PYTHON) -m venv build/wheel-tools
+	$(WHEEL_TOOLS)/pip install --quiet build auditwheel abi3audit patchelf
+	FASTPROTO_REQUIRE_NATIVE=1 $(WHEEL_TOOLS)/python -m build --outdir build/wheel
+	PATH="$(WHEEL_TOOLS):$$PATH" auditwheel repair --wheel-dir dist build/wheel/*.whl
+	$(WHEEL_TOOLS)/abi3audit --strict --summary dist/*.whl
 
 bench: setup
 	$(BIN)/python -m bench

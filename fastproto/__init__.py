@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from fastproto import moved
 from fastproto.settings.names import OPS
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 
 def _is_starting_own_program() -> bool:

@@ -11,8 +11,10 @@ ROOT = Path(__file__).parents[1]
 
 
 def programs_of(page):
-    """Each block stands alone, except that the recipes share their first."""
+    """Each block stands alone, except that the recipes share their first and a tutorial is one program."""
     blocks = re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+    if page.name == "speed-up.md":
+        return ["\n".join(blocks)]
     return [blocks[0] + block for block in blocks[1:]] if page.name == "migration.md" else blocks
 
 

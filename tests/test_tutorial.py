@@ -62,3 +62,11 @@ def test_a_csv_goes_through_the_life_of_a_classifier(tmp_path):
     report = json.loads(next(line for line in done.stdout.splitlines() if line.startswith("{")))
     assert (report["accuracy"], report["classes"], report["out_of_scope_caught"]) == (1, 4, 1)
     assert "fine-tuned" in done.stdout
+
+
+@pytest.mark.lengthy
+def test_an_op_is_timed_at_the_readers_own_shape(capsys):
+    """tests/test_docs.py runs the Python of this tutorial."""
+    program, *words = shlex.split(script_of("speed-up.md"))
+    assert (program, main(words)) == ("fastproto", 0)
+    assert re.search(r"× plain \| × best.*\| instance_attention +\| Q=200", capsys.readouterr().out, re.DOTALL)

@@ -1,7 +1,7 @@
-"""The one place that picks a back end.
+"""Picks the back end for a device.
 
 `cpp` runs CPU tensors, `triton` CUDA tensors, and `reference` everything else. `cuda`, the optional extension,
-runs on request or where Triton cannot.
+runs on request or where Triton cannot. ops/core/execute.py passes on a call that the back end has no kernel for.
 """
 
 import functools
@@ -27,7 +27,11 @@ class BackendError(RuntimeError):
 
 @contextmanager
 def use_backend(name: str) -> Iterator[None]:
-    """Forces this thread's ops onto one back end, and their backward passes too. An op that it cannot run raises."""
+    """Forces this thread's ops onto one back end, and their backward passes too.
+
+    An op raises if the back end is missing, or does not serve the tensors' device. A call that it has no kernel for,
+    such as an empty one, still runs elsewhere.
+    """
     if name not in NAMES:
         raise ValueError(f"name must be one of {', '.join(NAMES)}; got {name!r}")
     token = forced.set(name)

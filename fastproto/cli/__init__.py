@@ -11,13 +11,15 @@ import fastproto
 from fastproto.cli import audit, bench, check, compare, evaluate, explain, fit, info, predict, sample, train
 from fastproto.cli.options import refuse_repeats, with_lists_joined
 
+_MODULES = (fit, predict, evaluate, audit, train, compare, explain, bench, info, check, sample)
+COMMANDS = {module.__name__.rpartition(".")[2]: module for module in _MODULES}
+
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("fastproto", description="Fast attention-based prototypical networks.")
     parser.add_argument("--version", action="version", version=f"fastproto {fastproto.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    for module in (fit, predict, evaluate, audit, train, compare, explain, bench, info, check, sample):
-        name = module.__name__.rpartition(".")[2]
+    for name, module in COMMANDS.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         refuse_repeats(command)
         module.add_arguments(command)

@@ -42,7 +42,7 @@ def add_files(parser: argparse.ArgumentParser, other: str | None, with_classes: 
     )
     for name, settings in FLAGS.items():
         group.add_argument(flag_of(name), **settings)
-        twin: dict[str, Any] = {**settings, "help": ""}
+        twin: dict[str, Any] = {**settings, "help": f"the same, for --{other}"}
         group.add_argument(flag_of(f"{other}_{name}"), **twin)
 
 

@@ -1,0 +1,47 @@
+"""Generates the manual's reference from the source: a page for each public module, and one of all flags."""
+
+import contextlib
+import importlib
+import io
+
+from mkdocs.config.defaults import MkDocsConfig
+from mkdocs.structure.files import File, Files
+
+from fastproto import cli
+
+MODULES = ["fastproto", "fastproto.models", "fastproto.episodes", "fastproto.data", "fastproto.compat"]
+
+
+def _public_names(module: str) -> dict[str, str]:
+    """Each name as users write it, and the path at which the source declares it."""
+    declaring = "fastproto.api" if module == "fastproto" else module
+    names = {f"{module}.{name}": f"{declaring}.{name}" for name in importlib.import_module(declaring).__all__}
+    if module == "fastproto":  # this one is imported on first use
+        names["fastproto.FewShotClassifier"] = "fastproto.episodes.prediction.classifier.FewShotClassifier"
+    return names
+
+
+def _page_of_module(module: str) -> str:
+    parts = [f"# `{module}`", importlib.import_module(module).__doc__ or ""]
+    for name, path in _public_names(module).items():
+        parts.append(f"::: {path}\n    options:\n      heading: {name}\n      toc_label: {name.rpartition('.')[2]}")
+    return "\n\n".join(parts)
+
+
+def _help_of(command: str) -> str:
+    with contextlib.redirect_stdout(io.StringIO()) as printed, contextlib.suppress(SystemExit):
+        cli.main([command, "--help"])
+    return printed.getvalue()
+
+
+def _page_of_flags() -> str:
+    parts = ["# Flags", "This is the help of each command. [Commands](../commands.md) explains how they work."]
+    parts += [f"## fastproto {command}\n\n```text\n{_help_of(command)}```" for command in cli.COMMANDS]
+    return "\n\n".join(parts)
+
+
+def on_files(files: Files, config: MkDocsConfig) -> Files:
+    files.append(File.generated(config, "reference/flags.md", content=_page_of_flags()))
+    for module in MODULES:
+        files.append(File.generated(config, f"reference/{module}.md", content=_page_of_module(module)))
+    return files
