@@ -11,6 +11,7 @@ from fastproto.data.labels import spelled_as
 from fastproto.data.source import DataError, PathLike
 
 Descriptions = Mapping[Any, str] | PathLike  # a text for each label, or their file
+_PREFIX = "descriptions_"  # of the options in a reader's messages
 
 
 def read_descriptions(path: PathLike) -> dict[str, str]:
@@ -18,7 +19,18 @@ def read_descriptions(path: PathLike) -> dict[str, str]:
 
     The object's values are texts, or lists of texts that are joined, such as a name and a definition.
     """
-    file = DataFile(path, ReadOptions(prefix="descriptions_"))
+    try:
+        return _read(path)
+    except DataError as error:
+        cause, _, remedy = str(error).rpartition("; ")
+        if not cause or _PREFIX not in remedy:
+            raise
+        # The reader advises an option, and this file has none.
+        raise DataError(f"{cause}; save it as CSV in UTF-8, with the header label,description") from None
+
+
+def _read(path: PathLike) -> dict[str, str]:
+    file = DataFile(path, ReadOptions(prefix=_PREFIX))
     if file.extension == ".json" and isinstance(file.document, dict):
         return {label.strip(): _joined(path, label, value) for label, value in file.document.items()}
     descriptions: dict[str, str] = {}

@@ -32,7 +32,8 @@ class Question(NamedTuple):
 def read_episodes(path: PathLike) -> tuple[list[Example], list[Question]]:
     """The different sentences, and the episodes. All episodes must have the same numbers of classes and shots."""
     file = DataFile(path, ReadOptions())
-    is_json = not file.is_folder and file.extension in ("", ".json", ".txt") and file.starts_like_json
+    may_be_json = not file.is_folder and file.extension in ("", ".json", ".txt")
+    is_json = may_be_json and (file.extension == ".json" or file.starts_like_json)
     entries = file.document if is_json else None
     if not isinstance(entries, list) or not entries or not _is_episode(entries[0]):
         raise DataError(

@@ -37,7 +37,9 @@ def _describe_choice(device_type: str) -> str:
 
 def describe() -> str:
     """The text that `fastproto info` prints."""
-    pool = f"{torch.get_num_threads()} threads" if cpp.threaded else "1 thread: PyTorch's thread pool was not found"
+    count = torch.get_num_threads()
+    threads = "1 thread" if count == 1 else f"{count} threads"
+    pool = threads if cpp.threaded else "1 thread: PyTorch's thread pool was not found"
     found = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
     gpus = [f"{gpu.name} ({gpu.major}.{gpu.minor})" for gpu in found]
     rows = {

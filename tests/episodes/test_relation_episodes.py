@@ -8,6 +8,7 @@ import torch
 
 from fastproto.cli import main
 from fastproto.data import DataError, Embedded, synthetic_sample, write_fewrel
+from fastproto.data.episode_file import read_episodes
 from fastproto.episodes import EpisodeSampler, evaluate, predict_episodes, save_episodes, train
 from fastproto.episodes.none_of_the_above import LABEL, ranking_loss
 from fastproto.episodes.sampler import NO_CLASS
@@ -155,3 +156,9 @@ def test_the_confusion_matrix_has_the_recalls_and_keeps_the_most_confused(traine
     classes, part = tally.matrix(4)
     assert part == pytest.approx(shares[np.ix_(classes, classes)])
     assert report.confusions[0]["label"] in [labels[number] for number in classes]
+
+
+def test_a_comment_above_the_episodes_is_named_by_its_line(tmp_path):
+    (tmp_path / "episodes.json").write_text('// exported\n[{"meta_train": [], "meta_test": {}}]')
+    with pytest.raises(DataError, match=r"line 1.*not valid JSON"):
+        read_episodes(tmp_path / "episodes.json")

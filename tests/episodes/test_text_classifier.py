@@ -134,3 +134,11 @@ def test_each_line_is_answered_before_the_next_is_written(tmp_path):
         assert answer(b"=my parcel is late\n").startswith("3,'=my parcel is late,delivery,")
         assert answer(b"caf\xe9\n") == ""
         assert b"standard input, line 4" in process.stderr.read()
+
+
+@pytest.mark.parametrize("content", ["label,description\njobs,\nreturns,\n", "label,description\njobs,A\0b\n"])
+def test_a_bad_file_of_descriptions_advises_no_option_that_does_not_exist(tmp_path, content):
+    (tmp_path / "a.csv").write_text(content)
+    with pytest.raises(DataError, match=r"a\.csv.*with the header label,description$") as caught:
+        read_descriptions(tmp_path / "a.csv")
+    assert "descriptions_" not in str(caught.value)
