@@ -1,0 +1,51 @@
+"""The studies beside the main FewRel table, on synthetic sentences."""
+
+import json
+import re
+
+import pytest
+
+from bench.fewrel import gaps, lead, pretrained
+from fastproto.data import synthetic_sample, write_fewrel
+
+pytestmark = pytest.mark.lengthy
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    seen, unseen = synthetic_sample(per_class=10)
+    write_fewrel("train.json", seen)
+    write_fewrel("test.json", unseen)
+    (tmp_path / "vectors.txt").write_text("the 1 0\nof 0 1\n")
+    (tmp_path / "names.json").write_text(json.dumps({x.label: x.label.replace("-", " a ") for x in seen + unseen}))
+
+    def run(study, *flags):
+        files = [f"--train={tmp_path / 'train.json'}", f"--test={tmp_path / 'test.json'}", "--out=out"]
+        monkeypatch.setattr("sys.argv", ["", *files, "--episodes=2", *flags])
+        study.main()
+        return capsys.readouterr().out
+
+    return run
+
+
+def test_the_lead_is_the_difference_of_the_two_curves(run, tmp_path):
+    printed = run(lead, f"--vectors={tmp_path / 'vectors.txt'}", "--steps=2")
+    rows = [list(map(float, line.split("|")[1:-1])) for line in printed.splitlines()[2:]]
+    assert [queries for queries, *_ in rows] == [20, 40]
+    assert all(gap == pytest.approx(mlman - proto) for _, proto, mlman, gap in rows)
+    assert (tmp_path / "out/lead.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_each_model_is_trained_from_each_seed_and_compared_with_protonet(run, tmp_path):
+    printed = run(gaps, f"--vectors={tmp_path / 'vectors.txt'}", "--steps=1", "--seeds=2", "--models=catt")
+    assert re.search(r"over ProtoNet.*\| ProtoCATT +\| +2 \|", printed, re.DOTALL)
+    records = [json.loads(path.read_text())["training"] for path in tmp_path.glob("out/*/checkpoint.json")]
+    assert sorted(record["seed"] for record in records) == [0, 0, 1, 1]
+
+
+def test_a_tuned_encoder_is_tested_in_every_setting(run):
+    pytest.importorskip("sentence_transformers")
+    printed = run(pretrained, "--descriptions=names.json", "--other-domain=test.json", "--steps=1", "--way=3")
+    assert printed.count("±") == 10
+    assert "| 50% none of the above" in printed and "| test.json" in printed
