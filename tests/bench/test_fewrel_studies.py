@@ -44,6 +44,14 @@ def test_each_model_is_trained_from_each_seed_and_compared_with_protonet(run, tm
     assert sorted(record["seed"] for record in records) == [0, 0, 1, 1]
 
 
+def test_an_ablation_is_compared_with_its_whole_model_in_the_setting_asked_for(run, tmp_path):
+    flags = "--steps=1", "--seeds=1", "--models=hatt", "--ablations", "--shot=2", "--noise=0.5"
+    printed = run(gaps, f"--vectors={tmp_path / 'vectors.txt'}", *flags)
+    assert re.search(r"over Proto-HATT.*without instance attention.*without feature attention", printed, re.DOTALL)
+    assert "5-way 2-shot, 50% noise" in printed
+    assert (tmp_path / "out/hatt-2shot-noise50-no-feature-attention/checkpoint.json").exists()
+
+
 def test_a_tuned_encoder_is_tested_in_every_setting(run):
     pytest.importorskip("sentence_transformers")
     printed = run(pretrained, "--descriptions=names.json", "--other-domain=test.json", "--steps=1", "--way=3")
