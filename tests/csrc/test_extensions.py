@@ -139,4 +139,6 @@ def test_multi_cross_scores_of_bfloat16_keep_the_digits_of_float32(way, Q, D, H,
 def test_an_infinite_bfloat16_feature_saturates_its_scores(way):
     query, support, weight = torch.rand(3, 70) + 1, torch.rand(2, 2, 70) + 1, torch.rand(20, 280) + 1
     query[1, 4] = math.inf
-    assert fastproto.multi_cross_scores(query.bfloat16(), support.bfloat16(), weight.bfloat16()).eq(20).all()
+    scores = fastproto.multi_cross_scores(query.bfloat16(), support.bfloat16(), weight.bfloat16())
+    tanh_error = 3 * torch.finfo(torch.float32).eps  # the bound that vec_math.h states
+    torch.testing.assert_close(scores, torch.full((3, 2, 2), 20.0), rtol=tanh_error, atol=0)

@@ -83,7 +83,7 @@ def test_sizes(cpp, layer, sizes, dtype):
 def test_random_shapes_strides_batches_and_threads(cpp, threads, layer, data):
     torch.manual_seed(data.draw(st.integers(0, 1000)))
     threads(data.draw(st.sampled_from([1, 2, 5, 64])))
-    sizes = {axis: data.draw(st.integers(1, 3 if axis == "R" else 20), axis) for axis in tiny(layer)}
+    sizes = {axis: data.draw(st.integers(1, 3 if axis == "R" else 20), label=axis) for axis in tiny(layer)}
     full = data.draw(st.sampled_from([[], [3], [2, 3], [130], [2, 70]]))
     batch = [[data.draw(st.sampled_from([n, n, 1])) for n in full] for _ in LAYERS[layer][0].split()]
     args = make(layer, sizes, batch, torch.float64, data.draw(st.booleans()))
