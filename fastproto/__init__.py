@@ -8,7 +8,6 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any
 
-from fastproto import moved
 from fastproto.settings.names import OPS
 
 __version__ = "0.2.0"
@@ -25,8 +24,6 @@ def _is_starting_own_program() -> bool:
 if TYPE_CHECKING or not _is_starting_own_program():
     from fastproto.api import *  # noqa: F403
     from fastproto.api import __all__ as __all__
-
-moved.install()
 
 
 def __getattr__(name: str) -> Any:

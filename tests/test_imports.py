@@ -12,7 +12,7 @@ PACKAGE = ROOT / "fastproto"
 BASICS = ["arguments", "devices", "settings", "torch_internals"]
 # What each part may import, beside itself and the basics. The longest name that fits a module is its part.
 MAY_IMPORT = {
-    **{name: [] for name in [*BASICS, "moved", "reference", "csrc", "data"]},
+    **{name: [] for name in [*BASICS, "reference", "csrc", "data"]},
     "kernels": ["reference"],
     "backends": ["kernels"],
     "ops.core": ["backends"],
@@ -20,11 +20,13 @@ MAY_IMPORT = {
     "ops.layers": ["ops", "ops.core", "reference"],
     "models": ["data", "ops", "ops.core", "ops.layers"],
     "compat": ["models", "ops", "ops.layers"],
-    "episodes": ["backends", "data", "models", "ops"],
+    "checkpoint": ["data", "models"],
+    "scoring": ["checkpoint", "data", "models", "ops"],
+    "episodes": ["backends", "checkpoint", "data", "models", "ops", "scoring"],
     "diagnostics": ["backends", "ops.core"],
     "api": ["backends", "ops", "reference"],
     "benchmarks": ["backends", "data", "ops.core"],
-    "cli": ["api", "backends", "benchmarks", "data", "diagnostics", "episodes", "models"],
+    "cli": ["api", "backends", "benchmarks", "checkpoint", "data", "diagnostics", "episodes", "models", "scoring"],
 }
 SOURCES = {
     ".".join(path.relative_to(PACKAGE).with_suffix("").parts).removesuffix(".__init__"): path.read_text(

@@ -1,7 +1,6 @@
 """What was written against the release c751d23, or stored with it, still works."""
 
 import dataclasses
-import importlib
 import inspect
 import json
 import pickle
@@ -12,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 
-from fastproto import FewShotClassifier, moved
+from fastproto import FewShotClassifier
 from fastproto.cli import main
 from fastproto.data import read_examples
 from fastproto.episodes import Checkpoint, TrainingConfig, train
@@ -43,15 +42,6 @@ def test_every_flag_is_still_there(command, capsys):
     with pytest.raises(SystemExit):
         main([command, "--help"])
     assert set(FLAGS[command].split()) <= set(capsys.readouterr().out.replace(",", " ").split())
-
-
-def test_every_old_module_can_be_imported():
-    for name in moved.MOVED:
-        importlib.import_module(f"fastproto.{name}")
-    from fastproto.episodes.loading import settle
-    from fastproto.models.hatt import HATTHead, ProtoHATT
-
-    assert (settle.__name__, type(ProtoHATT(3).head)) == ("resolve_model", HATTHead)
 
 
 @pytest.mark.parametrize("name", [name for name in PROBABILITIES if name.startswith("classifier")])

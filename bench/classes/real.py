@@ -16,8 +16,8 @@ from fastproto.benchmarks.machine import peak_bytes
 from fastproto.benchmarks.table import number
 from fastproto.data import Embedded, read_examples
 from fastproto.episodes import EpisodeSampler, evaluate, predict, train
-from fastproto.episodes.encoding import encode_examples
-from fastproto.episodes.resolving import resolve_model
+from fastproto.scoring.encoding import encode_examples
+from fastproto.scoring.resolving import resolve_model
 from fastproto.models import Model, PreparedClasses
 from fastproto.models.untrained import CANDIDATES
 

@@ -52,7 +52,7 @@ def run(args: argparse.Namespace) -> None:
 
 def _checkpoints(args: argparse.Namespace) -> dict[str, list[Any]]:
     from fastproto.episodes import Checkpoint
-    from fastproto.episodes.checkpoint.errors import ModelNeededError
+    from fastproto.checkpoint.errors import ModelNeededError
 
     classes = dict(args.model)
     if len(dict(args.runs)) < len(args.runs):

@@ -18,7 +18,7 @@ from fastproto.backends import BackendError
 from fastproto.cli.models import OWN_CLASS
 from fastproto.cli.spelling import spelling_for
 from fastproto.data.text import printable
-from fastproto.episodes.checkpoint.errors import ModelNeededError
+from fastproto.checkpoint.errors import ModelNeededError
 from fastproto.episodes.distributed import is_first
 from fastproto.models.encoders.cache import DamagedCacheWarning
 

@@ -1,6 +1,6 @@
 """Sampling episodes, training, evaluation, prediction and checkpoints."""
 
-from fastproto.episodes.checkpoint import Checkpoint, CheckpointError
+from fastproto.checkpoint import Checkpoint, CheckpointError
 from fastproto.episodes.evaluation import Report, evaluate
 from fastproto.episodes.evaluation.comparison import Comparison, compare
 from fastproto.episodes.evaluation.leaderboard import predict_episodes, save_episodes

@@ -7,7 +7,7 @@ import torch
 from fastproto import FewShotClassifier, group_by_class
 from fastproto.data import Embedded, Vocabulary, synthetic_sample
 from fastproto.episodes import Checkpoint, CheckpointError, evaluate, predict, train
-from fastproto.episodes.encoding import encode_examples
+from fastproto.scoring.encoding import encode_examples
 from fastproto.episodes.prediction.folds import folds
 from fastproto.episodes.prediction.support_set import SupportSet
 from fastproto.models import HEADS, MODELS, VectorEncoder

@@ -13,11 +13,11 @@ from fastproto.data.examples import Examples
 from fastproto.data.markdown import aligned, escaped
 from fastproto.data.reading import as_examples
 from fastproto.data.text import printable
-from fastproto.episodes.checkpoint import Checkpoint
+from fastproto.checkpoint import Checkpoint
 from fastproto.episodes.evaluation.intervals import estimate
 from fastproto.episodes.evaluation.report import Report
 from fastproto.episodes.evaluation.run import evaluate
-from fastproto.episodes.resolving import Source, resolve_model
+from fastproto.scoring.resolving import Source, resolve_model
 
 _SETTING = ("way", "shot", "queries", "episodes", "noise", "seed", "descriptions", "na_rate")
 _IN_LATEX = str.maketrans(

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from fastproto.devices import chunk_size
 from fastproto.episodes.distributed import ProcessGroup
-from fastproto.episodes.encoding import RowEncoder, refuse_nan
+from fastproto.scoring.encoding import RowEncoder, refuse_nan
 from fastproto.episodes.evaluation.tally import Tally
 from fastproto.episodes.none_of_the_above import threshold_for, with_none_first
 from fastproto.episodes.prediction.head_selection import EPISODES_TO_CHOOSE_BY, choose_head_for_episodes
-from fastproto.episodes.progress import progress_bar
+from fastproto.scoring.progress import progress_bar
 from fastproto.episodes.sampler import NO_CLASS, EpisodeSampler
 from fastproto.models import Model
 from fastproto.models.batches import Batch, first_tensor

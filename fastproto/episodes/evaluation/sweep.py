@@ -11,7 +11,7 @@ from fastproto.data.markdown import aligned, escaped
 from fastproto.data.reading import as_examples
 from fastproto.episodes.evaluation.report import Report
 from fastproto.episodes.evaluation.run import evaluate
-from fastproto.episodes.resolving import resolve_model
+from fastproto.scoring.resolving import resolve_model
 
 AXES = ("way", "shot", "noise")
 STANDARD = {"way": [5, 10], "shot": [1, 5]}  # the settings that papers on FewRel report

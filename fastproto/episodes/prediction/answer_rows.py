@@ -7,7 +7,7 @@ from typing import Any
 
 from fastproto.arguments import argument, check_at_least
 from fastproto.data.examples import Examples
-from fastproto.episodes.progress import progress_bar
+from fastproto.scoring.progress import progress_bar
 from fastproto.models.encoders.cuts import CutTexts
 
 QUERIES_AT_ONCE = 2048

@@ -15,9 +15,9 @@ from torch import nn
 
 from fastproto.data.source import PathLike
 from fastproto.data.writing import replacing
-from fastproto.episodes.checkpoint import Checkpoint, CheckpointError
-from fastproto.episodes.checkpoint.errors import reporting_damage
-from fastproto.episodes.checkpoint.folder import storable, to_json
+from fastproto.checkpoint import Checkpoint, CheckpointError
+from fastproto.checkpoint.errors import reporting_damage
+from fastproto.checkpoint.folder import storable, to_json
 from fastproto.episodes.prediction.contents import Contents
 from fastproto.episodes.prediction.decisions import Decisions
 from fastproto.models.batches import tensors_of

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from fastproto.data import Example, example_of
-from fastproto.episodes.checkpoint import Checkpoint
-from fastproto.episodes.encoding import concatenated, encode_examples
+from fastproto.checkpoint import Checkpoint
+from fastproto.scoring.encoding import concatenated, encode_examples
 from fastproto.models import Model, PretrainedEncoder
 from fastproto.models.model import Encoded
 from fastproto.models.untrained import Untrained

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fastproto.data.examples import Examples
-from fastproto.episodes.encoding import encode_all, evaluating
+from fastproto.scoring.encoding import encode_all, evaluating
 from fastproto.episodes.prediction.contents import Shots
 from fastproto.episodes.prediction.folds import Fold, folds
-from fastproto.episodes.progress import progress_bar
+from fastproto.scoring.progress import progress_bar
 from fastproto.models import Model
 from fastproto.models.batches import Batch, select_rows
 from fastproto.models.encoders.vectors import Vectors

@@ -13,8 +13,8 @@ from fastproto.arguments import argument
 from fastproto.data import example_of
 from fastproto.data.examples import Examples
 from fastproto.data.labels import spelled_as
-from fastproto.episodes.checkpoint import Checkpoint
-from fastproto.episodes.encoding import concatenated, encode_examples
+from fastproto.checkpoint import Checkpoint
+from fastproto.scoring.encoding import concatenated, encode_examples
 from fastproto.episodes.prediction.arrays import labels_of
 from fastproto.episodes.prediction.contents import Contents, hints_of, names_help, shots_of
 from fastproto.episodes.prediction.decisions import (

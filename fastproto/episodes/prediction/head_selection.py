@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from fastproto.episodes.encoding import RowEncoder
+from fastproto.scoring.encoding import RowEncoder
 from fastproto.episodes.prediction.folds import folds
 from fastproto.episodes.prediction.support_set import SupportSet
 from fastproto.models.encoders.vectors import Vectors

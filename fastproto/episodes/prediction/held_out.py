@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastproto.episodes.encoding import refuse_nan
+from fastproto.scoring.encoding import refuse_nan
 from fastproto.episodes.prediction.contents import Shots
 from fastproto.episodes.prediction.folds import Fold, folds
 from fastproto.episodes.prediction.support_set import SupportSet

@@ -8,7 +8,7 @@ from fastproto.arguments import argument
 from fastproto.data import Vocabulary, WordVectors, read_vectors
 from fastproto.data.examples import Examples, are_vectors
 from fastproto.data.limits import check_memory
-from fastproto.episodes.resolving import encoder_for
+from fastproto.scoring.resolving import encoder_for
 from fastproto.episodes.training.run_folder import stored_description
 from fastproto.models import HEADS, MODELS, Model
 from fastproto.models.registry import (

@@ -6,7 +6,7 @@ from typing import Any
 from torch.optim import AdamW, Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
-from fastproto.episodes.checkpoint.structure import is_fastprotos
+from fastproto.checkpoint.structure import is_fastprotos
 from fastproto.episodes.training.optim import LazySGD
 from fastproto.models import Model
 from fastproto.settings.training import TrainingConfig

@@ -16,10 +16,10 @@ from fastproto.data.limits import check_memory
 from fastproto.data.outputs import claiming_folder
 from fastproto.data.reading import as_examples
 from fastproto.devices import gpu_memory, usable_device
-from fastproto.episodes.checkpoint import Checkpoint, check_destination
+from fastproto.checkpoint import Checkpoint, check_destination
 from fastproto.episodes.distributed import ProcessGroup
-from fastproto.episodes.encoding import with_descriptions
-from fastproto.episodes.resolving import place
+from fastproto.scoring.encoding import with_descriptions
+from fastproto.scoring.resolving import place
 from fastproto.episodes.sampler import EpisodeSampler
 from fastproto.episodes.training.building import blueprint_of, build_model
 from fastproto.episodes.training.record import digest, record_of

@@ -10,8 +10,8 @@ from typing import Any
 
 from fastproto.data.source import PathLike
 from fastproto.data.writing import copy_permissions
-from fastproto.episodes.checkpoint import MANIFEST, Checkpoint
-from fastproto.episodes.checkpoint.folder import Contents, Tensors, read_folder, read_manifest
+from fastproto.checkpoint import MANIFEST, Checkpoint
+from fastproto.checkpoint.folder import Contents, Tensors, read_folder, read_manifest
 from fastproto.episodes.training.history import CURVE, LINES, Entry, HistoryFiles
 
 REPLACEMENT = "replacement.partial"

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastproto.episodes.checkpoint.folder import Tensors, storable
+from fastproto.checkpoint.folder import Tensors, storable
 from fastproto.episodes.training.optim import LazySGD
 from fastproto.episodes.training.stepper import Stepper
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from fastproto.devices import upload
-from fastproto.episodes.checkpoint.structure import is_fastprotos
+from fastproto.checkpoint.structure import is_fastprotos
 from fastproto.episodes.distributed import ProcessGroup
 from fastproto.episodes.none_of_the_above import ranking_loss
 from fastproto.episodes.sampler import EpisodeSampler

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from fastproto.arguments import argument
-from fastproto.episodes.checkpoint import Checkpoint
-from fastproto.episodes.checkpoint.errors import reporting_damage
-from fastproto.episodes.checkpoint.folder import Tensors, storable, to_json
-from fastproto.episodes.progress import progress_bar
+from fastproto.checkpoint import Checkpoint
+from fastproto.checkpoint.errors import reporting_damage
+from fastproto.checkpoint.folder import Tensors, storable, to_json
+from fastproto.scoring.progress import progress_bar
 from fastproto.episodes.training.history import Entry
 from fastproto.episodes.training.interrupts import deferred_interrupt
 from fastproto.episodes.training.record import check_same_run

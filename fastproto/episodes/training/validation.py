@@ -6,7 +6,7 @@ from typing import Literal
 from fastproto.arguments import argument
 from fastproto.data.examples import Examples
 from fastproto.episodes.distributed import ProcessGroup
-from fastproto.episodes.encoding import evaluating
+from fastproto.scoring.encoding import evaluating
 from fastproto.episodes.evaluation import Report, score
 from fastproto.episodes.sampler import EpisodeSampler
 from fastproto.episodes.training.record import digest

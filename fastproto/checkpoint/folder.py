@@ -20,7 +20,7 @@ import torch
 from fastproto.arguments import argument
 from fastproto.data.source import PathLike
 from fastproto.data.writing import draft_of, replacing
-from fastproto.episodes.checkpoint.errors import CheckpointError, reporting_damage
+from fastproto.checkpoint.errors import CheckpointError, reporting_damage
 
 FORMAT = "fastproto-checkpoint"
 VERSION = 3  # version 1 knew only the CNN, and version 2 did not record the model's structure

@@ -10,9 +10,9 @@ from torch import nn
 from fastproto.data import Vocabulary
 from fastproto.data.outputs import claiming_folder
 from fastproto.data.source import PathLike
-from fastproto.episodes.checkpoint.description import describe_model, rebuild_model, stored_part
-from fastproto.episodes.checkpoint.errors import reporting_damage
-from fastproto.episodes.checkpoint.folder import (
+from fastproto.checkpoint.description import describe_model, rebuild_model, stored_part
+from fastproto.checkpoint.errors import reporting_damage
+from fastproto.checkpoint.folder import (
     Contents,
     Tensors,
     check_destination,

@@ -1,0 +1,1 @@
+"""What episodes and the classifier share: choosing a model, encoding examples, and scoring held-out ones."""
