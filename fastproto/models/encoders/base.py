@@ -32,6 +32,7 @@ class Encoder(nn.Module):
     reads_vectors: ClassVar[bool] = False  # whether its examples are ready-made vectors instead of texts
     takes_leading_dimensions: ClassVar[bool] = False  # whether `forward` takes any number of them, and not just one
     is_slow: ClassVar[bool] = False  # whether encoding a data set deserves a progress bar
+    reads_names: ClassVar[bool] = False  # whether it knows what the name of a class means without being trained on it
     dim: int
     token_dim: int  # the size of a token's state, for an encoder that has `states`
     vocabulary: Vocabulary | None

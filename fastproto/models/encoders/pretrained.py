@@ -54,6 +54,7 @@ class PretrainedEncoder(Encoder):
     kind = "pretrained"
     takes_leading_dimensions = True
     is_slow = True
+    reads_names = True
     max_length: int | None
     pooling = "own"
     _precision = "float32"
