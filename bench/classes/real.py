@@ -16,10 +16,10 @@ from fastproto.benchmarks.machine import peak_bytes
 from fastproto.benchmarks.table import number
 from fastproto.data import Embedded, read_examples
 from fastproto.episodes import EpisodeSampler, evaluate, predict, train
-from fastproto.scoring.encoding import encode_examples
-from fastproto.scoring.resolving import resolve_model
 from fastproto.models import Model, PreparedClasses
 from fastproto.models.untrained import CANDIDATES
+from fastproto.scoring.encoding import encode_examples
+from fastproto.scoring.resolving import resolve_model
 
 EPISODES = 3
 

@@ -7,9 +7,6 @@ from typing import Any
 
 from torch import nn
 
-from fastproto.data import Vocabulary
-from fastproto.data.outputs import claiming_folder
-from fastproto.data.source import PathLike
 from fastproto.checkpoint.description import describe_model, rebuild_model, stored_part
 from fastproto.checkpoint.errors import reporting_damage
 from fastproto.checkpoint.folder import (
@@ -20,6 +17,9 @@ from fastproto.checkpoint.folder import (
     storable,
     write_folder,
 )
+from fastproto.data import Vocabulary
+from fastproto.data.outputs import claiming_folder
+from fastproto.data.source import PathLike
 from fastproto.models import Model
 from fastproto.models.registry import Blueprint
 

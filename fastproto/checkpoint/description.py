@@ -7,10 +7,10 @@ import torch
 from torch import nn
 
 from fastproto.arguments import argument
-from fastproto.data.source import PathLike
 from fastproto.checkpoint.errors import CheckpointError, ModelNeededError, reporting_damage
 from fastproto.checkpoint.folder import Tensors
 from fastproto.checkpoint.structure import class_name, first_difference, is_fastprotos, structure_of
+from fastproto.data.source import PathLike
 from fastproto.models import HEADS, MODELS, Encoder, Model
 from fastproto.models.encoders.base import ENCODERS
 from fastproto.models.encoders.vectors import as_encoder

@@ -18,9 +18,9 @@ import safetensors.torch
 import torch
 
 from fastproto.arguments import argument
+from fastproto.checkpoint.errors import CheckpointError, reporting_damage
 from fastproto.data.source import PathLike
 from fastproto.data.writing import draft_of, replacing
-from fastproto.checkpoint.errors import CheckpointError, reporting_damage
 
 FORMAT = "fastproto-checkpoint"
 VERSION = 3  # version 1 knew only the CNN, and version 2 did not record the model's structure

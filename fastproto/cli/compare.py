@@ -51,8 +51,8 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _checkpoints(args: argparse.Namespace) -> dict[str, list[Any]]:
-    from fastproto.episodes import Checkpoint
     from fastproto.checkpoint.errors import ModelNeededError
+    from fastproto.episodes import Checkpoint
 
     classes = dict(args.model)
     if len(dict(args.runs)) < len(args.runs):

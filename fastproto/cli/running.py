@@ -15,10 +15,10 @@ import torch
 import fastproto.api  # noqa: F401  # a user's model may call the ops through torch.ops
 from fastproto.arguments import spelled_by
 from fastproto.backends import BackendError
+from fastproto.checkpoint.errors import ModelNeededError
 from fastproto.cli.models import OWN_CLASS
 from fastproto.cli.spelling import spelling_for
 from fastproto.data.text import printable
-from fastproto.checkpoint.errors import ModelNeededError
 from fastproto.episodes.distributed import is_first
 from fastproto.models.encoders.cache import DamagedCacheWarning
 

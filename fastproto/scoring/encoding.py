@@ -12,11 +12,11 @@ from fastproto.arguments import argument
 from fastproto.data.descriptions import Descriptions, descriptions_of
 from fastproto.data.examples import Examples, are_vectors
 from fastproto.devices import upload
-from fastproto.scoring.progress import progress_bar
 from fastproto.models import Model
 from fastproto.models.batches import Batch, first_tensor, map_tensors, select_rows, tensors_of, with_tensors
 from fastproto.models.model import Encoded
 from fastproto.models.through_forward import for_scoring
+from fastproto.scoring.progress import progress_bar
 
 _MOST_BYTES_KEPT = 1 << 31
 

@@ -8,10 +8,10 @@ import torch
 from torch import nn
 
 from fastproto.arguments import argument, check_at_least
+from fastproto.checkpoint import Checkpoint
 from fastproto.data.examples import Examples, are_vectors
 from fastproto.data.source import PathLike
 from fastproto.devices import usable_device
-from fastproto.checkpoint import Checkpoint
 from fastproto.models import HEADS, Encoder, Model, PretrainedEncoder, VectorEncoder
 from fastproto.models.encoders.pretrained import DEFAULT_ENCODER
 from fastproto.models.encoders.vectors import as_encoder

@@ -7,12 +7,12 @@ import torch
 from fastproto import FewShotClassifier, group_by_class
 from fastproto.data import Embedded, Vocabulary, synthetic_sample
 from fastproto.episodes import Checkpoint, CheckpointError, evaluate, predict, train
-from fastproto.scoring.encoding import encode_examples
 from fastproto.episodes.prediction.folds import folds
 from fastproto.episodes.prediction.support_set import SupportSet
 from fastproto.models import HEADS, MODELS, VectorEncoder
 from fastproto.models.batches import select_rows
 from fastproto.models.untrained import Untrained
+from fastproto.scoring.encoding import encode_examples
 from tests.support.paths import STORED
 
 

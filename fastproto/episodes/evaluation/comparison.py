@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from fastproto.arguments import argument, check_at_least
+from fastproto.checkpoint import Checkpoint
 from fastproto.data.descriptions import as_mapping
 from fastproto.data.examples import Examples
 from fastproto.data.markdown import aligned, escaped
 from fastproto.data.reading import as_examples
 from fastproto.data.text import printable
-from fastproto.checkpoint import Checkpoint
 from fastproto.episodes.evaluation.intervals import estimate
 from fastproto.episodes.evaluation.report import Report
 from fastproto.episodes.evaluation.run import evaluate

@@ -15,17 +15,17 @@ from fastproto.data.examples import Examples
 from fastproto.data.labels import spelled_alike
 from fastproto.data.reading import as_examples
 from fastproto.episodes.distributed import ProcessGroup
-from fastproto.scoring.encoding import evaluating, with_descriptions
 from fastproto.episodes.evaluation.report import Report
 from fastproto.episodes.evaluation.scorer import EpisodeScorer
 from fastproto.episodes.evaluation.tally import Tally
 from fastproto.episodes.evaluation.whole_set import evaluate_classifier
 from fastproto.episodes.none_of_the_above import LABEL, check_threshold
 from fastproto.episodes.prediction.classifier import FewShotClassifier
-from fastproto.scoring.resolving import Source, resolve_model
 from fastproto.episodes.sampler import EpisodeSampler
 from fastproto.models import Model
 from fastproto.models.batches import Batch, first_tensor
+from fastproto.scoring.encoding import evaluating, with_descriptions
+from fastproto.scoring.resolving import Source, resolve_model
 
 
 def evaluate(

@@ -8,11 +8,9 @@ from torch import Tensor
 
 from fastproto.devices import chunk_size
 from fastproto.episodes.distributed import ProcessGroup
-from fastproto.scoring.encoding import RowEncoder, refuse_nan
 from fastproto.episodes.evaluation.tally import Tally
 from fastproto.episodes.none_of_the_above import threshold_for, with_none_first
 from fastproto.episodes.prediction.head_selection import EPISODES_TO_CHOOSE_BY, choose_head_for_episodes
-from fastproto.scoring.progress import progress_bar
 from fastproto.episodes.sampler import NO_CLASS, EpisodeSampler
 from fastproto.models import Model
 from fastproto.models.batches import Batch, first_tensor
@@ -20,6 +18,8 @@ from fastproto.models.heads.base import ClassGroup
 from fastproto.models.search.shortlist import Shortlist
 from fastproto.models.through_forward import for_scoring
 from fastproto.models.untrained import has_undecided_head
+from fastproto.scoring.encoding import RowEncoder, refuse_nan
+from fastproto.scoring.progress import progress_bar
 
 _NUMBERS_AT_ONCE = 1 << 21  # in a batch of episodes: their encoded sentences, or their attention logits
 _NUMBERS_OF_QUERIES = 1 << 24  # of one large episode's queries

@@ -9,12 +9,12 @@ from fastproto.arguments import argument, check_at_least
 from fastproto.data.descriptions import Descriptions
 from fastproto.data.examples import Embedded, Example, Examples
 from fastproto.data.reading import as_examples
-from fastproto.scoring.encoding import evaluating, refuse_nan, with_descriptions
 from fastproto.episodes.explaining.page import Episode, page
-from fastproto.scoring.resolving import Source, resolve_model
 from fastproto.episodes.sampler import EpisodeSampler
 from fastproto.models import Encoder
 from fastproto.models.batches import map_tensors, select_rows
+from fastproto.scoring.encoding import evaluating, refuse_nan, with_descriptions
+from fastproto.scoring.resolving import Source, resolve_model
 
 _MOST_SENTENCES = 250  # of an episode
 

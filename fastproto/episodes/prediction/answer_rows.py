@@ -7,8 +7,8 @@ from typing import Any
 
 from fastproto.arguments import argument, check_at_least
 from fastproto.data.examples import Examples
-from fastproto.scoring.progress import progress_bar
 from fastproto.models.encoders.cuts import CutTexts
+from fastproto.scoring.progress import progress_bar
 
 QUERIES_AT_ONCE = 2048
 

@@ -6,14 +6,13 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+from fastproto.checkpoint.description import stored_part
 from fastproto.data import example_of
 from fastproto.data.examples import Embedded, Examples
 from fastproto.data.labels import spelled_as
 from fastproto.data.outputs import claiming_file
 from fastproto.data.reading import as_queries
 from fastproto.data.source import PathLike
-from fastproto.checkpoint.description import stored_part
-from fastproto.scoring.encoding import encode_examples
 from fastproto.episodes.prediction import fitting
 from fastproto.episodes.prediction.answer_rows import (
     QUERIES_AT_ONCE,
@@ -33,13 +32,14 @@ from fastproto.episodes.prediction.contents import Contents
 from fastproto.episodes.prediction.decisions import Decisions
 from fastproto.episodes.prediction.prepared import CELLS, PreparedClassifier
 from fastproto.episodes.prediction.summary import Summary
-from fastproto.scoring.resolving import Source, place, resolve_model, resolve_tunable_model
 from fastproto.models import Model
 from fastproto.models.batches import first_tensor, tensors_of, with_tensors
 from fastproto.models.encoders.cache import storing
 from fastproto.models.encoders.cuts import CutTexts
 from fastproto.models.model import Encoded
 from fastproto.models.untrained import has_undecided_head
+from fastproto.scoring.encoding import encode_examples
+from fastproto.scoring.resolving import Source, place, resolve_model, resolve_tunable_model
 
 try:
     from sklearn.base import BaseEstimator, ClassifierMixin

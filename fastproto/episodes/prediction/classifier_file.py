@@ -13,11 +13,11 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from fastproto.data.source import PathLike
-from fastproto.data.writing import replacing
 from fastproto.checkpoint import Checkpoint, CheckpointError
 from fastproto.checkpoint.errors import reporting_damage
 from fastproto.checkpoint.folder import storable, to_json
+from fastproto.data.source import PathLike
+from fastproto.data.writing import replacing
 from fastproto.episodes.prediction.contents import Contents
 from fastproto.episodes.prediction.decisions import Decisions
 from fastproto.models.batches import tensors_of

@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastproto.data import Example, example_of
 from fastproto.checkpoint import Checkpoint
-from fastproto.scoring.encoding import concatenated, encode_examples
+from fastproto.data import Example, example_of
 from fastproto.models import Model, PretrainedEncoder
 from fastproto.models.model import Encoded
 from fastproto.models.untrained import Untrained
 from fastproto.ops.class_scores import class_scores
 from fastproto.ops.segment_pool import segment_pool
+from fastproto.scoring.encoding import concatenated, encode_examples
 
 _BETWEEN_WORDS = re.compile(r"[\s_\-./:|]+|(?<=[a-z])(?=[A-Z])")
 _WORD = re.compile(r"[^\W\d_]{2}")

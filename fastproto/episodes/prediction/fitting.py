@@ -10,11 +10,10 @@ import torch
 from torch import Tensor
 
 from fastproto.arguments import argument
+from fastproto.checkpoint import Checkpoint
 from fastproto.data import example_of
 from fastproto.data.examples import Examples
 from fastproto.data.labels import spelled_as
-from fastproto.checkpoint import Checkpoint
-from fastproto.scoring.encoding import concatenated, encode_examples
 from fastproto.episodes.prediction.arrays import labels_of
 from fastproto.episodes.prediction.contents import Contents, hints_of, names_help, shots_of
 from fastproto.episodes.prediction.decisions import (
@@ -28,6 +27,7 @@ from fastproto.episodes.prediction.held_out import score_folds
 from fastproto.episodes.prediction.predictor import Predictor
 from fastproto.models.batches import first_tensor, select_rows
 from fastproto.models.untrained import has_undecided_head
+from fastproto.scoring.encoding import concatenated, encode_examples
 
 
 def checked_descriptions(descriptions: Mapping[Any, str] | None, labels: np.ndarray) -> dict[Any, str]:

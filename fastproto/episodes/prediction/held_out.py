@@ -6,7 +6,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastproto.scoring.encoding import refuse_nan
 from fastproto.episodes.prediction.contents import Shots
 from fastproto.episodes.prediction.folds import Fold, folds
 from fastproto.episodes.prediction.support_set import SupportSet
@@ -14,6 +13,7 @@ from fastproto.models import Model
 from fastproto.models.batches import select_rows, split_batch
 from fastproto.models.model import Encoded
 from fastproto.models.search.topk import best_of
+from fastproto.scoring.encoding import refuse_nan
 
 _RIVALS = 256  # the other classes add next to nothing to a softmax's denominator
 _LOGITS_AT_ONCE = 1 << 20

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from fastproto.data.examples import Examples
 from fastproto.data.reading import as_examples, as_queries
-from fastproto.scoring.encoding import encode_examples, refuse_nan
 from fastproto.episodes.prediction.answer_rows import (
     QUERIES_AT_ONCE,
     answer_rows,
@@ -20,7 +19,6 @@ from fastproto.episodes.prediction.answer_rows import (
 from fastproto.episodes.prediction.calibration import Scale, measure_scale
 from fastproto.episodes.prediction.head_selection import choose_head
 from fastproto.episodes.prediction.support_set import SupportSet
-from fastproto.scoring.resolving import Source, resolve_model
 from fastproto.models import Model
 from fastproto.models.batches import first_tensor
 from fastproto.models.encoders.cache import storing
@@ -28,6 +26,8 @@ from fastproto.models.encoders.cuts import CutTexts
 from fastproto.models.model import Encoded
 from fastproto.models.through_forward import for_scoring
 from fastproto.models.untrained import has_undecided_head
+from fastproto.scoring.encoding import encode_examples, refuse_nan
+from fastproto.scoring.resolving import Source, resolve_model
 
 
 class Choice(NamedTuple):

@@ -8,7 +8,6 @@ from fastproto.arguments import argument
 from fastproto.data import Vocabulary, WordVectors, read_vectors
 from fastproto.data.examples import Examples, are_vectors
 from fastproto.data.limits import check_memory
-from fastproto.scoring.resolving import encoder_for
 from fastproto.episodes.training.run_folder import stored_description
 from fastproto.models import HEADS, MODELS, Model
 from fastproto.models.registry import (
@@ -19,6 +18,7 @@ from fastproto.models.registry import (
     construct,
     parameters_of,
 )
+from fastproto.scoring.resolving import encoder_for
 from fastproto.settings.training import TrainingConfig
 
 _BYTES_A_POSITION = 80  # two tables, each with two rows of five float32 numbers

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from fastproto.arguments import argument
-from fastproto.data.examples import Examples
 from fastproto.checkpoint.description import describe_model
 from fastproto.checkpoint.errors import reporting_damage
 from fastproto.checkpoint.folder import Contents, to_json
 from fastproto.checkpoint.structure import first_difference, without_name
+from fastproto.data.examples import Examples
 from fastproto.episodes.training.optimizers import summary
 from fastproto.episodes.training.stepper import Stepper
 from fastproto.models import Model

@@ -9,6 +9,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from fastproto.arguments import argument
 from fastproto.backends import backend_for
+from fastproto.checkpoint import Checkpoint, check_destination
 from fastproto.data.descriptions import as_mapping
 from fastproto.data.examples import Examples
 from fastproto.data.labels import spelled_alike
@@ -16,10 +17,7 @@ from fastproto.data.limits import check_memory
 from fastproto.data.outputs import claiming_folder
 from fastproto.data.reading import as_examples
 from fastproto.devices import gpu_memory, usable_device
-from fastproto.checkpoint import Checkpoint, check_destination
 from fastproto.episodes.distributed import ProcessGroup
-from fastproto.scoring.encoding import with_descriptions
-from fastproto.scoring.resolving import place
 from fastproto.episodes.sampler import EpisodeSampler
 from fastproto.episodes.training.building import blueprint_of, build_model
 from fastproto.episodes.training.record import digest, record_of
@@ -28,6 +26,8 @@ from fastproto.episodes.training.trainer import Trainer
 from fastproto.episodes.training.validation import Validation, training_sampler, validation_sampler
 from fastproto.models import Model
 from fastproto.models.encoders.cuts import CutTexts
+from fastproto.scoring.encoding import with_descriptions
+from fastproto.scoring.resolving import place
 from fastproto.settings.training import TrainingConfig
 
 

@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from fastproto.data.source import PathLike
-from fastproto.data.writing import copy_permissions
 from fastproto.checkpoint import MANIFEST, Checkpoint
 from fastproto.checkpoint.folder import Contents, Tensors, read_folder, read_manifest
+from fastproto.data.source import PathLike
+from fastproto.data.writing import copy_permissions
 from fastproto.episodes.training.history import CURVE, LINES, Entry, HistoryFiles
 
 REPLACEMENT = "replacement.partial"

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from fastproto.devices import upload
 from fastproto.checkpoint.structure import is_fastprotos
+from fastproto.devices import upload
 from fastproto.episodes.distributed import ProcessGroup
 from fastproto.episodes.none_of_the_above import ranking_loss
 from fastproto.episodes.sampler import EpisodeSampler

@@ -16,7 +16,6 @@ from fastproto.arguments import argument
 from fastproto.checkpoint import Checkpoint
 from fastproto.checkpoint.errors import reporting_damage
 from fastproto.checkpoint.folder import Tensors, storable, to_json
-from fastproto.scoring.progress import progress_bar
 from fastproto.episodes.training.history import Entry
 from fastproto.episodes.training.interrupts import deferred_interrupt
 from fastproto.episodes.training.record import check_same_run
@@ -24,6 +23,7 @@ from fastproto.episodes.training.run_folder import RunFolder
 from fastproto.episodes.training.state import load_state, optimisation_state, state_of
 from fastproto.episodes.training.stepper import Stepper
 from fastproto.episodes.training.validation import Validation
+from fastproto.scoring.progress import progress_bar
 from fastproto.settings.training import TrainingConfig
 
 

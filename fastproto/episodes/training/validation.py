@@ -6,12 +6,12 @@ from typing import Literal
 from fastproto.arguments import argument
 from fastproto.data.examples import Examples
 from fastproto.episodes.distributed import ProcessGroup
-from fastproto.scoring.encoding import evaluating
 from fastproto.episodes.evaluation import Report, score
 from fastproto.episodes.sampler import EpisodeSampler
 from fastproto.episodes.training.record import digest
 from fastproto.models import Model
 from fastproto.models.batches import select_rows
+from fastproto.scoring.encoding import evaluating
 from fastproto.settings.training import TrainingConfig
 
 WAY = 5
