@@ -31,7 +31,7 @@ def __getattr__(name: str) -> Any:
     if name in ("compat", "data", "episodes", "models", "reference"):
         return importlib.import_module(f"{__name__}.{name}")
     if name == "FewShotClassifier":
-        return importlib.import_module(f"{__name__}.episodes.prediction.classifier").FewShotClassifier
+        return importlib.import_module(f"{__name__}.classifier.estimator").FewShotClassifier
     if name in (
         *OPS,
         "__all__",

@@ -22,11 +22,23 @@ MAY_IMPORT = {
     "compat": ["models", "ops", "ops.layers"],
     "checkpoint": ["data", "models"],
     "scoring": ["checkpoint", "data", "models", "ops"],
-    "episodes": ["backends", "checkpoint", "data", "models", "ops", "scoring"],
+    "classifier": ["checkpoint", "data", "models", "ops", "scoring"],
+    "episodes": ["backends", "checkpoint", "classifier", "data", "models", "ops", "scoring"],
     "diagnostics": ["backends", "ops.core"],
     "api": ["backends", "ops", "reference"],
     "benchmarks": ["backends", "data", "ops.core"],
-    "cli": ["api", "backends", "benchmarks", "checkpoint", "data", "diagnostics", "episodes", "models", "scoring"],
+    "cli": [
+        "api",
+        "backends",
+        "benchmarks",
+        "checkpoint",
+        "classifier",
+        "data",
+        "diagnostics",
+        "episodes",
+        "models",
+        "scoring",
+    ],
 }
 SOURCES = {
     ".".join(path.relative_to(PACKAGE).with_suffix("").parts).removesuffix(".__init__"): path.read_text(

@@ -17,7 +17,7 @@ def _public_names(module: str) -> dict[str, str]:
     declaring = "fastproto.api" if module == "fastproto" else module
     names = {f"{module}.{name}": f"{declaring}.{name}" for name in importlib.import_module(declaring).__all__}
     if module == "fastproto":  # this one is imported on first use
-        names["fastproto.FewShotClassifier"] = "fastproto.episodes.prediction.classifier.FewShotClassifier"
+        names["fastproto.FewShotClassifier"] = "fastproto.classifier.estimator.FewShotClassifier"
     return names
 
 

@@ -4,6 +4,7 @@ import argparse
 import os
 from typing import Any
 
+from fastproto.classifier.estimator import FewShotClassifier
 from fastproto.cli.file_flags import FLAGS, FOR_EVERY_FILE
 from fastproto.cli.models import model_of
 from fastproto.cli.options import refuse_flags
@@ -12,7 +13,6 @@ from fastproto.data import select_classes
 from fastproto.data.formats.options import ReadOptions
 from fastproto.data.labels import spelled_alike
 from fastproto.data.reading import read_with
-from fastproto.episodes.prediction.classifier import FewShotClassifier
 
 
 def main_options(args: argparse.Namespace) -> ReadOptions:

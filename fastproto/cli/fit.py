@@ -11,7 +11,7 @@ from fastproto.cli.file_flags import add_files
 from fastproto.cli.options import add_running, add_source, keywords_for, refuse_flags
 
 if TYPE_CHECKING:
-    from fastproto.episodes.prediction.classifier import FewShotClassifier
+    from fastproto.classifier.estimator import FewShotClassifier
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -72,7 +72,7 @@ def _labels(examples: list[Any]) -> list[Any]:
 
 
 def _new(args: argparse.Namespace, examples: list[Any], descriptions: Any) -> "FewShotClassifier":
-    from fastproto.episodes.prediction.classifier import FewShotClassifier
+    from fastproto.classifier.estimator import FewShotClassifier
 
     # The rate is set after fitting, when the rows of --val can count.
     keywords = keywords_for(FewShotClassifier, args)

@@ -1,14 +1,14 @@
 """Sampling episodes, training, evaluation, prediction and checkpoints."""
 
 from fastproto.checkpoint import Checkpoint, CheckpointError
+from fastproto.classifier.audit import Audit, audit
+from fastproto.classifier.predictor import predict
 from fastproto.episodes.evaluation import Report, evaluate
 from fastproto.episodes.evaluation.comparison import Comparison, compare
 from fastproto.episodes.evaluation.leaderboard import predict_episodes, save_episodes
 from fastproto.episodes.evaluation.pictures import plot_confusion
 from fastproto.episodes.evaluation.whole_set import evaluate_classifier
 from fastproto.episodes.explaining.run import explain
-from fastproto.episodes.prediction.audit import Audit, audit
-from fastproto.episodes.prediction.predictor import predict
 from fastproto.episodes.sampler import Episodes, EpisodeSampler
 from fastproto.episodes.training import LazySGD, TrainingConfig, train
 

@@ -34,5 +34,5 @@ def test_a_classifier_prefers_it_on_unit_vectors_until_they_are_too_many(monkeyp
     X = np.eye(6)[y] + 0.05 * np.random.default_rng(0).normal(size=(60, 6))
     X /= np.linalg.norm(X, axis=1, keepdims=True)
     assert [FewShotClassifier().fit(x, y).model_ for x in (X, 2 * X)] == ["ridge", "proto"]
-    monkeypatch.setattr("fastproto.episodes.prediction.decisions.MOST_SHOTS_FOR_RIDGE", 59)
+    monkeypatch.setattr("fastproto.classifier.decisions.MOST_SHOTS_FOR_RIDGE", 59)
     assert FewShotClassifier().fit(X, y).model_ == "proto"

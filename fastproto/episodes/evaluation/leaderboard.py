@@ -16,13 +16,13 @@ from fastproto.data.reading import as_examples
 from fastproto.data.source import PathLike
 from fastproto.devices import chunk_size
 from fastproto.episodes.none_of_the_above import check_threshold, threshold_for
-from fastproto.episodes.prediction.head_selection import EPISODES_TO_CHOOSE_BY, choose_head_for_episodes
 from fastproto.episodes.sampler import NO_CLASS, EpisodeSampler
 from fastproto.models import Model
 from fastproto.models.heads.base import ClassGroup
 from fastproto.models.through_forward import for_scoring
 from fastproto.models.untrained import has_undecided_head
 from fastproto.scoring.encoding import RowEncoder, evaluating, refuse_nan, with_descriptions
+from fastproto.scoring.head_selection import EPISODES_TO_CHOOSE_BY, choose_head_for_episodes
 from fastproto.scoring.progress import progress_bar
 from fastproto.scoring.resolving import Source, resolve_model
 

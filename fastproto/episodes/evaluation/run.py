@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from fastproto.arguments import argument, check_at_least
 from fastproto.backends import backend_for
+from fastproto.classifier.estimator import FewShotClassifier
 from fastproto.data.descriptions import Descriptions, descriptions_of
 from fastproto.data.examples import Examples
 from fastproto.data.labels import spelled_alike
@@ -20,7 +21,6 @@ from fastproto.episodes.evaluation.scorer import EpisodeScorer
 from fastproto.episodes.evaluation.tally import Tally
 from fastproto.episodes.evaluation.whole_set import evaluate_classifier
 from fastproto.episodes.none_of_the_above import LABEL, check_threshold
-from fastproto.episodes.prediction.classifier import FewShotClassifier
 from fastproto.episodes.sampler import EpisodeSampler
 from fastproto.models import Model
 from fastproto.models.batches import Batch, first_tensor

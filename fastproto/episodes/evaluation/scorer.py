@@ -10,7 +10,6 @@ from fastproto.devices import chunk_size
 from fastproto.episodes.distributed import ProcessGroup
 from fastproto.episodes.evaluation.tally import Tally
 from fastproto.episodes.none_of_the_above import threshold_for, with_none_first
-from fastproto.episodes.prediction.head_selection import EPISODES_TO_CHOOSE_BY, choose_head_for_episodes
 from fastproto.episodes.sampler import NO_CLASS, EpisodeSampler
 from fastproto.models import Model
 from fastproto.models.batches import Batch, first_tensor
@@ -19,6 +18,7 @@ from fastproto.models.search.shortlist import Shortlist
 from fastproto.models.through_forward import for_scoring
 from fastproto.models.untrained import has_undecided_head
 from fastproto.scoring.encoding import RowEncoder, refuse_nan
+from fastproto.scoring.head_selection import EPISODES_TO_CHOOSE_BY, choose_head_for_episodes
 from fastproto.scoring.progress import progress_bar
 
 _NUMBERS_AT_ONCE = 1 << 21  # in a batch of episodes: their encoded sentences, or their attention logits

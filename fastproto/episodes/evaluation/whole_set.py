@@ -10,12 +10,12 @@ from torch import Tensor
 
 from fastproto.arguments import argument, check_at_least
 from fastproto.backends import backend_for
+from fastproto.classifier.estimator import FewShotClassifier
 from fastproto.data.examples import Examples
 from fastproto.data.labels import spelled_as
 from fastproto.data.reading import as_examples
 from fastproto.episodes.evaluation.report import Report
 from fastproto.episodes.evaluation.tally import Tally
-from fastproto.episodes.prediction.classifier import FewShotClassifier
 
 _BINS = 15
 

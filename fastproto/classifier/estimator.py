@@ -7,31 +7,31 @@ import numpy as np
 from torch import nn
 
 from fastproto.checkpoint.description import stored_part
-from fastproto.data import example_of
-from fastproto.data.examples import Embedded, Examples
-from fastproto.data.labels import spelled_as
-from fastproto.data.outputs import claiming_file
-from fastproto.data.reading import as_queries
-from fastproto.data.source import PathLike
-from fastproto.episodes.prediction import fitting
-from fastproto.episodes.prediction.answer_rows import (
+from fastproto.classifier import fitting
+from fastproto.classifier.answers import (
     QUERIES_AT_ONCE,
     answer_rows,
     check_answer_options,
     classes_to_give,
 )
-from fastproto.episodes.prediction.arrays import (
+from fastproto.classifier.contents import Contents
+from fastproto.classifier.decisions import Decisions
+from fastproto.classifier.file import SavedClassifier, read_classifier, write_classifier
+from fastproto.classifier.inputs import (
     check_column_names,
     column_names_of,
     examples_of,
     has_no_rows,
     labels_of,
 )
-from fastproto.episodes.prediction.classifier_file import SavedClassifier, read_classifier, write_classifier
-from fastproto.episodes.prediction.contents import Contents
-from fastproto.episodes.prediction.decisions import Decisions
-from fastproto.episodes.prediction.prepared import CELLS, PreparedClassifier
-from fastproto.episodes.prediction.summary import Summary
+from fastproto.classifier.prepared import CELLS, PreparedClassifier
+from fastproto.classifier.summary import Summary
+from fastproto.data import example_of
+from fastproto.data.examples import Embedded, Examples
+from fastproto.data.labels import spelled_as
+from fastproto.data.outputs import claiming_file
+from fastproto.data.reading import as_queries
+from fastproto.data.source import PathLike
 from fastproto.models import Model
 from fastproto.models.batches import first_tensor, tensors_of, with_tensors
 from fastproto.models.encoders.cache import storing

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastproto.episodes.prediction.folds import Fold, folds
-from fastproto.episodes.prediction.support_set import SupportSet
 from fastproto.models import Model
 from fastproto.models.batches import select_rows
 from fastproto.models.model import Encoded
+from fastproto.scoring.folds import Fold, folds
+from fastproto.scoring.support_set import SupportSet
 
 _CLASSES_TO_COMPARE = 8
 

@@ -1,22 +1,30 @@
 """How a head scores examples that are not among its shots."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fastproto.episodes.prediction.contents import Shots
-from fastproto.episodes.prediction.folds import Fold, folds
-from fastproto.episodes.prediction.support_set import SupportSet
 from fastproto.models import Model
 from fastproto.models.batches import select_rows, split_batch
 from fastproto.models.model import Encoded
 from fastproto.models.search.topk import best_of
 from fastproto.scoring.encoding import refuse_nan
+from fastproto.scoring.folds import Fold, folds
+from fastproto.scoring.support_set import SupportSet
 
 _RIVALS = 256  # the other classes add next to nothing to a softmax's denominator
 _LOGITS_AT_ONCE = 1 << 20
+
+
+class Shots(NamedTuple):
+    """The rows that a head is prepared from: the examples, and after them the names and descriptions."""
+
+    encoded: Encoded
+    classes: Tensor  # from 0 to N − 1
+    example_count: int
+    hints: Sequence[str]  # the text of each further row
 
 
 class HeldOut(NamedTuple):

@@ -8,17 +8,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fastproto.data.examples import Examples
-from fastproto.data.reading import as_examples, as_queries
-from fastproto.episodes.prediction.answer_rows import (
+from fastproto.classifier.answers import (
     QUERIES_AT_ONCE,
     answer_rows,
     check_answer_options,
     classes_to_give,
 )
-from fastproto.episodes.prediction.calibration import Scale, measure_scale
-from fastproto.episodes.prediction.head_selection import choose_head
-from fastproto.episodes.prediction.support_set import SupportSet
+from fastproto.classifier.calibration import Scale, measure_scale
+from fastproto.data.examples import Examples
+from fastproto.data.reading import as_examples, as_queries
 from fastproto.models import Model
 from fastproto.models.batches import first_tensor
 from fastproto.models.encoders.cache import storing
@@ -27,7 +25,9 @@ from fastproto.models.model import Encoded
 from fastproto.models.through_forward import for_scoring
 from fastproto.models.untrained import has_undecided_head
 from fastproto.scoring.encoding import encode_examples, refuse_nan
+from fastproto.scoring.head_selection import choose_head
 from fastproto.scoring.resolving import Source, resolve_model
+from fastproto.scoring.support_set import SupportSet
 
 
 class Choice(NamedTuple):

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from fastproto import FewShotClassifier
-from fastproto.episodes.prediction.probabilities import Softmax, fit_softmax
+from fastproto.classifier.probabilities import Softmax, fit_softmax
 
 
 def held_out(softmax, count=4000, classes=40):

@@ -9,15 +9,15 @@ import numpy as np
 import torch
 from torch import nn
 
+from fastproto.classifier.contents import Contents
+from fastproto.classifier.prepared import PreparedClassifier
 from fastproto.data.examples import Embedded, Examples
 from fastproto.data.reading import as_examples
 from fastproto.data.text import printable
-from fastproto.episodes.prediction.contents import Contents
-from fastproto.episodes.prediction.folds import Fold, covering_folds
-from fastproto.episodes.prediction.held_out import HeldOut, score_folds
-from fastproto.episodes.prediction.prepared import PreparedClassifier
 from fastproto.models.batches import select_rows
 from fastproto.scoring.encoding import encode_examples
+from fastproto.scoring.folds import Fold, covering_folds
+from fastproto.scoring.held_out import HeldOut, score_folds
 from fastproto.scoring.resolving import Source, resolve_model
 
 _LEAST_OVERLAP = 0.15  # the share of two classes' examples that are taken for the other

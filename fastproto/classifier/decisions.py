@@ -10,11 +10,10 @@ import torch
 from torch import Tensor
 
 from fastproto.arguments import argument
-from fastproto.episodes.prediction.calibration import Scale, scale_of
-from fastproto.episodes.prediction.contents import Shots
-from fastproto.episodes.prediction.held_out import HeldOut, leave_out
-from fastproto.episodes.prediction.probabilities import Softmax, fit_softmax
+from fastproto.classifier.calibration import Scale, scale_of
+from fastproto.classifier.probabilities import Softmax, fit_softmax
 from fastproto.models.untrained import CANDIDATES, Untrained
+from fastproto.scoring.held_out import HeldOut, Shots, leave_out
 
 MOST_SHOTS_FOR_RIDGE = 8000  # padding at most doubles them
 # On vectors of unit length, another head must beat the ridge by this much. A smaller lead is mostly luck, and the ridge

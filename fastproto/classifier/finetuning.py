@@ -13,14 +13,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fastproto.data.examples import Examples
-from fastproto.episodes.prediction.contents import Shots
-from fastproto.episodes.prediction.folds import Fold, folds
 from fastproto.models import Model
 from fastproto.models.batches import Batch, select_rows
 from fastproto.models.encoders.vectors import Vectors
 from fastproto.ops.class_scores import class_scores
 from fastproto.ops.segment_pool import segment_pool
 from fastproto.scoring.encoding import encode_all, evaluating
+from fastproto.scoring.folds import Fold, folds
+from fastproto.scoring.held_out import Shots
 from fastproto.scoring.progress import progress_bar
 
 SCALE = 20.0  # of the cosines

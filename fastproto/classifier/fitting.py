@@ -11,23 +11,23 @@ from torch import Tensor
 
 from fastproto.arguments import argument
 from fastproto.checkpoint import Checkpoint
-from fastproto.data import example_of
-from fastproto.data.examples import Examples
-from fastproto.data.labels import spelled_as
-from fastproto.episodes.prediction.arrays import labels_of
-from fastproto.episodes.prediction.contents import Contents, hints_of, names_help, shots_of
-from fastproto.episodes.prediction.decisions import (
+from fastproto.classifier.contents import Contents, hints_of, names_help, shots_of
+from fastproto.classifier.decisions import (
     MOST_SHOTS_FOR_RIDGE,
     Calibration,
     Decisions,
     calibration_of,
 )
-from fastproto.episodes.prediction.finetuning import finetune
-from fastproto.episodes.prediction.held_out import score_folds
-from fastproto.episodes.prediction.predictor import Predictor
+from fastproto.classifier.finetuning import finetune
+from fastproto.classifier.inputs import labels_of
+from fastproto.classifier.predictor import Predictor
+from fastproto.data import example_of
+from fastproto.data.examples import Examples
+from fastproto.data.labels import spelled_as
 from fastproto.models.batches import first_tensor, select_rows
 from fastproto.models.untrained import has_undecided_head
 from fastproto.scoring.encoding import concatenated, encode_examples
+from fastproto.scoring.held_out import score_folds
 
 
 def checked_descriptions(descriptions: Mapping[Any, str] | None, labels: np.ndarray) -> dict[Any, str]:

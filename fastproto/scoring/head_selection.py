@@ -6,11 +6,11 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from fastproto.episodes.prediction.folds import folds
-from fastproto.episodes.prediction.support_set import SupportSet
 from fastproto.models.encoders.vectors import Vectors
 from fastproto.models.untrained import CANDIDATES, Untrained
 from fastproto.scoring.encoding import RowEncoder
+from fastproto.scoring.folds import folds
+from fastproto.scoring.support_set import SupportSet
 
 EPISODES_TO_CHOOSE_BY = 20
 

@@ -7,12 +7,12 @@ import torch
 from fastproto import FewShotClassifier, group_by_class
 from fastproto.data import Embedded, Vocabulary, synthetic_sample
 from fastproto.episodes import Checkpoint, CheckpointError, evaluate, predict, train
-from fastproto.episodes.prediction.folds import folds
-from fastproto.episodes.prediction.support_set import SupportSet
 from fastproto.models import HEADS, MODELS, VectorEncoder
 from fastproto.models.batches import select_rows
 from fastproto.models.untrained import Untrained
 from fastproto.scoring.encoding import encode_examples
+from fastproto.scoring.folds import folds
+from fastproto.scoring.support_set import SupportSet
 from tests.support.paths import STORED
 
 
@@ -97,7 +97,7 @@ def test_a_class_with_many_shots_is_copied_once_and_explained_the_same(name, mon
     with torch.no_grad():
         support = SupportSet(model, encoded, torch.arange(20), classes)
         expected = support.explain(query, classes[::2])
-        monkeypatch.setattr("fastproto.episodes.prediction.support_set._MANY_SHOTS", 1)
+        monkeypatch.setattr("fastproto.scoring.support_set._MANY_SHOTS", 1)
         if support.groups[0].prepared.can_select:
             assert [len(part.shots) for part in support._parts(query, classes[::2])] == [1, 1, 1]
         torch.testing.assert_close(support.explain(query, classes[::2]), expected)

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from fastproto.checkpoint import Checkpoint
 from fastproto.data import Example, example_of
@@ -16,6 +15,7 @@ from fastproto.models.untrained import Untrained
 from fastproto.ops.class_scores import class_scores
 from fastproto.ops.segment_pool import segment_pool
 from fastproto.scoring.encoding import concatenated, encode_examples
+from fastproto.scoring.held_out import Shots
 
 _BETWEEN_WORDS = re.compile(r"[\s_\-./:|]+|(?<=[a-z])(?=[A-Z])")
 _WORD = re.compile(r"[^\W\d_]{2}")
@@ -33,15 +33,6 @@ class Contents(NamedTuple):
     def classes(self) -> np.ndarray:
         """The sorted labels. A class may have a description and no example."""
         return np.unique(np.concatenate([self.labels, list(self.descriptions)]) if self.descriptions else self.labels)
-
-
-class Shots(NamedTuple):
-    """The rows that a head is prepared from: the examples, and after them the names and descriptions."""
-
-    encoded: Encoded
-    classes: Tensor  # from 0 to N − 1
-    example_count: int
-    hints: Sequence[str]  # the text of each further row
 
 
 def name_of(label: Any) -> str | None:

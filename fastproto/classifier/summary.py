@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from fastproto.classifier.prepared import PreparedClassifier
 from fastproto.data.text import printable
-from fastproto.episodes.prediction.prepared import PreparedClassifier
 
 _SHOWN = 5
 _ORIGINS = {

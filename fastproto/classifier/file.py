@@ -16,10 +16,10 @@ from torch import nn
 from fastproto.checkpoint import Checkpoint, CheckpointError
 from fastproto.checkpoint.errors import reporting_damage
 from fastproto.checkpoint.folder import storable, to_json
+from fastproto.classifier.contents import Contents
+from fastproto.classifier.decisions import Decisions
 from fastproto.data.source import PathLike
 from fastproto.data.writing import replacing
-from fastproto.episodes.prediction.contents import Contents
-from fastproto.episodes.prediction.decisions import Decisions
 from fastproto.models.batches import tensors_of
 from fastproto.models.registry import Blueprint
 

@@ -9,11 +9,11 @@ import torch
 from torch.nn import functional
 
 from fastproto import FewShotClassifier
+from fastproto.classifier.contents import name_of
+from fastproto.classifier.finetuning import SCALE, prototype_loss
 from fastproto.data import DataError, read_descriptions, read_examples, select_classes
 from fastproto.data.tokenizer import example_of
 from fastproto.episodes import evaluate, train
-from fastproto.episodes.prediction.contents import name_of
-from fastproto.episodes.prediction.finetuning import SCALE, prototype_loss
 from fastproto.models import PretrainedEncoder
 from fastproto.models.encoders.pretrained import DEFAULT_ENCODER
 from tests.support.paths import ROOT

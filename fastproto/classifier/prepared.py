@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastproto.episodes.prediction.contents import Contents, names_help, shots_of
-from fastproto.episodes.prediction.decisions import Calibration, Decisions, calibration_of, choose_among_all_heads
-from fastproto.episodes.prediction.held_out import HeldOut, joined, leave_out, logits_in_chunks, score_queries
-from fastproto.episodes.prediction.predictor import Predictor
+from fastproto.classifier.contents import Contents, names_help, shots_of
+from fastproto.classifier.decisions import Calibration, Decisions, calibration_of, choose_among_all_heads
+from fastproto.classifier.predictor import Predictor
 from fastproto.models.batches import gather_rows
 from fastproto.models.model import Encoded
 from fastproto.models.search.topk import best_of
 from fastproto.models.untrained import Untrained, has_undecided_head
 from fastproto.ops.nearest_prototypes import nearest_prototypes
+from fastproto.scoring.held_out import HeldOut, joined, leave_out, logits_in_chunks, score_queries
 
 CELLS = ("label", "score", "probability", "example")  # of each class in a row of results
 
