@@ -11,6 +11,8 @@ os.environ["PATH"] += os.pathsep + str(Path(sys.executable).parent)  # for ninja
 # Triton reads this when it is imported.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+# A test of a Triton kernel must run that kernel, even a wrong one. The tests of the first-use check switch it on.
+os.environ["FASTPROTO_CHECK"] = "off"
 
 torch.backends.cudnn.allow_tf32 = False  # the tolerances are those of float32
 

@@ -132,7 +132,9 @@ def _token_gradient(
             grads += (tl.where(winner >= 0, grad, tl.zeros_like(grad)),)
             window_starts += ((winner - first).to(first.dtype) - (W - 1) // 2,)
         Filters = Weight + tl.cast(d, tl.int64) * W * E + tl.arange(0, BLOCK_D)[:, None] * W * E
-        for w in tl.static_range(W):
+        # Unrolled, this makes the outer loop the innermost. The compiler then fetches all its loads ahead into shared
+        # memory: a tile of the weight for each shift, and a row for each segment. So only a few are unrolled.
+        for w in (tl.static_range if W <= 7 and P <= 4 else tl.range)(W):
             one_hot = tl.where(window_starts[0] == offsets - w, grads[0], tl.zeros_like(grads[0]))
             for p in tl.static_range(1, P):
                 one_hot = one_hot.to(ACC) + tl.where(window_starts[p] == offsets - w, grads[p].to(ACC), 0)

@@ -89,6 +89,18 @@ def test_every_kernel_fits_its_gpu(target, dtypes, features):
         assert_fits(row, target)
 
 
+@pytest.mark.parametrize("target", ["sm_80", "sm_89", "sm_90"])
+def test_shared_memory_does_not_grow_with_the_window(target):
+    widest_unrolled, wide, wider = compiled("--target", target, "--axis", "W", "--sizes", 7, 15, 101)
+    assert wide == wider <= widest_unrolled <= SHARED_BYTES[target]
+
+
+@pytest.mark.parametrize(("axis", "sizes"), [("P", (5, 8)), ("K", (20, 1000)), ("k", (32, 128))])
+def test_shared_memory_does_not_grow_with_the_segments_or_the_shots(axis, sizes):
+    few, many = compiled("--target", "sm_80", "--axis", axis, "--sizes", *sizes)
+    assert many <= few <= SHARED_BYTES["sm_80"]
+
+
 def test_200_episodes_of_random_sizes_compile_nothing_new():
     for name, (first, in_all) in compiled("--episodes", 200).items():
         assert 0 < first == in_all <= 4, name

@@ -28,6 +28,14 @@ def test_the_formula_is_conv1d(window):
     torch.testing.assert_close(reference.conv_max_pool(x, weight, bias), expected)
 
 
+@pytest.mark.parametrize(("window", "segments"), [(8, 1), (15, 2), (3, 5)])
+def test_wide_windows_and_many_segments(device, window, segments):
+    x, weight = torch.randn(2, 20, 6, device=device), torch.randn(7, 6, window, device=device)
+    args = x, weight, None, None, torch.rand(2, segments, 20, device=device) < 0.5
+    actual, grads = evaluate(conv_max_pool, args)
+    torch.testing.assert_close(actual, evaluate(reference.conv_max_pool, args, grads)[0])
+
+
 def test_a_tie_goes_to_the_first_token(device):
     x = torch.tensor([0.0, 3] * 60, device=device).unsqueeze(1)
     (_, grad, _), _ = evaluate(conv_max_pool, [x, x.new_ones(1, 1, 1)], [x.new_ones(1)])

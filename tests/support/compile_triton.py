@@ -102,6 +102,32 @@ def compilations(specs, episodes):
     return counts
 
 
+def convolve(W=3, P=None):
+    pool_mask = None if P is None else torch.ones(2, P, 40, dtype=torch.bool)
+    x = torch.randn(2, 40, 128, requires_grad=True)
+    return fastproto.conv_max_pool(x, torch.randn(128, 128, W), pool_mask=pool_mask)
+
+
+def attend(K):
+    query = torch.randn(25, 128, requires_grad=True)
+    return fastproto.attended_sqdist(query, torch.randn(5, K, 128), torch.randn(25, 5, K, requires_grad=True))
+
+
+def sum_best(k):
+    return fastproto.class_scores(torch.randn(25, 128, requires_grad=True), torch.randn(2, k, 128), reduce="topk", k=k)
+
+
+# A call for each size, other than D, that a kernel is compiled for and that sets how much a program holds at once.
+CALLS = {"W": convolve, "P": lambda P: convolve(P=P), "K": attend, "k": sum_best}
+
+
+def most_shared_memory(axis, size, launches):
+    """The most bytes that a kernel of forward or backward asks for."""
+    launches.clear()
+    CALLS[axis](size).sum().backward()
+    return max(launch.binary.metadata.shared for launch in launches)
+
+
 def describe(loop):
     size, floats = loop["instructions"], max(loop["float"], 1)
     if loop["wgmma"]:
@@ -130,6 +156,8 @@ def main():
     parser.add_argument("--features", nargs="+", type=int, default=[230, 768], help="the values of D")
     parser.add_argument("--ops", nargs="+", default=[spec.title for spec in SPECS])
     parser.add_argument("--episodes", type=int, help="count the compilations over this many random episodes instead")
+    parser.add_argument("--axis", choices=CALLS, help="give the shared memory at each of --sizes of this axis instead")
+    parser.add_argument("--sizes", nargs="+", type=int)
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args()
     absent_gpu.install(args.target)
@@ -139,6 +167,8 @@ def main():
     with fastproto.use_backend("triton"):
         if args.episodes:
             return print(json.dumps(compilations(specs, args.episodes)))
+        if args.axis:
+            return print(json.dumps([most_shared_memory(args.axis, size, launches) for size in args.sizes]))
         cases = [(spec, dtype, D) for spec in specs for dtype in args.dtypes for D in args.features]
         rows = (
             row
