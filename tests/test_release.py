@@ -1,9 +1,8 @@
-"""What was written against the release c751d23, or stored with it, still works."""
+"""What the manual of the release 2318512 shows still works, and what any release stored still opens."""
 
 import dataclasses
 import inspect
 import json
-import pickle
 import pkgutil
 import shutil
 
@@ -14,41 +13,40 @@ import torch
 from fastproto import FewShotClassifier
 from fastproto.cli import main
 from fastproto.data import read_examples
-from fastproto.episodes import Checkpoint, TrainingConfig, train
+from fastproto.episodes import Checkpoint, CheckpointError, TrainingConfig, train
 from tests.support.own_parts import Complete
 from tests.support.paths import STORED
 
 OLD = STORED / "c751d23"
-NAMES, FLAGS, PROBABILITIES = (json.loads((OLD / f"{x}.json").read_text()) for x in ("names", "flags", "probabilities"))
+MANUAL = json.loads((STORED / "manual.json").read_text())
+PROBABILITIES = json.loads((OLD / "probabilities.json").read_text())
 SEEN, UNSEEN, VECTORS = (read_examples(OLD / name) for name in ("seen.json", "unseen.json", "vectors.npz"))
 
 
-def test_every_public_name_takes_the_arguments_that_it_took():
-    """A stored argument that starts with * was keyword-only."""
-    for name, arguments in NAMES.items():
+def test_every_name_in_the_manual_takes_the_arguments_that_it_shows():
+    """A stored argument that starts with * is keyword-only."""
+    for name, arguments in MANUAL["names"].items():
         found = pkgutil.resolve_name(name)
         if arguments is None:
             continue
         parameters = list(inspect.signature(found).parameters)
         if found is train:
             parameters += [field.name for field in dataclasses.fields(TrainingConfig)]
-        positional = [x for x in arguments if not x.startswith("*")]
+        positional = [x for x in arguments.split() if not x.startswith("*")]
         assert parameters[: len(positional)] == positional, name
-        assert {x.lstrip("*") for x in arguments} <= set(parameters), name
+        assert set(arguments.replace("*", "").split()) <= set(parameters), name
 
 
-@pytest.mark.parametrize("command", FLAGS)
-def test_every_flag_is_still_there(command, capsys):
+@pytest.mark.parametrize("command", MANUAL["flags"])
+def test_every_flag_in_the_manual_is_there(command, capsys):
     with pytest.raises(SystemExit):
         main([command, "--help"])
-    assert set(FLAGS[command].split()) <= set(capsys.readouterr().out.replace(",", " ").split())
+    assert set(MANUAL["flags"][command].split()) <= set(capsys.readouterr().out.replace(",", " ").split())
 
 
 @pytest.mark.parametrize("name", [name for name in PROBABILITIES if name.startswith("classifier")])
-@pytest.mark.parametrize("kind", ["safetensors", "pickle"])
-def test_a_classifier_gives_its_probabilities_and_can_grow(name, kind, tmp_path):
-    path = OLD / f"{name}.{kind}"
-    classifier = pickle.loads(path.read_bytes()) if kind == "pickle" else FewShotClassifier.load(path)
+def test_a_classifier_gives_its_probabilities_and_can_grow(name, tmp_path):
+    classifier = FewShotClassifier.load(OLD / f"{name}.safetensors")
     queries = VECTORS[:3] if "vectors" in name else SEEN[:3]
     np.testing.assert_allclose(classifier.predict_proba(queries), PROBABILITIES[name], atol=1e-3)
     assert classifier.precision is None
@@ -86,6 +84,36 @@ def test_format_3_with_an_unfinished_run_and_classifier_format_2(name, tmp_path)
     history = train(SEEN, Complete if own else name, **options, **own, out=folder, resume=True).training["history"]
     assert [entry["loss"] for entry in history] == pytest.approx(expected, rel=1e-4)
     assert Checkpoint.load(STORED / "checkpoints/3" / name, model=Complete if own else None).training["steps_done"] == 4
+
+
+@pytest.fixture
+def pretrained(tmp_path, monkeypatch):
+    """Checkpoints, named after their release, on an encoder that has a prompt and shortens its vectors."""
+    pytest.importorskip("sentence_transformers")
+    monkeypatch.chdir(shutil.copytree(STORED / "checkpoints/pretrained", tmp_path / "copy"))
+    return lambda release: json.loads((tmp_path / "copy" / release / "expected.json").read_text())
+
+
+@pytest.mark.parametrize("release", ["c751d23", "0a65b5b", "2318512"])
+def test_a_checkpoint_on_a_pretrained_encoder_gives_its_logits(pretrained, release):
+    Checkpoint.load(release).save("saved again")
+    for folder in (release, "saved again"):
+        model = Checkpoint.load(folder).model
+        sentences = model.encoder.tokenize(SEEN[::3][:7])
+        logits = model(sentences.select(torch.tensor([[0, 1], [2, 3]])), sentences.select(torch.tensor([4, 5, 6])))
+        torch.testing.assert_close(logits, torch.tensor(pretrained(release)["logits"]), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("release", ["c751d23", "2318512"])
+def test_unfinished_fine_tuning_ends_where_it_would_have(pretrained, release):
+    expected = pretrained(release)
+    history = train(SEEN, encoder="encoder", **expected["options"], out=release, resume=True).training["history"]
+    assert [entry["loss"] for entry in history] == pytest.approx(expected["losses"], rel=1e-4)
+
+
+def test_a_checkpoint_without_a_structure_refuses_another_model():
+    with pytest.raises(CheckpointError, match=r"it is a fastproto\.ProtoNet, not a fastproto\.ProtoCATT"):
+        Checkpoint.load(STORED / "checkpoints/1/proto", model=Checkpoint.load(STORED / "checkpoints/1/catt").model)
 
 
 @pytest.mark.parametrize("version", [2, 3, 4])

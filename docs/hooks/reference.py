@@ -2,7 +2,10 @@
 
 import contextlib
 import importlib
+import inspect
 import io
+import json
+import pkgutil
 
 from mkdocs.config.defaults import MkDocsConfig
 from mkdocs.structure.files import File, Files
@@ -10,6 +13,23 @@ from mkdocs.structure.files import File, Files
 from fastproto import cli
 
 MODULES = ["fastproto", "fastproto.models", "fastproto.episodes", "fastproto.data", "fastproto.compat"]
+# The methods and properties that are for users. The package's parts call the others on each other.
+METHODS = {
+    *("forward", "prepare", "loss", "explain", "encode", "tokenize", "embed", "states", "settings", "precision"),
+    *("attention", "topk", "search", "select", "sample", "split", "step", "catch_up", "caught_up"),
+    *(
+        "fit",
+        "partial_fit",
+        "remove",
+        "calibrate",
+        "summary",
+        "classify",
+        "classify_stream",
+        "predict",
+        "predict_proba",
+    ),
+    *("predict_proba", "score", "save", "load", "model_", "latex", "markdown", "as_text", "from_examples", "to"),
+}
 
 
 def _public_names(module: str) -> dict[str, str]:
@@ -21,10 +41,19 @@ def _public_names(module: str) -> dict[str, str]:
     return names
 
 
+def _filters(name: str) -> list[str]:
+    """Leaves out what is private, and a class's undocumented methods."""
+    found = pkgutil.resolve_name(name)
+    members = vars(found) if inspect.isclass(found) else {}
+    methods = {key for key, x in members.items() if inspect.isfunction(x) or isinstance(x, property | classmethod)}
+    return ["!^_", *(f"!^{method}$" for method in sorted(methods - METHODS))]
+
+
 def _page_of_module(module: str) -> str:
     parts = [f"# `{module}`", importlib.import_module(module).__doc__ or ""]
     for name, path in _public_names(module).items():
-        parts.append(f"::: {path}\n    options:\n      heading: {name}\n      toc_label: {name.rpartition('.')[2]}")
+        options = {"heading": name, "toc_label": name.rpartition(".")[2], "filters": _filters(name)}
+        parts.append(f"::: {path}\n    options: {json.dumps(options)}")
     return "\n\n".join(parts)
 
 

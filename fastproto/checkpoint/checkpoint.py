@@ -17,6 +17,7 @@ from fastproto.checkpoint.folder import (
     storable,
     write_folder,
 )
+from fastproto.checkpoint.migrations import migrated_description
 from fastproto.data import Vocabulary
 from fastproto.data.outputs import claiming_folder
 from fastproto.data.source import PathLike
@@ -45,11 +46,6 @@ class Checkpoint:
             return
         own = getattr(self.model.encoder, "vocabulary", None)
         self.vocabulary = own if isinstance(own, Vocabulary) else Vocabulary([])
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """In a pickle of version 0.1.0 the encoder does not have the vocabulary yet."""
-        vars(self).update(state)
-        self.__post_init__()
 
     def save(
         self, folder: PathLike, overwrite: bool = False, *, state: Tensors | None = None, weights: Tensors | None = None
@@ -91,7 +87,9 @@ class Checkpoint:
         encoder: str | nn.Module | None,
         model: Blueprint = None,
     ) -> "Checkpoint":
-        """`where` names the source in messages."""
+        """Takes the description that any release stored. `where` names the source in messages."""
+        with reporting_damage(where):
+            description = migrated_description(description)
         rebuilt = rebuild_model(where, description, weights, encoder, model)
         with reporting_damage(where):
             return cls(rebuilt, Vocabulary(words), dict(description["training"]))

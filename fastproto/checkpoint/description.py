@@ -29,7 +29,7 @@ def stored_part(model: Model) -> Model | Encoder:
 
 def describe_model(model: Model) -> Description:
     part = stored_part(model)
-    description: Description = {"model": None, "settings": None}
+    description: Description = {"model": None, "settings": None, "built_with": None}
     if isinstance(part, Model):
         description = {"model": part.name, "settings": part.settings, "built_with": part.built_with}
     if isinstance(model, Untrained):
@@ -63,8 +63,7 @@ def rebuild_model(
 
 def check_fits(where: PathLike, description: Description, weights: Tensors, part: nn.Module, is_given: bool) -> None:
     """Raises unless `part` has the stored structure, and a place of the right shape for each weight."""
-    has_structure = "structure" in description
-    difference = first_difference(description["structure"], structure_of(part)) if has_structure else None
+    difference = first_difference(description["structure"], structure_of(part))
     if difference and not is_given:
         raise _needs_model(where, difference)
     difference = difference or _first_misfit(weights, part.state_dict())
@@ -115,8 +114,6 @@ def _new_part(
 def _registered(where: PathLike, description: Description) -> Blueprint:
     """The registered model or head that the checkpoint names."""
     name = description["model"]
-    if "structure" not in description:
-        return MODELS[name]
     classes = {path: module["class"] for path, module in description["structure"].items()}
     if classes[""] != class_name(Model):
         if name not in MODELS:
@@ -131,10 +128,10 @@ def _registered(where: PathLike, description: Description) -> Blueprint:
 
 def _settings_for(blueprint: Blueprint, description: Description) -> dict[str, Any]:
     """Those that the model was built with. If its user built it, they are the recorded ones that its class takes."""
-    if description.get("built_with") is not None:
+    if description["built_with"] is not None:
         return _arguments_of_head(blueprint, description) | dict(description["built_with"])
     settings = dict(description["settings"] or {})
-    if "structure" not in description or blueprint is None:
+    if blueprint is None:
         return settings
     taken = [*parameters_of(blueprint), *(CNN_SETTINGS if "vocabulary_size" in settings else ())]
     return _arguments_of_head(blueprint, description) | {name: x for name, x in settings.items() if name in taken}
@@ -144,7 +141,7 @@ def _arguments_of_head(blueprint: Blueprint, description: Description) -> dict[s
     """A registered head that its user built has its arguments in the structure alone."""
     if not isinstance(blueprint, type) or blueprint not in HEADS.values():
         return {}
-    recorded = description.get("structure", {}).get("head", {})
+    recorded = description["structure"].get("head", {})
     return {name: recorded[name] for name in parameters_of(blueprint) if name in recorded}
 
 
@@ -152,7 +149,7 @@ def _new_encoder(where: PathLike, description: Description, given: str | nn.Modu
     if isinstance(given, nn.Module):
         return as_encoder(given)
     with reporting_damage(where):
-        settings = dict(description.get("encoder", {"kind": "cnn"}))
+        settings = dict(description["encoder"])
         kind = settings.pop("kind")
         if kind not in ENCODERS:
             structure = description["structure"]
@@ -167,4 +164,4 @@ def _new_encoder(where: PathLike, description: Description, given: str | nn.Modu
         settings["name"] = given
     # A pretrained encoder that is missing or has changed says so itself, and that is no damage.
     with reporting_damage(where, (TypeError,)) if "name" in settings else reporting_damage(where):
-        return ENCODERS[kind].from_settings(settings)
+        return ENCODERS[kind](**settings)

@@ -19,11 +19,12 @@ import torch
 
 from fastproto.arguments import argument
 from fastproto.checkpoint.errors import CheckpointError, reporting_damage
+from fastproto.checkpoint.migrations import migrated_description
 from fastproto.data.source import PathLike
 from fastproto.data.writing import draft_of, replacing
 
 FORMAT = "fastproto-checkpoint"
-VERSION = 3  # version 1 knew only the CNN, and version 2 did not record the model's structure
+VERSION = 3
 MANIFEST = "checkpoint.json"
 _PART = re.compile(r"(weights|state)-[0-9a-f]{16}\.safetensors|vocabulary-[0-9a-f]{16}\.json")
 _DRAFT = re.compile(rf"\.({_PART.pattern}|checkpoint\.json)\.[0-9a-f]{{8}}\.partial")  # left by a killed process
@@ -142,7 +143,8 @@ def read_manifest(folder: Path) -> dict[str, Any]:
             f"the checkpoint {folder} has format version {manifest.get('format_version')!r}, and this fastproto "
             f"reads up to version {VERSION}; upgrade fastproto"
         )
-    return manifest
+    with reporting_damage(folder):
+        return migrated_description(manifest)
 
 
 def _read_part(folder: Path, name: str) -> bytes:

@@ -70,10 +70,6 @@ class Model(nn.Module):
         sizes = self.encoder.settings if "vocabulary_size" in self.encoder.settings else {}
         self.settings: dict[str, Any] = {**sizes, **settings}
 
-    @classmethod
-    def switches(cls) -> list[str]:
-        return list(cls.ablations)
-
     def forward(self, support: Batch, query: Batch, support_mask: Tensor | None = None) -> Tensor:
         """The encoder's inputs (..., N, K, T) and (..., Q, T), and a mask (..., N, K) → the logits (..., Q, N)."""
         return self.prepare(support, support_mask)(query)

@@ -1,6 +1,6 @@
 """A head that needs no training, on the vectors of an encoder or of a trained model."""
 
-from typing import Any, TypeGuard
+from typing import TypeGuard
 
 from fastproto.models.batches import Batch
 from fastproto.models.encoders.base import Encoder
@@ -8,7 +8,6 @@ from fastproto.models.encoders.vectors import Vectors
 from fastproto.models.model import Model
 from fastproto.models.registry import HEADS, new_head
 
-UNTRAINED_HEADS = HEADS  # its name in version 0.1.0
 CANDIDATES = ["proto", "subspace", "whitened", "whitened-subspace"]  # for leave-one-out; the first wins a tie
 
 
@@ -23,11 +22,6 @@ class Untrained(Model):
         self.head_undecided = head is None
         self.name = head or CANDIDATES[0]
         self.head = new_head(HEADS[self.name], self.encoder, {})
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if "is_open" in state:  # the name in pickles of version 0.1.0
-            state["head_undecided"] = state.pop("is_open")
-        super().__setstate__(state)
 
     def with_head(self, head: str) -> "Untrained":
         return Untrained(self, head).eval()

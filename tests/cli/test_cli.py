@@ -66,7 +66,7 @@ def test_training_options_reach_the_checkpoint(run, folder):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_every_model_whole_and_ablated(run, folder, name):
-    switches = MODELS[name].switches()
+    switches = MODELS[name].ablations
     for flags in ("", " ".join(f"--no-{switch.replace('_', '-')}" for switch in switches)):
         assert run(f"{TRAIN} --model {name} --queries 1 --out {name} --overwrite {flags}")[0] == 0
         assert all(Checkpoint.load(folder / name).model.settings[switch] == (not flags) for switch in switches)

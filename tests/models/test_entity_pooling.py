@@ -39,7 +39,7 @@ def test_it_is_the_default_of_a_new_run_and_a_resumed_one_keeps_its_own(tmp_path
     encoder = Checkpoint.load(tmp_path / "new").model.encoder
     assert (encoder.pooling, encoder.dim) == ("entities", 768)
     earlier = train(seen, "proto", out=tmp_path / "earlier", pooling="own", **options)
-    assert "pooling" not in earlier.model.encoder.settings
+    assert earlier.model.encoder.pooling == "own"
     assert train(seen, "proto", out=tmp_path / "earlier", resume=True, **options).model.encoder.pooling == "own"
 
 

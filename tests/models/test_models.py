@@ -54,7 +54,7 @@ def test_against_the_loops(kind, entities, mask):
     check_against_the_loops(build(kind, position_dim=2 * entities), entities, mask)
 
 
-@pytest.mark.parametrize(("name", "switch"), [(name, s) for name, kind in MODELS.items() for s in kind.switches()])
+@pytest.mark.parametrize(("name", "switch"), [(name, s) for name, kind in MODELS.items() for s in kind.ablations])
 def test_ablations_against_the_loops(name, switch):
     torch.manual_seed(1)
     whole = build(MODELS[name])

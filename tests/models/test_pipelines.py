@@ -13,10 +13,11 @@ import torch
 
 from fastproto import FewShotClassifier
 from fastproto.data import example_of
-from fastproto.episodes import predict
+from fastproto.episodes import predict, train
 from fastproto.models import PretrainedEncoder
 from fastproto.models.encoders import hub
 from fastproto.models.encoders.cache import VectorCache, cache_folder
+from tests.episodes.test_resume import QUICK, assert_same, crash, stopped
 
 library = pytest.importorskip("sentence_transformers")
 modules = pytest.importorskip("sentence_transformers.sentence_transformer.modules")
@@ -91,7 +92,7 @@ def test_the_vectors_are_the_librarys(base, tmp_path, kind):
 def test_an_older_file_encodes_queries_as_it_encoded_its_examples(base, tmp_path):
     parts = [modules.Transformer(base), modules.Pooling(16, include_prompt=False)]
     library.SentenceTransformer(modules=parts, truncate_dim=5, **PROMPT).save(str(tmp_path))
-    older = PretrainedEncoder.from_settings({"name": str(tmp_path)})
+    older = PretrainedEncoder(tmp_path, whole_pipeline=False)
     expected = library.SentenceTransformer(base).encode(TEXTS, prompt="query : ", convert_to_tensor=True)
     encode(PretrainedEncoder(tmp_path), TEXTS)  # which must not leave its vectors in the cache for the other
     torch.testing.assert_close(encode(older, TEXTS), expected.cpu())
@@ -163,6 +164,22 @@ def test_an_edit_on_the_hub_leaves_a_saved_classifier_loadable(base, tmp_path, m
     FewShotClassifier("proto", encoder="someone/model").fit(TEXTS, [0, 1, 2]).save(tmp_path / "saved")
     revisions[None] = second
     assert FewShotClassifier.load(tmp_path / "saved").predict(TEXTS).tolist() == [0, 1, 2]
+
+
+def test_a_resumed_run_uses_the_revision_that_it_began_with(base, tmp_path, monkeypatch):
+    first = shutil.copytree(base, tmp_path / "one" / "commit1")
+    second = shutil.copytree(base, tmp_path / "other" / "commit2")
+    (second / "notes.txt").write_text("an edit")
+    revisions = {None: first, "commit1": first}
+    monkeypatch.setattr(hub, "locate", lambda name, revision=None, ask_hub=True: revisions[revision])
+    examples = [example_of(f"{text} {word}", text) for text in TEXTS for word in WORDS[2:6]]
+    options = {**QUICK, "examples": examples, "encoder": "someone/model", "settings": None}
+    unbroken = train(**options)
+    with pytest.raises(SystemError):
+        stopped(monkeypatch, 6, crash, **options, out=tmp_path / "run")
+    revisions[None] = second
+    assert train(**options, out=tmp_path / "run", resume=True).model.encoder.revision == "commit1"
+    assert_same(tmp_path / "run", unbroken)
 
 
 @pytest.mark.parametrize("is_asked", [False, True])

@@ -4,11 +4,13 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from fastproto.arguments import argument
 from fastproto.data import Vocabulary, WordVectors, read_vectors
 from fastproto.data.examples import Examples, are_vectors
 from fastproto.data.limits import check_memory
-from fastproto.episodes.training.run_folder import stored_description
+from fastproto.episodes.training.run_folder import stored_descriptions
 from fastproto.models import HEADS, MODELS, Model
 from fastproto.models.registry import (
     CNN_SETTINGS,
@@ -75,17 +77,23 @@ def _build_on_other_encoder(
     options = {"finetune": config.finetune, "max_length": max_length}
     if are_vectors(examples):
         config.refuse_given(["pooling"], "these are ready-made vectors")
-    elif (pooling := config.pooling or _default_pooling(examples, config)) != "own":
-        options["pooling"] = pooling
+    elif isinstance(config.encoder, nn.Module):
+        options["pooling"] = None if config.pooling == "own" else config.pooling
+    else:
+        options["pooling"] = "entities" if config.finetune and examples[0].head is not None else "own"
+        options |= _encoder_of_resumed_run(config)
+        options["pooling"] = config.pooling or options["pooling"]
     return construct(blueprint, encoder_for(examples, config.encoder, **options), settings)
 
 
-def _default_pooling(examples: Examples, config: TrainingConfig) -> str:
-    """A new fine-tuned relation model reads the entity markers. A resumed one keeps what it had."""
-    stored = stored_description(Path(config.out)) if config.resume and config.out is not None else None
-    if stored is not None:
-        return str(stored.get("encoder", {}).get("pooling", "own"))
-    return "entities" if config.finetune and examples[0].head is not None else "own"
+def _encoder_of_resumed_run(config: TrainingConfig) -> dict[str, Any]:
+    """A resumed run keeps the settings that its encoder began with, and its revision even if the hub has moved on."""
+    runs = stored_descriptions(Path(config.out)) if config.resume and config.out is not None else []
+    encoders = [run["encoder"] for run in runs if run["encoder"]["kind"] == "pretrained"]
+    for encoder in encoders:
+        if encoder["name"] == config.encoder:
+            return {name: encoder[name] for name in ("pooling", "whole_pipeline", "revision", "fingerprint")}
+    return {name: encoders[0][name] for name in ("pooling", "whole_pipeline")} if encoders else {}
 
 
 def _build_on_cnn(blueprint: Blueprint, examples: Examples, settings: dict[str, Any], config: TrainingConfig) -> Model:

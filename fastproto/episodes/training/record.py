@@ -13,6 +13,7 @@ from fastproto.checkpoint.errors import reporting_damage
 from fastproto.checkpoint.folder import Contents, to_json
 from fastproto.checkpoint.structure import first_difference, without_name
 from fastproto.data.examples import Examples
+from fastproto.episodes.training.migrations import migrated_record
 from fastproto.episodes.training.optimizers import summary
 from fastproto.episodes.training.stepper import Stepper
 from fastproto.models import Model
@@ -50,18 +51,16 @@ def check_same_run(out: Path, stored: Contents, model: Model, record: dict[str, 
 
     new = json.loads(to_json(describe_model(model)))
     asked = {"model": new["model"], **record, **new["settings"], "encoder": without_name(new["encoder"])}
+    old = stored.description
     with reporting_damage(out):
-        old = stored.description
-        defaults = TrainingConfig().recorded()  # for the options that did not exist when it was saved
-        was = {**defaults, "model": old["model"], **old["training"], **(old["settings"] or {})}
-        was["encoder"] = without_name(old.get("encoder", new["encoder"]))
-        difference = first_difference(old.get("structure", new["structure"]), new["structure"])
+        old_record = dict(old["training"])
+        old_model = {"model": old["model"], **(old["settings"] or {}), "encoder": without_name(old["encoder"])}
+        difference = first_difference(old["structure"], new["structure"])
+    was = migrated_record(out, old_record) | old_model
     for name, value in asked.items():
-        if name not in was:
-            raise ValueError(f"cannot resume {out}: its checkpoint does not record its {name}")
-        if was[name] != value and name in _OF_THE_DATA:
+        if was.get(name) != value and name in _OF_THE_DATA:
             raise refusal("it was trained on other data")
-        if was[name] != value:
-            raise refusal(f"it was trained with {argument(name)} {was[name]}, not {value}")
+        if was.get(name) != value:
+            raise refusal(f"it was trained with {argument(name)} {was.get(name)}, not {value}")
     if difference:
         raise refusal(f"it is another model: {difference}")

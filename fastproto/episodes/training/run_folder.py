@@ -22,10 +22,9 @@ def files_of_run(out: PathLike) -> list[Path]:
     return [Path(out), *(Path(out, name) for name in (MANIFEST, LINES, CURVE))]
 
 
-def stored_description(out: Path) -> dict[str, Any] | None:
-    """That of the latest run in the folder, if there is one."""
-    folders = [folder for folder in (out / REPLACEMENT, out) if (folder / MANIFEST).exists()]
-    return read_manifest(folders[0]) if folders else None
+def stored_descriptions(out: Path) -> list[dict[str, Any]]:
+    """Those of the runs in the folder, the latest first."""
+    return [read_manifest(folder) for folder in (out / REPLACEMENT, out) if (folder / MANIFEST).exists()]
 
 
 class RunFolder:

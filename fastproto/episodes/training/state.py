@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from fastproto.checkpoint.folder import Tensors, storable
-from fastproto.episodes.training.optim import LazySGD
 from fastproto.episodes.training.stepper import Stepper
 
 _SEQUENCES = {"list": list, "tuple": tuple}
@@ -26,9 +25,13 @@ def state_of(stepper: Stepper) -> Tensors:
 
 
 def optimisation_state(stepper: Stepper) -> Tensors:
+    return flattened([owner.state_dict() for owner in (*stepper.optimizers, *stepper.schedules)])
+
+
+def flattened(states: list[dict[str, Any]]) -> Tensors:
     """The optimisers' and schedulers' nested states. Their tensors stand apart, and all else is one JSON text."""
     tensors: list[Tensor] = []
-    outline = _outline([owner.state_dict() for owner in (*stepper.optimizers, *stepper.schedules)], tensors)
+    outline = _outline(states, tensors)
     state = {f"optimisation.{number}": x for number, x in enumerate(tensors)}
     state["optimisation.outline"] = torch.frombuffer(bytearray(json.dumps(outline).encode()), dtype=torch.uint8)
     return state
@@ -36,15 +39,12 @@ def optimisation_state(stepper: Stepper) -> Tensors:
 
 def load_state(stepper: Stepper, state: Tensors) -> None:
     stepper.done = int(state["done"])
-    stepper.model.load_state_dict(_under("model.", state))
-    if "optimisation.outline" in state:
-        tensors = _under("optimisation.", state)
-        states = _filled_in(json.loads(tensors["outline"].numpy().tobytes()), tensors)
-        for owner, own_state in zip((*stepper.optimizers, *stepper.schedules), states, strict=True):
-            owner.load_state_dict(own_state)
-    else:
-        _load_optimisation_of_format_2(stepper, state)
-    generators = _under(f"random.{stepper.group.rank}.", state)
+    stepper.model.load_state_dict(under("model.", state))
+    tensors = under("optimisation.", state)
+    states = _filled_in(json.loads(tensors["outline"].numpy().tobytes()), tensors)
+    for owner, own_state in zip((*stepper.optimizers, *stepper.schedules), states, strict=True):
+        owner.load_state_dict(own_state)
+    generators = under(f"random.{stepper.group.rank}.", state)
     torch.set_rng_state(generators["cpu"])
     device = stepper.model.encoder.device
     if device.type != "cpu" and "device" in generators:
@@ -58,7 +58,7 @@ def _generators(device: torch.device) -> Tensors:
     return generators
 
 
-def _under(prefix: str, state: Tensors) -> Tensors:
+def under(prefix: str, state: Tensors) -> Tensors:
     return {name.removeprefix(prefix): x.clone() for name, x in state.items() if name.startswith(prefix)}
 
 
@@ -88,20 +88,3 @@ def _filled_in(outline: Any, tensors: Tensors) -> Any:
     if kind in _SEQUENCES:
         return _SEQUENCES[kind](_filled_in(x, tensors) for x in content)
     return _MAPPINGS[kind]([(_filled_in(key, tensors), _filled_in(x, tensors)) for key, x in content])  # type: ignore[operator]
-
-
-def _load_optimisation_of_format_2(stepper: Stepper, state: Tensors) -> None:
-    """Formats 1 and 2 knew only the default optimisers and schedule, and stored their tensors by name."""
-    for optimizer, schedule in zip(stepper.optimizers, stepper.schedules, strict=True):
-        if not isinstance(optimizer, LazySGD):
-            moments: dict[int, Tensors] = {}
-            for key, x in _under("adam.", state).items():
-                number, name = key.split(".")
-                moments.setdefault(int(number), {})[name] = x
-            optimizer.load_state_dict(optimizer.state_dict() | {"state": moments})
-        elif optimizer.table is not None:
-            optimizer.state[optimizer.table]["decay"] = float(state["decay"])
-            optimizer.state[optimizer.table]["applied"].copy_(state["applied"])
-        schedule.last_epoch = stepper.done
-        for group in optimizer.param_groups:
-            group["lr"] = group["initial_lr"] * stepper.model.recipe.rate_factor(stepper.done, stepper.steps)

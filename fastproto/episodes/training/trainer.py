@@ -18,6 +18,7 @@ from fastproto.checkpoint.errors import reporting_damage
 from fastproto.checkpoint.folder import Tensors, storable, to_json
 from fastproto.episodes.training.history import Entry
 from fastproto.episodes.training.interrupts import deferred_interrupt
+from fastproto.episodes.training.migrations import migrated_state
 from fastproto.episodes.training.record import check_same_run
 from fastproto.episodes.training.run_folder import RunFolder
 from fastproto.episodes.training.state import load_state, optimisation_state, state_of
@@ -87,7 +88,7 @@ class Trainer:
                 self.model.load_state_dict(stored.weights)
                 self.checkpoint.training = stored.description["training"]
                 return True
-            load_state(self.stepper, stored.state)
+            load_state(self.stepper, migrated_state(stored.state, self.stepper))
             self.history = list(stored.description["training"]["history"])
             self.losses = stored.state["losses"].tolist()
         if self.config.keep == "best" and self.history:

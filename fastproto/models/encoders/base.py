@@ -71,11 +71,6 @@ class Encoder(nn.Module):
         """`type(encoder)(**encoder.settings)` builds another of the same shape."""
         return {}
 
-    @classmethod
-    def from_settings(cls, settings: dict[str, Any]) -> "Encoder":
-        """Builds the encoder of a checkpoint. An encoder that has gained a setting fills it in here for older ones."""
-        return cls(**settings)
-
     @property
     def display_name(self) -> str:
         return self.kind if ENCODERS.get(self.kind) is type(self) else type(self).__name__

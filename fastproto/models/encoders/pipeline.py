@@ -23,7 +23,7 @@ _tokenizer_lock = threading.RLock()
 
 
 class Pipeline:
-    """`whole` is false for what version 0.1.0 saved, which pooled over any prompt and did not shorten the vectors.
+    """Unless `whole`, it pools over any prompt and does not shorten the vectors.
 
     Attributes:
         has_halves: whether token ids and a mask are all that the model needs. If not, only `encode` can be used.

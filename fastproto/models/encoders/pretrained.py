@@ -46,7 +46,7 @@ class PretrainedEncoder(Encoder):
         fingerprint: refuse a model with any other content.
         precision: "bfloat16" runs the model under autocast. Its weights and results stay float32.
         revision: a commit, branch or tag on the hub. With a `fingerprint` it is only the first place to look.
-        whole_pipeline: off, a prompt is always pooled and `truncate_dim` is ignored, as files of version 0.1.0 need.
+        whole_pipeline: off, a prompt is always pooled and `truncate_dim` is ignored.
         pooling: "entities" joins the states at the opening markers of a relation's two entities, at unit length. A text
             with no entities, such as a description, joins its first state and its mean state.
     """
@@ -56,8 +56,6 @@ class PretrainedEncoder(Encoder):
     is_slow = True
     reads_names = True
     max_length: int | None
-    pooling = "own"
-    _precision = "float32"
     _remembered: dict[tuple[int, ...], Tensor] | None = None  # by a text's token ids and its markers' positions
 
     def __init__(
@@ -119,22 +117,9 @@ class PretrainedEncoder(Encoder):
     def _has_no_tokens(self, consequence: str) -> ValueError:
         return ValueError(f"the encoder {self.name} gives only a vector for each whole text, so {consequence}")
 
-    @classmethod
-    def from_settings(cls, settings: dict[str, Any]) -> Encoder:
-        return super().from_settings({"whole_pipeline": False} | settings)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """A pickle of version 0.1.0 has the network in a list."""
-        if "_held" in state:
-            state |= {"revision": None, "whole_pipeline": False, "reads_tokens": True}
-            state["pipeline"] = Pipeline(state.pop("_held")[0], whole=False)
-        super().__setstate__(state)
-
     @property
     def settings(self) -> dict[str, Any]:
-        names = ["name", "finetune", "max_length", "fingerprint", "revision", "whole_pipeline"]
-        if self.pooling != "own":  # a run that was saved without this setting then resumes
-            names.append("pooling")
+        names = ["name", "finetune", "max_length", "fingerprint", "revision", "whole_pipeline", "pooling"]
         return {name: getattr(self, name) for name in names}
 
     @property

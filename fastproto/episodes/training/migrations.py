@@ -1,0 +1,40 @@
+"""Turns the record and the state of a run, as any release stored them, into today's."""
+
+from pathlib import Path
+from typing import Any
+
+from fastproto.checkpoint.folder import Tensors
+from fastproto.episodes.training.optim import LazySGD
+from fastproto.episodes.training.state import flattened, under
+from fastproto.episodes.training.stepper import Stepper
+from fastproto.settings.training import TrainingConfig
+
+
+def migrated_record(out: Path, record: dict[str, Any]) -> dict[str, Any]:
+    """A run had the default of each option that did not exist when it was saved."""
+    if "data" not in record:  # it is older than resuming, or `train` did not save it
+        raise ValueError(f"cannot resume {out}: its checkpoint does not record its data")
+    return TrainingConfig().recorded() | record
+
+
+def migrated_state(state: Tensors, stepper: Stepper) -> Tensors:
+    """Formats 1 and 2 knew only the default optimisers and schedule, and stored their tensors by name.
+
+    What they left out is taken from `stepper`, which is that of the same run before its first step.
+    """
+    if "optimisation.outline" in state:
+        return state
+    done = int(state["done"])
+    optimizers = [optimizer.state_dict() for optimizer in stepper.optimizers]
+    for optimizer, own_state in zip(stepper.optimizers, optimizers, strict=True):
+        if isinstance(optimizer, LazySGD):
+            decay = {"decay": float(state["decay"]), "applied": state["applied"]}
+            own_state["state"] = dict.fromkeys(own_state["state"], decay)
+        else:
+            for key, x in under("adam.", state).items():
+                number, name = key.split(".")
+                own_state["state"].setdefault(int(number), {})[name] = x
+        for group in own_state["param_groups"]:
+            group["lr"] = group["initial_lr"] * stepper.model.recipe.rate_factor(done, stepper.steps)
+    schedules = [schedule.state_dict() | {"last_epoch": done} for schedule in stepper.schedules]
+    return state | flattened([*optimizers, *schedules])
