@@ -2,8 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
-from itertools import zip_longest
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -75,15 +74,6 @@ class Example:
 
         tokens = tuple(self.tokens[i] for i in positions)
         return Example(tokens, self.label, renumbered(self.head), renumbered(self.tail))
-
-
-def _unpickle(example: Example, state: list[Any]) -> None:
-    """A pickle of version 0.1.0 lacks the last field."""
-    for one_field, value in zip_longest(fields(example), state):
-        object.__setattr__(example, one_field.name, value)
-
-
-Example.__setstate__ = _unpickle  # type: ignore[attr-defined]
 
 
 class Embedded(NamedTuple):

@@ -6,8 +6,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import filelock
-
 from fastproto.data.source import PathLike
 from fastproto.data.writing import check_new, is_stream
 
@@ -21,6 +19,8 @@ _held: set[tuple[int, Path]] = set()  # each lock of this process, with its thre
 @contextmanager
 def _locked(lock_path: Path, output: PathLike) -> Iterator[None]:
     """The operating system holds the lock, and so frees it when a process is killed. It may be taken again within."""
+    import filelock  # here, so that the models and the bench run without it
+
     key = threading.get_ident(), lock_path
     if key in _held:
         yield

@@ -8,8 +8,6 @@ import warnings
 from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
-import chardet
-
 from fastproto.arguments import argument
 from fastproto.data import limits
 from fastproto.data.source import DataError, PathLike, Source
@@ -49,6 +47,8 @@ def read_lines(file: PathLike | Source, encoding: str | None = None, remedy: str
     path = source.path
     remedy = remedy or f"save it as UTF-8, or name its {argument('encoding')}"
     if encoding is None:
+        import chardet  # here, so that the models and the bench run without it
+
         found = chardet.detect(source.start, max_bytes=limits.START, include_encodings=_ENCODINGS)["encoding"]
         encoding = "utf-8" if found in (None, "ascii") else str(found)
         if not encoding.lower().startswith("utf"):
