@@ -20,8 +20,9 @@ import torch
 from fastproto.arguments import argument
 from fastproto.checkpoint.errors import CheckpointError, reporting_damage
 from fastproto.checkpoint.migrations import migrated_description
+from fastproto.data.drafts import draft_of
 from fastproto.data.source import PathLike
-from fastproto.data.writing import draft_of, replacing
+from fastproto.data.writing import replacing
 
 FORMAT = "fastproto-checkpoint"
 VERSION = 3

@@ -21,6 +21,9 @@ FLAGS: dict[str, dict[str, Any]] = {
     "separator": {"metavar": "CHARACTER", "help": "between a table's cells, such as ';' or tab"},
     "skip_rows": {"metavar": "N", "type": int, "help": "lines at the top to pass over"},
     "encoding": {"metavar": "NAME", "help": "such as utf-8 or cp1252; by default detected"},
+    "quoting": {"choices": ["csv", "none"], "help": "whether quotes enclose cells, where that is in doubt"},
+    "label_case": {"choices": ["keep", "ignore"], "help": "whether labels that differ only in case stay apart"},
+    "ignore_entities": {"action": "store_true", "default": None, "help": "pass over a table's columns of entities"},
 }
 FOR_EVERY_FILE = ("text_column", "label_column", "vector_column", "no_header")  # unless the twin is given
 

@@ -5,10 +5,13 @@ import io
 import logging
 import os
 import re
+import signal
 import sys
+import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import FrameType
 
 import torch
 
@@ -19,6 +22,7 @@ from fastproto.checkpoint.errors import ModelNeededError
 from fastproto.cli.models import OWN_CLASS
 from fastproto.cli.spelling import spelling_for
 from fastproto.data.text import printable
+from fastproto.data.writing import naming_if_full
 from fastproto.episodes.distributed import is_first
 from fastproto.models.encoders.cache import DamagedCacheWarning
 
@@ -54,6 +58,34 @@ def _messages_on_stderr() -> Iterator[None]:
         logger.propagate = propagated
 
 
+@contextmanager
+def _sigterm_as_ctrl_c() -> Iterator[None]:
+    """Schedulers and `timeout` send SIGTERM. It gets whichever handler Ctrl-C has at that moment."""
+
+    def interrupt(_: int, frame: FrameType | None) -> None:
+        handler = signal.getsignal(signal.SIGINT)
+        if not callable(handler):  # a shell's background job ignores Ctrl-C
+            raise KeyboardInterrupt
+        handler(signal.SIGINT, frame)
+
+    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+    signal.signal(signal.SIGTERM, interrupt)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def _drop_unwritable_output() -> None:
+    """Python would try to write it again on leaving, and print a second error."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 def _mention_unused_gpu(args: argparse.Namespace) -> None:
     if getattr(args, "device", None) == "cpu" and torch.cuda.is_available():
         _tell("note", "this runs on the CPU, although there is a GPU; --device cuda uses it")
@@ -63,13 +95,16 @@ def run(args: argparse.Namespace) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a locale may lack a user's characters
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
     try:
-        with _messages_on_stderr(), spelled_by(spelling_for(args)):
+        with _sigterm_as_ctrl_c(), _messages_on_stderr(), spelled_by(spelling_for(args)):
             _mention_unused_gpu(args)
             args.run(args)
+            with naming_if_full("standard output"):
+                sys.stdout.flush()
     except BrokenPipeError:  # the reader, such as `head`, has had enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except OSError as error:
+        _drop_unwritable_output()
         _tell("error", f"{error.filename}: {error.strerror}" if error.filename else error.strerror or error)
         return 1
     except ModelNeededError as error:

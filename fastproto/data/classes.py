@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from fastproto.data.labels import Spellings
+from fastproto.data.labels import Spellings, caseless
 from fastproto.data.reading import labels_of_file
 from fastproto.data.source import PathLike
 
@@ -47,6 +47,7 @@ def _resolve(items: Classes, known: set[str], what: str) -> set[str]:
             labels |= as_in_data({item})
         elif os.path.exists(item):
             found = as_in_data(labels_of_file(item))
+            _refuse_other_case(found, known, f"{what}: {item}")
             if not found & known:
                 warnings.warn(f"{what}: no label of {item} is in the data", stacklevel=3)
             labels |= found
@@ -56,3 +57,13 @@ def _resolve(items: Classes, known: set[str], what: str) -> set[str]:
                 raise ValueError(f"{what}: {min(parts - known)!r} is neither a label in the data nor a file")
             labels |= parts
     return labels
+
+
+def _refuse_other_case(listed: set[str], known: set[str], source: str) -> None:
+    """A test class that is listed in another case would silently stay among the training classes."""
+    unlisted = {caseless(label): label for label in known - listed}
+    for label in sorted(listed - known):
+        if caseless(label) in unlisted:
+            raise ValueError(
+                f"{source} has {label!r} where the data has {unlisted[caseless(label)]!r}; spell them alike"
+            )

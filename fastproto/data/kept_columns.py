@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from fastproto.data.formats.tables.rows import WithCells
+from fastproto.data.writing import KeptText
 
 Row = dict[str, Any]
 
@@ -23,7 +24,7 @@ def with_kept_columns(queries: Iterable[WithCells], answer: Callable[[Iterator[A
         for name, cell in waiting.popleft().items():
             while name in row or name in kept:
                 name = f"input_{name}"
-            kept[name] = cell
+            kept[name] = KeptText(cell) if isinstance(cell, str) else cell
         return kept | row
 
     return map(joined, answer(bare_queries()))

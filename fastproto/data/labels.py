@@ -54,6 +54,23 @@ def spelled_as(known: Iterable[Any], labels: Iterable[Any]) -> list[Any]:
     return [exact.get(label, by_value.get(_as_value(_composed(str(label))), label)) for label in labels]
 
 
+def case_variants(examples: Examples) -> list[Counter[str]]:
+    """Each group of labels that differ only in case, with the number of examples of each."""
+    groups: dict[str, Counter[str]] = {}
+    for label, count in Counter(example.label for example in examples).items():
+        groups.setdefault(caseless(label), Counter())[label] = count
+    return [group for group in groups.values() if len(group) > 1]
+
+
+def caseless(label: Any) -> str:
+    return _composed(str(label)).casefold()
+
+
+def in_commonest_case(examples: Examples) -> list[Any]:
+    commonest = {label: group.most_common(1)[0][0] for group in case_variants(examples) for label in group}
+    return [with_label(example, commonest.get(example.label, example.label)) for example in examples]
+
+
 def with_label(example: Any, label: str) -> Any:
     if label == example.label:
         return example

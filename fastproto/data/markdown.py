@@ -4,10 +4,12 @@ import re
 
 from fastproto.data.text import printable
 
+_WIDEST_PADDING = 100  # a longer cell sticks out, so that it does not lengthen every row
+
 
 def aligned(table: list[list[str]], left: int) -> list[str]:
     """The lines of a Markdown table whose first `left` columns are text."""
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    widths = [min(max(map(len, column)), _WIDEST_PADDING) for column in zip(*table, strict=True)]
     rule = ["-" * width if i < left else "-" * (width - 1) + ":" for i, width in enumerate(widths)]
     pads = [str.ljust if i < left else str.rjust for i in range(len(widths))]
     return [

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from fastproto.data.drafts import remove_abandoned_drafts
 from fastproto.data.source import PathLike
 from fastproto.data.writing import check_new, is_stream
 
@@ -63,6 +64,8 @@ def claiming_folder(path: PathLike) -> Iterator[None]:
     folder.mkdir(parents=True, exist_ok=True)
     try:
         with _locked(folder / FOLDER_LOCK, path):
+            remove_abandoned_drafts(folder.parent, folder.name)
+            remove_abandoned_drafts(folder)
             yield
     finally:
         with suppress(OSError):

@@ -13,7 +13,7 @@ from fastproto.data.formats.options import ReadOptions
 from fastproto.data.formats.tables.cells import as_string, is_missing
 from fastproto.data.formats.tables.names import is_usual_name
 from fastproto.data.formats.tables.rows import Row, WithCells, examples_of_pairs
-from fastproto.data.labels import Spellings
+from fastproto.data.labels import Spellings, case_variants, in_commonest_case
 from fastproto.data.source import DataError, PathLike
 from fastproto.data.tokenizer import example_of
 
@@ -30,6 +30,9 @@ def read_examples(
     skip_rows: int = 0,
     encoding: str | None = None,
     labelled: bool = True,
+    quoting: str | None = None,
+    label_case: str | None = None,
+    ignore_entities: bool = False,
 ) -> list[Any]:
     """The rows of these files, folders, DataFrames or Hugging Face data sets, pooled.
 
@@ -45,9 +48,24 @@ def read_examples(
         skip_rows: the lines at the top to pass over.
         encoding: by default chardet's choice.
         labelled: false for queries, which need no labels. An empty one in a file then comes as None.
+        quoting: "csv" if a quoted cell is one cell even where its lines look like rows, or "none" if quotes are text.
+        label_case: "keep" if labels that differ only in case are different classes, or "ignore" if they are one.
+        ignore_entities: reads a table's texts without its columns of entities.
     """
     options = ReadOptions(
-        text_column, label_column, split, header, labelled, vector_column, format, separator, skip_rows, encoding
+        text_column=text_column,
+        label_column=label_column,
+        split=split,
+        header=header,
+        labelled=labelled,
+        vector_column=vector_column,
+        format=format,
+        separator=separator,
+        skip_rows=skip_rows,
+        encoding=encoding,
+        quoting=quoting,
+        label_case=label_case,
+        ignore_entities=ignore_entities,
     )
     return read_with(options, *paths)
 
@@ -56,7 +74,25 @@ def read_with(options: ReadOptions, *paths: Any) -> list[Any]:
     if not options.labelled:
         return [query for path in paths for query in _stream(path, options)]
     spellings = Spellings()
-    return [example for path in _sources(paths) for example in spellings.applied_to(list(_stream(path, options)))]
+    examples = [example for path in _sources(paths) for example in spellings.applied_to(list(_stream(path, options)))]
+    if options.label_case is None:
+        _refuse_case_variants(paths, examples, options)
+    return in_commonest_case(examples) if options.label_case == "ignore" else examples
+
+
+def _refuse_case_variants(paths: Iterable[Any], examples: list[Any], options: ReadOptions) -> None:
+    """Such labels may be a slip of the finger, or the classes of the letters A and a."""
+    variants = case_variants(examples)
+    if not variants:
+        return
+    usual, rare = (label for label, _ in variants[0].most_common(2))
+    number = next(i for i, example in enumerate(examples, 1) if example.label == rare)
+    sources = ", ".join(f"the {type(path).__name__}" if frames.is_table(path) else str(path) for path in paths)
+    raise DataError(
+        f"{sources}: the labels {usual[:60]!r} and {rare[:60]!r} (first in example {number}) differ only in case; pass "
+        f"{options.argument('label_case', 'ignore')} if they are one class, or "
+        f"{options.argument('label_case', 'keep')} if they are two"
+    )
 
 
 def stream_queries(path: PathLike, options: ReadOptions) -> Iterator[Any]:

@@ -1,29 +1,43 @@
 """Writes rows as CSV, TSV or JSON lines, to a file that appears only when it is whole."""
 
 import csv
+import errno
 import json
 import os
 import re
 import shutil
 import sys
-import uuid
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
 from fastproto.arguments import argument
+from fastproto.data.drafts import drafting
 from fastproto.data.source import PathLike
 from fastproto.data.text import printable
 
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _UNSAFE_IN_JSON = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
-_NUMBER = re.compile(r"[+-]?\d*\.?\d*")
+_NUMBER = re.compile(r"[+-]?\d*(?:\.\d*)?")
+# One word with a letter in it. A call, a link to another program and a sum all need other characters.
+_INERT_ID = re.compile(r"[+\-@](?=[\d.\-]*[^\W\d])[\w.\-]+")
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
-def draft_of(path: Path) -> Path:
-    """A hidden name beside `path`, for a file that is still being written."""
-    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+class KeptText(str):
+    """A cell that is copied from the input, and that the user may join on."""
+
+
+@contextmanager
+def naming_if_full(path: PathLike) -> Iterator[None]:
+    """The system's error for a full disk names no file, so this adds `path` to it."""
+    try:
+        yield
+    except OSError as error:
+        if error.filename is None and error.errno in _NO_ROOM:
+            error.filename = str(path)
+        raise
 
 
 @contextmanager
@@ -33,20 +47,13 @@ def replacing(path: Path, mode: str, like: Path | None = None, **options: Any) -
     A link is followed. The draft has the permissions of the file that it replaces, or else those of `like`.
     """
     target = path.resolve()
-    draft = draft_of(target)
-    try:
+    with naming_if_full(path), drafting(target, shown_as=path) as draft:
         with draft.open(mode, **options) as file:
             copy_permissions(target if target.exists() else like, draft)
             yield file
             file.flush()
             os.fsync(file.fileno())
         draft.replace(target)
-    except OSError as error:
-        if error.filename == str(draft):
-            error.filename = str(path)
-        raise
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def copy_permissions(old: Path | None, new: Path) -> None:
@@ -81,6 +88,8 @@ def _as_text(value: Any, terminal: bool) -> Any:
     """A spreadsheet would run a cell that starts like a formula, and a terminal would obey control characters."""
     if not isinstance(value, str):
         return value
+    if isinstance(value, KeptText) and _INERT_ID.fullmatch(value):
+        return value
     value = printable(value) if terminal else value
     return f"'{value}" if _FORMULA.match(value) and not _NUMBER.fullmatch(value) else value
 
@@ -102,6 +111,7 @@ class _EndingInLineFeeds:
 
 def _write(file: IO[str], rows: Iterable[Mapping[str, Any]], suffix: str, flush: bool) -> int:
     writer = csv.writer(_EndingInLineFeeds(file), delimiter="\t" if suffix == ".tsv" else ",")
+    is_terminal = file.isatty()
     count = 0
     for count, row in enumerate(rows, 1):
         if suffix in (".jsonl", ".ndjson"):
@@ -110,8 +120,8 @@ def _write(file: IO[str], rows: Iterable[Mapping[str, Any]], suffix: str, flush:
             file.write(("[" if count == 1 else ",\n") + _as_json(row))
         else:
             if count == 1:
-                writer.writerow(row.keys())
-            writer.writerow([_as_text(x, file.isatty()) for x in row.values()])
+                writer.writerow([_as_text(name, is_terminal) for name in row])
+            writer.writerow([_as_text(x, is_terminal) for x in row.values()])
         if flush:
             file.flush()
     if suffix == ".json":
@@ -124,19 +134,26 @@ def write_rows(path: PathLike | None, rows: Iterable[Mapping[str, Any]], flush: 
 
     With `flush`, a reader gets each row at once.
     """
-    if path is None:
-        return _write(sys.stdout, rows, ".csv", flush)
     with text_file(path) as file:
-        return _write(file, rows, Path(path).suffix.lower(), flush)
+        return _write(file, rows, ".csv" if path is None else Path(path).suffix.lower(), flush)
 
 
-def text_file(path: PathLike) -> AbstractContextManager[IO[str]]:
-    """Opens UTF-8 for writing. Unless it is a pipe or a device, it appears only when it is whole."""
-    options: dict[str, Any] = {"encoding": "utf-8", "newline": ""}
-    return Path(path).open("w", **options) if is_stream(path) else replacing(Path(path), "w", **options)
+@contextmanager
+def text_file(path: PathLike | None) -> Iterator[IO[str]]:
+    """Opens UTF-8 for writing, or standard output if there is no path. A regular file appears only when it is whole."""
+    if path is None:
+        with naming_if_full("standard output"):
+            yield sys.stdout
+            sys.stdout.flush()
+    elif is_stream(path):
+        with naming_if_full(path), open(path, "w", encoding="utf-8", newline="") as stream:
+            yield stream
+    else:
+        with replacing(Path(path), "w", encoding="utf-8", newline="") as file:
+            yield file
 
 
 def write_text(path: PathLike | None, text: str) -> None:
     """No path means standard output."""
-    with nullcontext(sys.stdout) if path is None else text_file(path) as file:
+    with text_file(path) as file:
         file.write(text)

@@ -140,14 +140,6 @@ def test_vectors_beside_an_id(write, tmp_path):
     assert [x.vector.tolist() for x in read_examples(tmp_path / "a.npy", labelled=False)] == [[1, 0], [0, 1]]
 
 
-def test_vectors_beside_a_text(write):
-    path = write(json_lines({"text": text, "label": label, "embedding": [0.5, 1]} for text, label in ROWS))
-    with pytest.warns(UserWarning, match="vector_column='embedding' reads those"):
-        assert pairs(path) == ROWS
-    first, *_ = read_examples(path, vector_column="embedding")
-    assert (first.text, first.vector.tolist()) == (ROWS[0][0], [0.5, 1])
-
-
 @pytest.mark.parametrize("end", [b"", b"\n"])
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
 def test_binary_word2vec(write, end, pack):

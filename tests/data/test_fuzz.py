@@ -30,7 +30,7 @@ def npz(save):
 
 
 TABLES = [
-    b'text,label,split\n"a, ""b""\nc",x,train\nd <e1>e</e1> <e2>f</e2>,y,test\n',
+    b'text,label,split\n"a, ""b""\nc",x,train\nd <e1>e</e1> <e2>f</e2>,y,train\n',
     "sep=\t\ntext\tlabel\né\tx\nb\ty\n".encode("utf-16"),
     b'{"text": "a", "label": 1.10}\n{"text": "b", "label": true}\n',
     b'{"train": [["a", "x"], ["b", "y"]]}',

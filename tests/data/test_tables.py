@@ -68,12 +68,14 @@ CELLS = st.text(st.sampled_from("ab 中한,;|\"'\n"), min_size=1, max_size=9).ma
 
 @given(rows=st.lists(st.tuples(CELLS, CELLS), min_size=1, max_size=6), separator=st.sampled_from(",;|"))
 def test_whatever_csv_writes_is_read_back(write, rows, separator):
-    assert pairs(write(as_csv(rows, delimiter=separator))) == rows
+    assert pairs(write(as_csv(rows, delimiter=separator)), quoting="csv") == rows
 
 
 def test_stray_quotes_in_a_tsv_lose_no_row(write):
     texts = ['"Hi" he said', '"never closed', "plain", 'a 5"']
-    assert pairs(write("text\tlabel\n" + "".join(f"{text}\ta\n" for text in texts))) == [(text, "a") for text in texts]
+    for rows, options in [(texts[:3], {}), (texts, {"quoting": "none"})]:
+        path = write("text\tlabel\n" + "".join(f"{text}\ta\n" for text in rows))
+        assert pairs(path, **options) == [(text, "a") for text in rows]
 
 
 def test_columns_by_name_or_number_and_the_guess_is_told(write, caplog):

@@ -1,11 +1,12 @@
 """The table of file formats.
 
 A format is a module with two functions. `recognises(file)` says whether a `DataFile`'s content is of this format, and
-`read(file)` gives its examples in order, with None for a query whose text is empty.
+`read(file)` gives its examples in order, with None for a query whose text is empty. A text format may also have
+`is_plain(file)`, which says that the content leaves no doubt, and so outweighs the extension of another format.
 """
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, Literal, NamedTuple, Protocol
 
 from fastproto.data.formats import (
@@ -37,6 +38,7 @@ class Format(NamedTuple):
     reader: Reader
     kind: Literal["folder", "binary", "text"]
     extensions: tuple[str, ...] = ()  # those that tell this format
+    is_plain: Callable[[DataFile], bool] | None = None
 
 
 FORMATS = {
@@ -45,13 +47,13 @@ FORMATS = {
     "vectors": Format(embeddings, "binary", (".npz", ".npy", ".safetensors")),
     "parquet": Format(parquet, "binary", (".parquet", ".pq")),
     "xlsx": Format(xlsx, "binary", (".xlsx", ".xlsm")),
-    "jsonl": Format(json_lines, "text", (".jsonl", ".ndjson")),
+    "jsonl": Format(json_lines, "text", (".jsonl", ".ndjson"), json_lines.recognises),
     "fewrel": Format(fewrel, "text"),
-    "json": Format(json_document, "text", (".json",)),
-    "rasa": Format(rasa, "text", (".yml", ".yaml")),
-    "semeval": Format(semeval, "text"),
-    "fasttext": Format(fasttext, "text"),
-    "csv": Format(delimited, "text", TABLE_EXTENSIONS),
+    "json": Format(json_document, "text", (".json",), json_document.is_plain),
+    "rasa": Format(rasa, "text", (".yml", ".yaml"), rasa.recognises),
+    "semeval": Format(semeval, "text", (), semeval.is_plain),
+    "fasttext": Format(fasttext, "text", (), fasttext.is_plain),
+    "csv": Format(delimited, "text", TABLE_EXTENSIONS, delimited.is_plain),
     "lines": Format(lines, "text"),
 }
 _OTHER_NAMES = {"txt": "lines", "tacred": "json", "opennre": "jsonl"}
@@ -61,7 +63,7 @@ _NOT_READ = {
     b"\xfd7zXZ": "an xz file; unpack it first",
     b"BZh91AY": "a bzip2 file; unpack it first",
     b"\x28\xb5\x2f\xfd": "a Zstandard file; unpack it first",
-    b"ARROW1": "an Arrow file; save it as Parquet",
+    b"ARROW1\0": "an Arrow file; save it as Parquet",
     b"%PDF-": "a PDF document; save its texts as a table",
     **{b"\x80" + bytes([protocol]): "a pickle, which is never opened; save it as Parquet" for protocol in range(2, 6)},
 }
@@ -90,7 +92,7 @@ def _named(file: DataFile) -> Format:
 
 
 def _of_file(file: DataFile) -> Format:
-    """Content that is plainly of a format higher in the table outweighs the extension, as JSON lines in a .json do."""
+    """Only content that is plainly of another format outweighs the extension, as JSON lines in a .json do."""
     for found in FORMATS.values():
         if found.kind == "binary" and found.reader.recognises(file):
             return found
@@ -99,10 +101,15 @@ def _of_file(file: DataFile) -> Format:
             raise DataError(f"{file.path} is {problem}")
     if file.options.separator is not None:
         return FORMATS["csv"]
-    recognising = (found for found in FORMATS.values() if found.kind == "text" and found.reader.recognises(file))
-    by_content = next(recognising)
-    by_extension = next((found for found in FORMATS.values() if file.extension in found.extensions), by_content)
-    return by_extension if by_content.reader is lines else by_content
+    text_formats = [found for found in FORMATS.values() if found.kind == "text"]
+    by_extension = next((found for found in FORMATS.values() if file.extension in found.extensions), None)
+    if by_extension is None:
+        return next(found for found in text_formats if found.reader.recognises(file))
+    for found in text_formats:
+        fits = found.reader.recognises if found is by_extension else found.is_plain
+        if fits is not None and fits(file):
+            return found
+    return by_extension
 
 
 def _check_applies(chosen: Format, file: DataFile) -> None:
@@ -115,6 +122,7 @@ def _check_applies(chosen: Format, file: DataFile) -> None:
         raise DataError(f"{file.path} is in a binary format, which cannot be read from a pipe")
     applies = {
         "separator": chosen.reader is delimited,
+        "quoting": chosen.reader is delimited,
         "skip_rows": chosen.kind == "text" or chosen.reader is xlsx,
         "encoding": chosen.kind != "binary",
     }

@@ -3,7 +3,6 @@
 import itertools
 import warnings
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -31,8 +30,8 @@ def read(file: DataFile) -> Iterator[Any]:
     has_splits = any(path.is_dir() for subfolder in subfolders.values() for path in _entries(subfolder))
     roots = [folder]
     if has_splits and options.splits:
-        roots = [subfolders[name] for name in options.chosen_splits(folder, subfolders)]
-        options = replace(options, split=None)
+        chosen, options = options.chosen_parts(folder, subfolders)
+        roots = [subfolders[name] for name in chosen]
     return examples_of_pairs(folder, itertools.chain.from_iterable(_rows(root, options) for root in roots), options)
 
 
@@ -45,9 +44,11 @@ def _rows(root: Path, options: ReadOptions) -> Iterator[Row]:
     loose = [path.name for path in _entries(root) if not path.is_dir()]
     if not classes and options.labelled:
         raise DataError(f"{root} has neither a folder for each class nor a seq.in; name a file in it")
-    if classes and loose:
+    if options.labelled and loose:
         warnings.warn(f"{root}: {listed(loose)} are in no class's folder, and are not read", stacklevel=2)
-    for folder in classes or [root]:
+    else:
+        yield from (Row(f"file {name}", [_text_of(root / name, options)]) for name in loose)
+    for folder in classes:
         paths = _entries(folder)
         if not paths:
             warnings.warn(f"{folder} is empty, so it gives no class", stacklevel=2)

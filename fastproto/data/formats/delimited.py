@@ -11,6 +11,7 @@ from fastproto.data.formats.file import PROSE_EXTENSIONS, TABLE_EXTENSIONS, Data
 from fastproto.data.formats.tables.header import Evidence, find_header, is_code, take_header
 from fastproto.data.formats.tables.one_column import examples_of_one_column, is_plain_name
 from fastproto.data.formats.tables.rows import Row, examples_of_table
+from fastproto.data.formats.tables.rulers import is_ruler
 from fastproto.data.source import DataError
 
 _SEPARATORS = "\t,;|"
@@ -40,6 +41,14 @@ def recognises(file: DataFile) -> bool:
     return bool(is_commented_json or _as_table(file) or is_plain_name(file.filled_top[0].strip('"'), file.options))
 
 
+def is_plain(file: DataFile) -> bool:
+    """It has a header of usual names. JSON behind a comment counts too, since `read` has the message for that."""
+    if _COMMENTED_JSON.match("\n".join(file.filled_top[:2])):
+        return True
+    table = _as_table(file)
+    return table is not None and table.evidence == Evidence.SURE
+
+
 def read(file: DataFile) -> Iterator[Any]:
     path = file.path
     options = file.options
@@ -48,8 +57,8 @@ def read(file: DataFile) -> Iterator[Any]:
     table = _as_table(file)
     lines = itertools.chain(_top(file), itertools.islice(file.lines, len(file.top), None))
     if table is None:
-        return examples_of_one_column(path, iter(CsvRows(path, lines, NO_SEPARATOR, width=1)), options)
-    names, rows = take_header(path, iter(CsvRows(path, lines, table.separator, table.width)), options)
+        return examples_of_one_column(path, iter(CsvRows(path, lines, NO_SEPARATOR, options, width=1)), options)
+    names, rows = take_header(path, iter(CsvRows(path, lines, table.separator, options, table.width)), options)
     return examples_of_table(path, names, rows, options)
 
 
@@ -78,8 +87,9 @@ def _as_table(file: DataFile) -> _Trial | None:
 def _try(file: DataFile, separator: str) -> _Trial | None:
     rows = []
     with contextlib.suppress(DataError):  # the top may end inside a quoted cell, or the separator is another
-        for row in CsvRows(file.path, _top(file), separator):
-            rows.append(row)
+        for row in CsvRows(file.path, _top(file), separator, file.options):
+            if not is_ruler(row.cells):
+                rows.append(row)
     if not any(len(row.cells) > 1 for row in rows):
         return None
     position, evidence = find_header(rows, file.options)

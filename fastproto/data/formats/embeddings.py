@@ -1,10 +1,10 @@
-"""Ready-made vectors: an .npz or safetensors file with `embeddings`, `labels` and perhaps `texts`, or a bare .npy."""
+"""Ready-made vectors: an .npz or safetensors file with `embeddings`, `labels` and more, or a bare .npy."""
 
 import json
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -13,9 +13,10 @@ import safetensors
 from fastproto.data.examples import Embedded
 from fastproto.data.formats.file import DataFile
 from fastproto.data.formats.tables.cells import as_string, is_missing
+from fastproto.data.formats.tables.splits import SPLIT, in_chosen_splits
 from fastproto.data.source import DataError, PathLike, check_unpacked
 
-_WANTED = ("embeddings", "labels", "texts")
+_WANTED = ("embeddings", "labels", "texts", SPLIT)
 # NumPy parses an array's header as Python, and trusts the shape that it gives, so damage shows in many ways.
 _DAMAGE = (ValueError, EOFError, MemoryError, RuntimeError, SyntaxError, TypeError, OverflowError, tokenize.TokenError)
 _DAMAGE += (OSError, zipfile.BadZipFile, zlib.error, safetensors.SafetensorError)  # type: ignore[assignment]
@@ -42,7 +43,6 @@ def recognises(file: DataFile) -> bool:
 def read(file: DataFile) -> Iterator[Embedded]:
     path = file.path
     labelled = file.options.labelled
-    file.options.check_splits(path, [])
     if labelled and _container_of(file) == "npy":
         raise DataError(f"{path} is a bare .npy array, which has no labels; save an .npz with embeddings and labels")
     names, arrays = _load(file)
@@ -52,10 +52,21 @@ def read(file: DataFile) -> Iterator[Embedded]:
     vectors = _finite_vectors(path, arrays["embeddings"])
     count = len(vectors)
     labels = [x.strip() for x in _strings(path, "label", arrays["labels"], count)] if labelled else [""] * count
-    if labelled and "" in labels:
-        raise DataError(f"{path}, row {labels.index('') + 1}: the label is empty")
     texts = _strings(path, "text", arrays["texts"], count) if "texts" in arrays else [None] * count
-    return map(Embedded, vectors, labels, texts)
+    for row in _wanted_rows(file, arrays.get(SPLIT), count):
+        if labelled and not labels[row]:
+            raise DataError(f"{path}, row {row + 1}: the label is empty")
+        yield Embedded(vectors[row], labels[row], texts[row])
+
+
+def _wanted_rows(file: DataFile, splits: np.ndarray | None, count: int) -> Iterable[int]:
+    if splits is None:
+        file.options.check_splits(file.path, [])
+        return range(count)
+    # One name stands for the whole file.
+    names = _strings(file.path, SPLIT, np.broadcast_to(splits, count) if splits.ndim == 0 else splits, count)
+    rows = ((f"row {row + 1}", name.strip(), row) for row, name in enumerate(names))
+    return list(in_chosen_splits(file.path, rows, file.options))
 
 
 def _load(file: DataFile) -> _Content:
@@ -87,10 +98,12 @@ def _load_npz(path: PathLike) -> _Content:
 
 
 def _load_safetensors(path: PathLike) -> _Content:
-    """The format has no strings, so labels and texts may be JSON lists in the metadata."""
+    """The format has no strings, so labels, texts and splits may be JSON lists in the metadata."""
     with safetensors.safe_open(path, "pt") as file:
         names = list(file.keys())
         metadata = file.metadata() or {}
+        if SPLIT in metadata and not metadata[SPLIT].lstrip().startswith("["):  # one name, for the whole file
+            metadata[SPLIT] = json.dumps(metadata[SPLIT])
         arrays = {name: np.array(json.loads(metadata[name]), dtype=object) for name in _WANTED[1:] if name in metadata}
         for name in set(_WANTED).intersection(names):
             tensor = file.get_tensor(name)

@@ -16,6 +16,13 @@ def recognises(file: DataFile) -> bool:
     return file.options.header and match is not None and "," not in match[1].rstrip(",")
 
 
+def is_plain(file: DataFile) -> bool:
+    """Most lines have a label."""
+    return recognises(file) and 2 * sum(_LABEL.search(line) is not None for line in file.filled_top) > len(
+        file.filled_top
+    )
+
+
 def read(file: DataFile) -> Iterator[Any]:
     def row(place: str, line: str) -> Row:
         labels = _LABEL.findall(line)

@@ -8,6 +8,7 @@ from typing import Any
 from fastproto.data.examples import Example
 from fastproto.data.formats.file import DataFile
 from fastproto.data.formats.relations import fewrel as layout
+from fastproto.data.formats.relations import refuse_unplaced_entities
 from fastproto.data.source import DataError, PathLike
 from fastproto.data.writing import replacing
 
@@ -30,6 +31,8 @@ def read(file: DataFile) -> list[Example]:
     for label, rows in file.document.items():
         if not isinstance(rows, list) or not rows or not label.strip():
             raise DataError(f"{path}: class {label!r} must have a name, and a list of one or more sentences")
+        unmarked = [row for row in rows if isinstance(row, dict) and "h" not in row]
+        refuse_unplaced_entities(f"{path}, class {label!r}", unmarked, "tokens", file.options)
         for number, row in enumerate(rows, 1):
             try:
                 examples.append(layout.example(row if isinstance(row, dict) else {}, label))

@@ -5,7 +5,6 @@ They are told by their methods, so that none of their libraries has to be instal
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 from fastproto.data.formats.options import ReadOptions
@@ -32,18 +31,21 @@ def read(table: Any, options: ReadOptions) -> Iterator[Any]:
         return _read_data_frame(name, table, options)
     if not isinstance(table, dict):
         return _read_dataset(name, table, options)
-    splits = options.chosen_splits(name, map(str, table))
-    options = replace(options, split=None)
+    splits, options = options.chosen_parts(name, map(str, table))
     return itertools.chain.from_iterable(_read_dataset(f"{name}, split {x!r}", table[x], options) for x in splits)
 
 
 def _read_data_frame(name: str, frame: Any, options: ReadOptions) -> Iterator[Any]:
+    """A named index comes after the columns, so that they keep their numbers."""
+    names = list(map(str, frame.columns))
     if hasattr(frame, "iter_rows"):
         rows = (Row(f"row {number}", cells) for number, cells in enumerate(frame.iter_rows(), 1))
-    else:
-        numbered = enumerate(frame.itertuples(name=None), 1)
-        rows = (Row(f"row {number} (index {index!r})", cells) for number, (index, *cells) in numbered)
-    return examples_of_table(name, list(map(str, frame.columns)), rows, options)
+        return examples_of_table(name, names, rows, options)
+    levels = {i: str(x) for i, x in enumerate(frame.index.names) if x is not None and str(x) not in names}
+    level_values = [frame.index.get_level_values(i).tolist() for i in levels]
+    numbered = enumerate(zip(frame.itertuples(name=None), *level_values, strict=True), 1)
+    rows = (Row(f"row {number} (index {row[0]!r})", [*row[1:], *keys]) for number, (row, *keys) in numbered)
+    return examples_of_table(name, [*names, *levels.values()], rows, options)
 
 
 def _read_dataset(name: str, dataset: Any, options: ReadOptions) -> Iterator[Any]:

@@ -1,9 +1,9 @@
 """A table as one JSON value: a list of rows; any orientation of pandas'; splits; or each label's texts."""
 
 import itertools
+import json
 import logging
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 from fastproto.data.formats import fewrel
@@ -25,6 +25,20 @@ Lists = dict[str, list[Any]]
 
 def recognises(file: DataFile) -> bool:
     return file.starts_like_json
+
+
+def is_plain(file: DataFile) -> bool:
+    """The first lines are valid as far as they go."""
+    if not file.starts_like_json:
+        return False
+    top = "".join(file.top).rstrip()
+    try:
+        json.loads(top)
+    except json.JSONDecodeError as error:
+        return error.pos == len(top)
+    except (ValueError, RecursionError):
+        return False
+    return True
 
 
 def read(file: DataFile) -> Iterator[Any]:
@@ -104,9 +118,9 @@ def _read_columns(path: PathLike, columns: Lists, options: ReadOptions) -> Itera
 
 
 def _read_splits(path: PathLike, splits: Lists, options: ReadOptions) -> Iterator[Any]:
-    chosen = options.chosen_splits(path, splits)
+    chosen, options = options.chosen_parts(path, splits)
     records = itertools.chain.from_iterable(numbered(splits[name], f"split {name!r}, ") for name in chosen)
-    return examples_of_records(path, records, replace(options, split=None))
+    return examples_of_records(path, records, options)
 
 
 def _read_classes(path: PathLike, classes: Lists, options: ReadOptions) -> Iterator[Any]:

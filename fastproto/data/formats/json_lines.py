@@ -28,7 +28,7 @@ def _is_one_row(value: dict[str, Any], extension: str) -> bool:
     holds_rows = any(isinstance(cell, list) and cell and isinstance(cell[0], dict) for cell in cells)
     if holds_rows or value.keys() >= {"index", "data"} or all(map(str.isdecimal, value)):  # the last two are pandas'
         return False
-    has_entities = "h" in value or "subj_start" in value
+    has_entities = ("h" in value or "subj_start" in value) and not isinstance(value.get("text"), list)
     is_lone_vector = extension != ".json" and any(map(is_vector, cells)) and len(cells) == 1
     return has_entities or is_lone_vector or any(isinstance(cell, str | int | float) for cell in cells)
 

@@ -1,14 +1,23 @@
 """What the user says about a file."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 from fastproto.arguments import argument, check_at_least
 from fastproto.data.formats.tables.names import listed, plain
 from fastproto.data.source import DataError, PathLike
 
 _SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
+_CHOICES = {"quoting": ("csv", "none"), "label_case": ("keep", "ignore")}
+
+
+class ColumnNames(NamedTuple):
+    """The columns that a table's examples come from. One that is not read, or has no name, is None."""
+
+    text: str | None = None
+    label: str | None = None
+    vector: str | None = None
 
 
 @dataclass(frozen=True)
@@ -25,6 +34,13 @@ class ReadOptions:
     separator: str | None = None
     skip_rows: int = 0
     encoding: str | None = None
+    quoting: str | None = None
+    label_case: str | None = None
+    ignore_entities: bool = False
+    # The columns of an earlier table. They are read where this one has them, and the user names no others.
+    remembered: ColumnNames = field(default_factory=ColumnNames)
+    on_columns: Callable[[ColumnNames], None] | None = None  # is told the columns of each table
+    parts: tuple[str, ...] = ()  # the sheets, keys or subfolders among which `split` has already chosen
     keep_columns: tuple[str, ...] = ()  # of a table of queries, which then come as `WithCells`
     allows_empty_queries: bool = True  # a file may have them, but a table in memory is easily mended
     prefix: str = ""  # of this file's own arguments, such as "support_"
@@ -35,6 +51,11 @@ class ReadOptions:
         check_at_least(0, **{self.prefix + "skip_rows": self.skip_rows})
         if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
             raise ValueError(f"{self.argument('separator')} must be one character, or tab; got {self.separator!r}")
+        for option, choices in _CHOICES.items():
+            if getattr(self, option) not in (None, *choices):
+                raise ValueError(
+                    f"{self.argument(option)} must be {' or '.join(choices)}; got {getattr(self, option)!r}"
+                )
 
     @property
     def delimiter(self) -> str | None:
@@ -49,22 +70,34 @@ class ReadOptions:
         return argument(self.prefix + option, value)
 
     def is_given_name(self, cell: str) -> bool:
-        """Whether the user gave this as the name of a column."""
-        given = [str(column) for column in (self.text_column, self.label_column, self.vector_column) if column]
+        """Whether the user gave this as the name of a column, now or for an earlier table."""
+        columns = self.text_column, self.label_column, self.vector_column, *self.remembered
+        given = [str(column) for column in columns if column]
         return any(plain(cell) == plain(name) for name in given if not name.isdigit())
 
     def check_splits(self, path: PathLike, found: Iterable[str]) -> None:
         """Raises unless every wanted split is among those that the file has."""
-        names = list(dict.fromkeys(map(plain, found)))
+        names = list(dict.fromkeys(map(plain, [*self.parts, *found])))
         for split in self.splits:
             if split not in names:
                 others = listed(names) if names else f"none, so leave out {self.argument('split')}"
                 raise DataError(f"{path} has no split {split!r}; it has {others}")
 
-    def chosen_splits(self, path: PathLike, found: Iterable[str], kind: str = "splits") -> list[str]:
-        """The wanted ones among a file's parts. If there are several, the user has to choose."""
+    def chosen_parts(
+        self, path: PathLike, found: Iterable[str], kind: str = "splits"
+    ) -> tuple[list[str], "ReadOptions"]:
+        """The wanted ones among a file's parts, and the options for reading them.
+
+        If there are several, the user has to choose. A wanted split that is no part may be in a part's column `split`.
+        """
         names = list(found)
-        self.check_splits(path, names)
-        if len(names) > 1 and not self.splits:
-            raise DataError(f"{path} has the {kind} {', '.join(names[:20])}; choose with {self.argument('split')}")
-        return [name for name in names if not self.splits or plain(name) in self.splits]
+        chosen = names if len(names) == 1 else [name for name in names if plain(name) in self.splits]
+        if not chosen:
+            self.check_splits(path, names)
+        if names and not chosen:
+            raise self.unchosen_splits(path, names, kind)
+        return chosen, replace(self, parts=tuple(names))
+
+    def unchosen_splits(self, path: PathLike, names: Iterable[str], kind: str = "splits") -> DataError:
+        shown = ", ".join(name[:40] or "''" for name in list(names)[:20])
+        return DataError(f"{path} has the {kind} {shown}; choose with {self.argument('split')}")

@@ -7,28 +7,35 @@ from typing import Any
 
 from fastproto.data.formats.file import DataFile
 from fastproto.data.formats.tables.rows import Row, examples_of_pairs
-from fastproto.data.source import DataError
+from fastproto.data.source import DataError, PathLike
 
 _ENTITY = re.compile(r"\[([^\[\]]+)\](?:\([^()]+\)|\{[^{}]+\}|\[\{[^\[\]]+\}\])")  # such as [Paris](city)
+_ENTRY = re.compile(r"- (?:intent|lookup|synonym|regex):")
+_SECTIONS = ("nlu:", "responses:", "stories:", "rules:")
 
 
 def recognises(file: DataFile) -> bool:
-    return "nlu:" in file.filled_top and any(line.startswith("- intent:") for line in file.filled_top)
+    """A long lookup table or list of responses may come before the first intent."""
+    top = file.filled_top
+    has_entries = "nlu:" in top and any(map(_ENTRY.match, top))
+    return has_entries or (top[0].startswith("version:") and any(line in _SECTIONS for line in top))
 
 
 def read(file: DataFile) -> Iterator[Any]:
     """The file is read as nodes, which know their lines and keep `yes` and `007` as strings."""
     yaml = file.library("yaml")
+    lines = list(file.lines)
     try:
-        root = yaml.compose("".join(file.lines), yaml.BaseLoader)
+        root = yaml.compose("".join(lines), yaml.BaseLoader)
     except (yaml.YAMLError, RecursionError) as error:
         raise DataError(f"{file.path} is not valid YAML: {' '.join(str(error).split())}") from None
-    return examples_of_pairs(file.path, _Reader(file).rows(root), file.options)
+    return examples_of_pairs(file.path, _Reader(file.path, lines).rows(root), file.options)
 
 
 class _Reader:
-    def __init__(self, file: DataFile) -> None:
-        self.path = file.path
+    def __init__(self, path: PathLike, lines: list[str]) -> None:
+        self.path = path
+        self.lines = lines
         self.seen: set[Any] = set()
 
     def rows(self, root: Any) -> Iterator[Row]:
@@ -56,6 +63,7 @@ class _Reader:
         if node.id == "sequence":
             for item in node.value:
                 text = self._keys(item).get("text", item) if item.id == "mapping" else item
+                self._refuse_swallowed_examples(text)
                 yield item.start_mark.line + 1, self._content(text, "scalar").rstrip("\n")
             return
         if node.id != "scalar" or node.style != "|":
@@ -65,6 +73,13 @@ class _Reader:
                 raise DataError(f"{self.path}, line {number}: an example must start with a dash")
             if line.strip():
                 yield number, line.strip()[1:].strip()
+
+    def _refuse_swallowed_examples(self, node: Any) -> None:
+        """YAML joins all lines between two quotes into one text."""
+        if node.id == "scalar" and node.style in ("'", '"'):
+            later_lines = self.lines[node.start_mark.line + 1 : node.end_mark.line + 1]
+            if any(line.lstrip().startswith("- ") for line in later_lines):
+                raise self._fault(node, "a quote here makes one example of several; list them under `examples: |`")
 
     def _keys(self, node: Any) -> dict[str, Any]:
         keys = {}

@@ -39,6 +39,12 @@ def recognises(file: DataFile) -> bool:
     return has_id and bool(has_tags or (alternates and has_layout and second))
 
 
+def is_plain(file: DataFile) -> bool:
+    """An id and a quoted sentence alone could be a table's row."""
+    has_marks = ENTITY_TAG.search(file.filled_top[0]) or any(map(_is_comment, file.filled_top[:3]))
+    return bool(has_marks) and recognises(file)
+
+
 def read(file: DataFile) -> list[Example]:
     path = file.path
     file.options.check_splits(path, [])

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -36,8 +35,8 @@ def read(file: DataFile) -> Iterator[Any]:
     splits = _splits(folder)
     if (folder / TEXTS).exists() or not splits:
         return _read_folder(folder, options)
-    folders = [splits[name] for name in options.chosen_splits(folder, splits)]
-    return itertools.chain.from_iterable(_read_folder(x, replace(options, split=None)) for x in folders)
+    chosen, options = options.chosen_parts(folder, splits)
+    return itertools.chain.from_iterable(_read_folder(splits[name], options) for name in chosen)
 
 
 def _read_folder(folder: Path, options: ReadOptions) -> Iterator[Any]:

@@ -1,21 +1,26 @@
 """Excel workbooks, through openpyxl. Sheets count as splits."""
 
-import itertools
 import warnings
 import zipfile
 from collections.abc import Iterator
-from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from fastproto.data.formats.file import DataFile
 from fastproto.data.formats.tables.cells import Faulty, preview
 from fastproto.data.formats.tables.header import take_header
-from fastproto.data.formats.tables.names import plain
 from fastproto.data.formats.tables.one_column import examples_of_one_column
 from fastproto.data.formats.tables.rows import Row, examples_of_table
 from fastproto.data.source import DataError, check_unpacked
 
-Sheets = dict[str, list[Row]]
+_WIDEST_GAP = 26  # empty columns
+
+
+class _SparseRow(NamedTuple):
+    number: int
+    cells: dict[int, Any]  # the filled ones, by their columns from 0
+
+
+Sheets = dict[str, list[_SparseRow]]
 
 
 def recognises(file: DataFile) -> bool:
@@ -25,14 +30,10 @@ def recognises(file: DataFile) -> bool:
 
 def read(file: DataFile) -> Iterator[Any]:
     sheets = _read_sheets(file)
-    options = file.options
-    chosen = list(sheets)
-    if len(sheets) > 1 or set(options.splits) & set(map(plain, sheets)):  # or else a column may hold the splits
-        chosen = options.chosen_splits(file.path, sheets, "sheets")
-        options = replace(options, split=None)
+    chosen, options = file.options.chosen_parts(file.path, sheets, "sheets")
     for name in chosen:
         place = f"{file.path}, sheet {name!r}" if len(sheets) > 1 else file.path
-        rows = _without_empty_columns(sheets[name])
+        rows = _as_table(sheets[name])
         if len(rows[0].cells) == 1:
             yield from examples_of_one_column(place, iter(rows), options)
         else:
@@ -55,17 +56,22 @@ def _read_sheets(file: DataFile) -> Sheets:
         raise
     except Exception as error:  # a damaged workbook can raise anything
         raise DataError(f"{file.path} is damaged, or is no XLSX workbook: {error}") from None
+    cells = (cell for rows in sheets.values() for row in rows for cell in row.cells.values())
+    check_unpacked(
+        file.path, sum(len(cell) for cell in cells if isinstance(cell, str))
+    )  # a repeated text is stored once
     return {name: rows for name, rows in sheets.items() if rows}
 
 
-def _rows(values: Any, formulas: Any, skipped: int) -> Iterator[Row]:
+def _rows(values: Any, formulas: Any, skipped: int) -> Iterator[_SparseRow]:
     values.reset_dimensions()  # some programs state too small a size, which would hide rows
     formulas.reset_dimensions()
-    both = enumerate(zip(values.iter_rows(), formulas.iter_rows(), strict=True), 1)
-    for number, (value_row, formula_row) in itertools.islice(both, skipped, None):
-        cells = list(map(_value, value_row, formula_row))
-        if any(map(_is_filled, cells)):
-            yield Row(f"row {number}", cells)
+    both = zip(filter(None, values.iter_rows()), filter(None, formulas.iter_rows()), strict=True)
+    for value_row, formula_row in both:
+        present = [(x, y) for x, y in zip(value_row, formula_row, strict=True) if y.value is not None]
+        cells = {cell.column - 1: value for cell, y in present if _is_filled(value := _value(cell, y))}
+        if cells and present[0][0].row > skipped:
+            yield _SparseRow(present[0][0].row, cells)
 
 
 def _value(cell: Any, as_formula: Any) -> Any:
@@ -84,8 +90,13 @@ def _is_filled(cell: Any) -> bool:
     return isinstance(cell, Faulty) or bool(preview(cell))
 
 
-def _without_empty_columns(rows: list[Row]) -> list[Row]:
-    """A sheet with one filled column is a list of texts, wherever that column is. Other columns keep their numbers."""
-    filled = sorted({i for row in rows for i, cell in enumerate(row.cells) if _is_filled(cell)})
-    kept = filled if len(filled) == 1 else range(filled[-1] + 1)
-    return [Row(place, [cells[i] if i < len(cells) else None for i in kept]) for place, cells in rows]
+def _as_table(rows: list[_SparseRow]) -> list[Row]:
+    """A sheet with one filled column is a list of texts, wherever that column is.
+
+    Other columns keep their numbers, except that a wide gap is narrowed, so that one far cell does not widen every row.
+    """
+    filled = sorted({i for row in rows for i in row.cells})
+    kept = filled
+    if len(filled) > 1:
+        kept = sorted({i for column in filled for i in range(max(column - _WIDEST_GAP, 0), column + 1)})
+    return [Row(f"row {row.number}", list(map(row.cells.get, kept))) for row in rows]

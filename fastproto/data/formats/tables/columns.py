@@ -1,15 +1,16 @@
 """Which columns of a table hold the text, the vector and the label."""
 
+import itertools
 import logging
 import re
-import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastproto.arguments import argument
-from fastproto.data.formats.options import ReadOptions
+from fastproto.data.formats.options import ColumnNames, ReadOptions
 from fastproto.data.formats.tables.cells import is_list, is_missing, is_vector, preview
 from fastproto.data.formats.tables.names import (
     BOOKKEEPING_NAMES,
@@ -24,6 +25,8 @@ from fastproto.data.formats.tables.names import (
 from fastproto.data.source import DataError, PathLike
 
 _IDENTIFIER = re.compile(r"[!-~]*(?:[\d_/@\\]|\.\w)[!-~]*")  # one word, such as img7, a/b.jpg or an address
+_FRACTION = re.compile(r"-?0\.\d*[1-9]\d*")
+_WRITTEN_VECTOR = re.compile(r"[\[({]?\s*-?\d+\.[\d.e+-]*[,;\s]+-?\d")
 
 
 class Columns(NamedTuple):
@@ -75,27 +78,42 @@ def choose_columns(
         text, vector = None, text
     is_guess = (text is None and vector is None) or (options.labelled and label is None)
     free = [i for i in table.in_use if i not in (text, label, vector)]
-    likely_labels = [label] if label is not None else table.with_usual_name(free, LABEL_NAMES, ["code"])
 
     if text is None:
+        likely_labels = [label] if label is not None else table.with_usual_name(free, LABEL_NAMES)
         candidates = [i for i in free if likely_labels != [i] and i not in table.vectors]
         texts = table.likely_texts(candidates, must_be_phrases=bool(table.vectors))
         if vector is None and table.vectors and not texts:
             vector = table.only(table.with_usual_name(table.vectors, VECTOR_NAMES) or table.vectors, "vector")
         text = table.only(texts, "text") if vector is None else next(iter(texts), None)
-        if vector is None and table.vectors:
-            remedy = options.argument("vector_column", names[table.vectors[0]])
-            warnings.warn(f"{path}: the texts are read, and not the vectors; {remedy} reads those", stacklevel=2)
-    if options.labelled:
-        others = [i for i in free if i not in (text, vector)]
-        label = table.only([i for i in likely_labels if i != text] or table.likely_labels(others), "label")
+    if text is not None and vector is None and options.text_column is None:
+        table.refuse_vectors_beside(text)
+    if options.labelled and label is None:
+        label = table.only(table.likely_labels([i for i in free if i not in (text, vector)]), "label")
 
     columns = Columns(text, label, vector)
     if is_guess and len(names) > 1:
         roles = zip(["text from column", "labels from", "vectors from"], columns, strict=True)
         chosen = ", ".join(f"{role} {names[i]!r}" for role, i in roles if i is not None)
         logging.getLogger("fastproto").info(f"{path}: {chosen}")
+    if options.on_columns is not None:
+        options.on_columns(ColumnNames(*(None if i is None else _name_to_remember(names, i) for i in columns)))
     return columns
+
+
+def _name_to_remember(names: list[str], i: int) -> str | None:
+    """A number or a name that occurs twice would not find the same column in another table."""
+    return names[i] if names[i] and not names[i].isdecimal() and names.count(names[i]) == 1 else None
+
+
+def with_remembered_columns(names: list[str], options: ReadOptions) -> ReadOptions:
+    """Names the remembered columns that this table has, where the user has named none."""
+    present = set(map(plain, names))
+    text, label, vector = (name if name and plain(name) in present else None for name in options.remembered)
+    if options.text_column is None and options.vector_column is None:
+        is_caption_alone = options.remembered.vector is not None and vector is None
+        options = replace(options, text_column=None if is_caption_alone else text, vector_column=vector)
+    return replace(options, label_column=label) if options.label_column is None else options
 
 
 class _Table:
@@ -146,12 +164,26 @@ class _Table:
             return not are_phrases(self.values[column]) and any(map(are_phrases, self.values))
         return role == "label" and self.likely_texts(self.in_use, must_be_phrases=True) == [column]
 
-    def with_usual_name(self, candidates: list[int], usual: list[str], hints: Sequence[str] = ()) -> list[int]:
-        """The columns with the first usual name, or else with any, or else with such a word or a hint in their name."""
+    def with_usual_name(self, candidates: list[int], usual: list[str]) -> list[int]:
+        """The columns with the first usual name, or else with any, or else with such a word in their name."""
         named = [i for i in candidates if is_one_of(self.names[i], usual)]
         most_usual = [i for i in named if plain(self.names[i]) == usual[0]]
-        containing = [i for i in candidates if set(words_of(self.names[i])) & {*usual, *hints}]
+        containing = [i for i in candidates if set(words_of(self.names[i])) & set(usual)]
         return most_usual or named or containing
+
+    def refuse_vectors_beside(self, text: int) -> None:
+        """Either could be what is to be classified. Vectors that are written out as strings count too."""
+        reads_texts = self.options.argument("text_column", self.names[text])
+        if self.vectors:
+            likeliest = (self.with_usual_name(self.vectors, VECTOR_NAMES) or self.vectors)[0]
+            reads_vectors = self.options.argument("vector_column", self.names[likeliest])
+            raise DataError(f"{self.path} has both texts and vectors; choose with {reads_texts} or {reads_vectors}")
+        for i in self.with_usual_name(self.in_use, VECTOR_NAMES):
+            if self.values[i] and all(map(_WRITTEN_VECTOR.match, self.values[i])):
+                raise DataError(
+                    f"{self.path} has both texts and vectors, and those of {self.names[i]!r} are strings; choose the "
+                    f"texts with {reads_texts}, or save the vectors as lists of numbers, in JSON lines or Parquet"
+                )
 
     def likely_texts(self, candidates: list[int], must_be_phrases: bool) -> list[int]:
         """By name; or else, of the columns that read like text, those with over half as many letters as the fullest."""
@@ -163,12 +195,33 @@ class _Table:
         return self.with_usual_name(exact or worded, TEXT_NAMES) or fullest
 
     def likely_labels(self, candidates: list[int]) -> list[int]:
-        """The only column that is left, or else those whose values repeat."""
+        """Every column that could be the label: by its name; or else the only one left; or else by its repeats."""
+        named = [i for i in candidates if any(is_one_of(word, LABEL_NAMES) for word in words_of(self.names[i]))]
+        if named := [i for i in named if self._could_be_named_label(i)]:
+            return named + [i for i in candidates if plain(self.names[i]) == "sentiment" and self.values[i]]
+        if named := self.with_usual_name(candidates, LABEL_NAMES):
+            return named  # whose cells are then refused, each with its cause
+        if candidates[:1] == [0] and self._is_catalogues_key(0):
+            return [0]
         candidates = [i for i in candidates if not self._is_bookkeeping(i) and not any(map(is_list, self.cells[i]))]
         if len(candidates) == 1:
             return candidates
+        repeating = [i for i in candidates if 1 < len(set(self.values[i])) < len(self.values[i])]
         most = self.row_count * 0.75
-        return [i for i in candidates if 1 < len(set(self.values[i])) <= most < len(self.values[i])]
+        return repeating if any(len(set(self.values[i])) <= most < len(self.values[i]) for i in repeating) else []
+
+    def _could_be_named_label(self, i: int) -> bool:
+        """A column such as `label_score` or `pos_tags` has a label's word in its name, and holds something else."""
+        if is_one_of(self.names[i], LABEL_NAMES[:1]):
+            return True
+        if not self.values[i] or any(map(is_list, self.cells[i])):
+            return False
+        return is_one_of(self.names[i], LABEL_NAMES) or not any(map(_FRACTION.fullmatch, self.values[i]))
+
+    def _is_catalogues_key(self, i: int) -> bool:
+        """A catalogue lists its entries class by class, after the code of each."""
+        runs = [value for value, _ in itertools.groupby(self.values[i])]
+        return "code" in words_of(self.names[i]) and len(runs) == len(set(runs))
 
     def _is_bookkeeping(self, i: int) -> bool:
         """A column such as `team_id`, whose values repeat, may be the label all the same."""
@@ -183,8 +236,9 @@ class _Table:
             return found[0]
         if len(self.names) == 1 and role == "label":
             raise no_labels(self.path, self.options)
+        names = [self.names[i] for i in found] if found and role == "label" else self.names
         raise DataError(
-            f"{self.path}: cannot tell which column holds the {role}, of {listed(self.names)}; name it with "
+            f"{self.path}: cannot tell which column holds the {role}, of {listed(names)}; name it with "
             f"{self.options.argument(f'{role}_column')}"
         )
 

@@ -2,16 +2,17 @@
 
 import itertools
 import re
-import statistics
 import warnings
 from collections.abc import Iterator, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
+from fastproto.arguments import argument
 from fastproto.data.formats.options import ReadOptions
 from fastproto.data.formats.tables.cells import preview
 from fastproto.data.formats.tables.names import PLAINEST_NAMES, is_one_of, is_usual_name, listed, plain, words_of
 from fastproto.data.formats.tables.rows import ROWS_TO_JUDGE_BY, Row
+from fastproto.data.formats.tables.rulers import is_ruler
 from fastproto.data.source import DataError, PathLike
 
 _MOST_TITLE_ROWS = 20
@@ -53,7 +54,7 @@ def find_header(rows: Sequence[Row], options: ReadOptions) -> Header:
 
 def take_header(path: PathLike, rows: Iterator[Row], options: ReadOptions) -> tuple[list[str], Iterator[Row]]:
     """The names of the columns, which are their numbers if there is no header, and the rows of data."""
-    top = list(itertools.islice(rows, ROWS_TO_JUDGE_BY))
+    top = [row for row in itertools.islice(rows, ROWS_TO_JUDGE_BY) if not is_ruler(row.cells)]
     if not top:
         raise DataError(f"{path} holds no rows")
     position, evidence = find_header(top, options)
@@ -63,7 +64,11 @@ def take_header(path: PathLike, rows: Iterator[Row], options: ReadOptions) -> tu
     is_for_another_file = "header" in options.shared and evidence >= Evidence.NAMED
     if not options.header and not is_for_another_file:
         if evidence and "header" in options.shared:
-            warnings.warn(f"{path}, {place} looks like a header, and is read as data", stacklevel=2)
+            raise DataError(
+                f"{path}, {place} looks like a header, and {argument('header', False)} applies to every file. If it is "
+                f"one, give the text's name as {options.argument('text_column')}; if no file has one, also pass "
+                f"{argument(options.shared['header'], False)}"
+            )
         return [str(number) for number, _ in enumerate(top[0].cells, 1)], itertools.chain(top, rows)
     if not evidence:
         raise DataError(
@@ -135,16 +140,15 @@ def _evidence(cells: Cells, below: Sequence[Cells], options: ReadOptions) -> Evi
 
 
 def _differs_from_data(cells: Cells, below: Sequence[Cells]) -> bool:
-    """A word stands over a column of codes. Or a cell stands out, and another stands over values that all repeat."""
+    """A word stands over a column of codes. Or one stands over values that repeat, and is written unlike them."""
     pairs = [(cell, column) for cell, column in zip(cells, _columns(cells, below), strict=True) if column]
     if any(not is_code(cell) and sum(map(is_code, column)) >= 0.75 * len(column) for cell, column in pairs):
         return True
-    has_repeating_column = any(2 * len(set(column)) <= len(column) for _, column in pairs)
-    return has_repeating_column and any(_stands_out(cell, column) for cell, column in pairs)
+    return any(2 * len(set(column)) <= len(column) and _stands_out(cell, column) for cell, column in pairs)
 
 
 def _stands_out(cell: str, column: list[str]) -> bool:
     def shape(text: str) -> tuple[bool, bool]:
         return " " in text, text[:1].isupper()
 
-    return shape(cell) not in set(map(shape, column)) or 2 * len(cell) < statistics.median(map(len, column))
+    return shape(cell) not in set(map(shape, column))

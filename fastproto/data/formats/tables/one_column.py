@@ -5,11 +5,12 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from fastproto.data.formats.options import ReadOptions
+from fastproto.data.formats.options import ColumnNames, ReadOptions
 from fastproto.data.formats.tables.cells import preview
 from fastproto.data.formats.tables.columns import no_labels
 from fastproto.data.formats.tables.names import BOOKKEEPING_NAMES, LABEL_NAMES, PLAINEST_NAMES, is_one_of, is_usual_name
 from fastproto.data.formats.tables.rows import Row, examples_of_pairs
+from fastproto.data.formats.tables.rulers import is_ruler
 from fastproto.data.source import DataError, PathLike
 
 
@@ -32,7 +33,11 @@ def examples_of_one_column(path: PathLike, rows: Iterator[Row], options: ReadOpt
         warnings.warn(
             f"{path}: reading starts below the header {name!r}, on {top[position].place}; {remedy}", stacklevel=2
         )
-    return examples_of_pairs(path, itertools.chain(top[position + 1 :], rows), options)
+    below = itertools.chain(top[position + 1 :], rows)
+    queries = (row for i, row in enumerate(below) if i > 0 or not is_ruler(row.cells, is_under_header=True))
+    if options.on_columns is not None:
+        options.on_columns(ColumnNames(text=name))
+    return examples_of_pairs(path, queries, options)
 
 
 def _header_position(top: list[Row], options: ReadOptions) -> int | None:

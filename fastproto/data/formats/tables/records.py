@@ -9,6 +9,7 @@ from fastproto.data.formats.tables.cells import is_tokens, preview
 from fastproto.data.formats.tables.columns import are_phrases, reads_like_text
 from fastproto.data.formats.tables.header import Evidence, find_header
 from fastproto.data.formats.tables.rows import ROWS_TO_JUDGE_BY, Row, examples_of_table
+from fastproto.data.formats.tables.splits import SPLIT
 from fastproto.data.source import DataError, PathLike
 
 
@@ -48,6 +49,8 @@ def _rows_of_objects(path: PathLike, records: Iterable[Record], names: list[str]
     for place, value in records:
         if not isinstance(value, dict):
             raise DataError(f"{path}, {place}: expected an object like the first row")
+        if SPLIT in value and SPLIT not in names:
+            raise DataError(f"{path}, {place} has a split, and the first rows have none; give one to every row")
         yield Row(place, list(map(value.get, names)))
 
 

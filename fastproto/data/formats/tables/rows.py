@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 from fastproto.data import limits
 from fastproto.data.examples import Embedded, Example
 from fastproto.data.formats.options import ReadOptions
-from fastproto.data.formats.relations import Layout, layout_of
+from fastproto.data.formats.relations import Layout, layout_of, refuse_unplaced_entities
 from fastproto.data.formats.tables.cells import as_string, as_vector, is_list, is_tokens, preview
-from fastproto.data.formats.tables.columns import Columns, choose_columns, find_column
+from fastproto.data.formats.tables.columns import Columns, choose_columns, find_column, with_remembered_columns
 from fastproto.data.formats.tables.names import plain
+from fastproto.data.formats.tables.rulers import is_ruler
+from fastproto.data.formats.tables.splits import SPLIT, in_chosen_splits
 from fastproto.data.source import DataError, PathLike
 from fastproto.data.tokenizer import example_of, example_of_tokens
 
@@ -34,20 +36,24 @@ class WithCells(NamedTuple):
 def examples_of_table(
     path: PathLike, names: list[str], rows: Iterable[Row], options: ReadOptions, text_column: int | None = None
 ) -> Iterator[Any]:
-    """An example for each wanted row. If splits are asked for, a column named `split` tells which rows are wanted.
-
-    `text_column` is the position of the text, if the format tells it.
-    """
-    rows = iter(rows)
+    """An example for each wanted row. `text_column` is the position of the text, if the format tells it."""
+    rows = _without_rulers(rows) if len(names) > 1 else iter(rows)
     sample = list(itertools.islice(rows, ROWS_TO_JUDGE_BY))
     if not sample:
         raise DataError(f"{path} has a header and no rows")
-    layout = layout_of(path, dict(zip(names, sample[0].cells, strict=False)), options)
+    options = with_remembered_columns(names, options)
+    records = [dict(zip(names, row.cells, strict=False)) for row in sample]
+    layout = layout_of(records, options)
     if layout is not None:
         text_column = next(names.index(key) for key in layout.TEXT_KEYS if key in names)
     columns = choose_columns(path, names, [row.cells for row in sample], options, text_column)
-    converter = _Converter(path, names, columns, layout, options.allows_empty_queries)
-    wanted = _wanted(path, names, itertools.chain(sample, rows), options)
+    if layout is None and columns.vector is None:
+        assert columns.text is not None
+        refuse_unplaced_entities(path, records, names[columns.text], options)
+    converter = _Converter(
+        path, names, columns, None if options.ignore_entities else layout, options.allows_empty_queries
+    )
+    wanted = _wanted(path, names, columns, itertools.chain(sample, rows), options)
     if not options.keep_columns:
         return map(converter.convert, wanted)
     kept = [find_column(path, names, name, options.argument("keep_columns")) for name in options.keep_columns]
@@ -73,25 +79,20 @@ def examples_of_pairs(path: PathLike, rows: Iterable[Row], options: ReadOptions)
     return map(converter.convert, rows)
 
 
-def _wanted(path: PathLike, names: list[str], rows: Iterable[Row], options: ReadOptions) -> Iterator[Row]:
+def _without_rulers(rows: Iterable[Row]) -> Iterator[Row]:
+    return (row for i, row in enumerate(rows) if not is_ruler(row.cells, is_under_header=i == 0))
+
+
+def _wanted(
+    path: PathLike, names: list[str], columns: Columns, rows: Iterable[Row], options: ReadOptions
+) -> Iterator[Row]:
     """The rows of the chosen splits, each as wide as the header."""
-    header = list(map(plain, names))
-    wanted_splits = options.splits
-    if "split" not in header:
+    fitted = (row if len(row.cells) == len(names) else _fitted(path, row, len(names)) for row in rows)
+    split = next((i for i, name in enumerate(names) if plain(name) == SPLIT), None)
+    if split is None or (split in columns and not options.splits):  # the user may classify by that very column
         options.check_splits(path, [])
-    found_splits: dict[str, None] = {}
-    for row in rows:
-        if len(row.cells) != len(names):
-            row = _fitted(path, row, len(names))
-        if wanted_splits:
-            split = preview(row.cells[header.index("split")])
-            if not split:
-                raise DataError(f"{path}, {row.place}: the split is empty; fill in or delete the row")
-            found_splits[split] = None
-            if plain(split) not in wanted_splits:
-                continue
-        yield row
-    options.check_splits(path, found_splits)
+        return fitted
+    return in_chosen_splits(path, ((row.place, preview(row.cells[split]), row) for row in fitted), options)
 
 
 def _fitted(path: PathLike, row: Row, width: int) -> Row:
@@ -134,10 +135,11 @@ class _Converter:
     def _example(self, cells: Sequence[Any]) -> Example | Embedded | None:
         columns = self.columns
         label = "" if columns.label is None else as_string(cells[columns.label], "label").strip()
-        text = None if columns.text is None else cells[columns.text]
+        text: Any = None if columns.text is None else cells[columns.text]
         example: Example | Embedded | None
         if columns.vector is not None:
-            example = Embedded(self._vector(cells[columns.vector]), label, as_string(text, "text") or None)
+            caption = " ".join(text) if is_tokens(text) else as_string(text, "text")
+            example = Embedded(self._vector(cells[columns.vector]), label, caption or None)
         elif self.layout is not None:
             example = self.layout.example(dict(zip(self.names, cells, strict=False)), label)
         else:
