@@ -28,6 +28,7 @@ _below_autograd = _find("_C._AutoDispatchBelowAutograd")
 _set_key_excluded = _find("_C._SetExcludeDispatchKeyGuard")
 _current_raw_stream = _find("_C._cuda_getCurrentRawStream")
 _foreach_add = _find("_foreach_add_")
+_foreach_mul = _find("_foreach_mul_")
 _raw_indices = _find("Tensor._indices")
 _raw_values = _find("Tensor._values")
 _profiler = torch.autograd.profiler
@@ -117,6 +118,15 @@ def add_each(totals: list[Tensor], terms: list[Tensor]) -> None:
         return
     for total, term in zip(totals, terms, strict=True):
         total.add_(term)
+
+
+def scale_each(tensors: list[Tensor], factor: Tensor) -> None:
+    """Multiplies them in place by one number, in one launch if possible."""
+    if _foreach_mul and tensors:
+        _foreach_mul(tensors, factor)
+        return
+    for x in tensors:
+        x.mul_(factor)
 
 
 def sparse_entries(x: Tensor) -> tuple[Tensor, Tensor]:

@@ -14,6 +14,7 @@ internals = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
 with __import__("pytest").MonkeyPatch.context() as patch:
     for owner, name in [(torch, "_C"), (torch, "_foreach_add_"), (forward_ad, "_current_level")]:
         patch.delattr(owner, name)
+    patch.delattr(torch, "_foreach_mul_")
     patch.delattr(profiler, "_is_profiler_enabled")
     patch.setattr(torch.Tensor, "_indices", None)
     spec.loader.exec_module(internals)

@@ -16,12 +16,14 @@ class ProcessGroup(NamedTuple):
     size: int = 1
 
     @classmethod
-    def of(cls, is_distributed: bool) -> "ProcessGroup":
-        """PyTorch's default process group, or this process alone."""
+    def of(cls, is_distributed: bool, device: torch.device) -> "ProcessGroup":
+        """PyTorch's default process group, or this process alone. `device` is where this process's model is."""
         if not is_distributed:
             return cls()
         if not (distributed.is_available() and distributed.is_initialized()):
             raise ValueError("distributed=True needs torch.distributed.init_process_group first")
+        if device.type == "cuda":  # NCCL gathers objects through the current device
+            torch.cuda.set_device(device)
         return cls(distributed.get_rank(), distributed.get_world_size())
 
     def gather(self, value: Any) -> list[Any]:

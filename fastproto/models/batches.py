@@ -1,8 +1,10 @@
 """A batch is a tensor, or a tuple or dict of tensors that share their leading dimensions. A field may be None."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 Batch = Any
@@ -38,6 +40,35 @@ def split_batch(batch: Batch, size: int, dim: int = 0) -> list[Batch]:
     """`Tensor.split` along one of the leading dimensions, counted from the left."""
     chunks = zip(*(x.split(size, dim) for x in tensors_of(batch)), strict=True)
     return [with_tensors(batch, chunk) for chunk in chunks]
+
+
+def can_join(first: Batch, second: Batch) -> bool:
+    """Whether two batches (..., T) have the same fields, which differ in their leading dimensions alone."""
+
+    def shapes_of_a_row(batch: Batch) -> list[Any]:
+        leading = first_tensor(batch).shape[:-1]
+        return [x.shape[len(leading) :] if x.shape[: len(leading)] == leading else None for x in tensors_of(batch)]
+
+    shapes = shapes_of_a_row(first)
+    return all(shape is not None for shape in shapes) and shapes == shapes_of_a_row(second)
+
+
+def map_joined(function: Callable[[Batch], Batch], first: Batch, second: Batch) -> tuple[Batch, Batch]:
+    """`function` of each of two batches, in one call on the rows of both."""
+    shapes = [first_tensor(batch).shape[:-1] for batch in (first, second)]
+    counts = [math.prod(shape) for shape in shapes]
+
+    def rows_of(x: Tensor, side: int) -> Tensor:
+        return x.reshape(counts[side], *x.shape[len(shapes[side]) :])
+
+    def shaped(rows: Tensor, side: int) -> Tensor:
+        return rows.view((*shapes[side], *rows.shape[1:]))
+
+    fields = zip(tensors_of(first), tensors_of(second), strict=True)
+    results = function(with_tensors(first, [torch.cat([rows_of(a, 0), rows_of(b, 1)]) for a, b in fields]))
+    halves = [x.split(counts) for x in tensors_of(results)]
+    of_first, of_second = ([shaped(both[side], side) for both in halves] for side in (0, 1))
+    return with_tensors(results, of_first), with_tensors(results, of_second)
 
 
 def gather_rows(x: Tensor, index: Tensor) -> Tensor:

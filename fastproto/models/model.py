@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fastproto.models.batches import Batch
+from fastproto.models.batches import Batch, can_join, map_joined
 from fastproto.models.encoders.base import Encoder
 from fastproto.models.encoders.vectors import Vectors, as_encoder
 from fastproto.models.explanation import Explanation
@@ -72,6 +72,9 @@ class Model(nn.Module):
 
     def forward(self, support: Batch, query: Batch, support_mask: Tensor | None = None) -> Tensor:
         """The encoder's inputs (..., N, K, T) and (..., Q, T), and a mask (..., N, K) → the logits (..., Q, N)."""
+        if self.encoder.joins_batches and type(self).prepare is Model.prepare and can_join(support, query):
+            shots, queries = map_joined(self.encode, support, query)
+            return self.prepare_encoded(shots, support_mask)(self.as_query(queries))
         return self.prepare(support, support_mask)(query)
 
     def prepare(self, support: Batch, support_mask: Tensor | None = None) -> PreparedClasses:

@@ -108,7 +108,7 @@ def evaluate(
     inputs = source.model.encoder.inputs_of(
         [*with_descriptions(source.model, pool, sampler.classes, descriptions), *answerable]
     )
-    group = ProcessGroup.of(distributed)
+    group = ProcessGroup.of(distributed, source.model.encoder.device)
     options: dict[str, Any] = {"top_k": top_k, "shortlist": shortlist, "na_threshold": na_threshold}
     return score(source.model, inputs, sampler, episodes, progress, truth=truth, group=group, **options)
 

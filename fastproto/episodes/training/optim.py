@@ -10,8 +10,11 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
+from torch.optim.sgd import sgd
 
 from fastproto.devices import upload
+
+_DEVICES_WITH_FUSED_SGD = ("cuda", "mps", "xpu")
 
 
 class LazySGD(Optimizer):
@@ -20,6 +23,8 @@ class LazySGD(Optimizer):
     A step reads a few thousand rows of a word table, and all that happens to the others is decay. So each row's decay
     is put off until the row is needed. Call `catch_up(rows)` before a forward pass reads those rows, and `catch_up()`
     when training is over.
+
+    Off the CPU, all dense gradients go to PyTorch's fused SGD in one call, the table's too.
 
     Args:
         table: the weight of an `nn.Embedding(sparse=True)`, which must be among `params`.
@@ -85,14 +90,21 @@ class LazySGD(Optimizer):
         with torch.enable_grad():
             loss = None if closure is None else closure()
         for group in self.param_groups:
+            rate = group["lr"]
+            weight_decay = group["weight_decay"]
+            together = []
             for parameter in group["params"]:
                 if parameter.grad is None:
                     continue
-                if parameter in self.state:  # only the table has any
-                    self._step_table(parameter, parameter.grad, group["lr"], group["weight_decay"])
+                if not parameter.is_cpu and not parameter.grad.is_sparse:
+                    together.append(parameter)
+                elif parameter in self.state:  # only the table has any
+                    self._step_table(parameter, parameter.grad, rate, weight_decay)
                 else:
-                    decayed = parameter.grad.to_dense().add(parameter, alpha=group["weight_decay"])
-                    parameter.sub_(decayed, alpha=group["lr"])
+                    decayed = parameter.grad.to_dense().add(parameter, alpha=weight_decay)
+                    parameter.sub_(decayed, alpha=rate)
+            if together:
+                _step_together(together, rate, weight_decay)
         return loss
 
     def _step_table(self, table: Tensor, grad: Tensor, rate: float, weight_decay: float) -> None:
@@ -113,3 +125,12 @@ class LazySGD(Optimizer):
         super().load_state_dict(state_dict)
         for state, stored in zip(self.state.values(), state_dict["state"].values(), strict=True):
             state["applied"] = stored["applied"].to("cpu", copy=True)
+
+
+def _step_together(parameters: list[Any], rate: float, weight_decay: float) -> None:
+    """This decays every row of a table at once, and so leaves the decay that its rows are owed as it is."""
+    gradients = [x.grad for x in parameters]
+    is_fused = all(x.device.type in _DEVICES_WITH_FUSED_SGD and x.is_floating_point() for x in parameters)
+    without_momentum: dict[str, Any] = {"momentum": 0, "dampening": 0, "nesterov": False, "maximize": False}
+    no_buffers: list[Tensor | None] = [None] * len(parameters)
+    sgd(parameters, gradients, no_buffers, fused=is_fused, lr=rate, weight_decay=weight_decay, **without_momentum)

@@ -52,21 +52,26 @@ def train(
     examples = as_examples(examples, "examples")
     if val is not None:
         examples, val = spelled_alike(examples, as_examples(val, "val"))
-    group = ProcessGroup.of(config.distributed)
+    own_device = model.encoder.device if isinstance(model, Model) else "cpu"
+    device = usable_device(own_device if config.device is None else config.device)
+    group = ProcessGroup.of(config.distributed, device)
     _check_arguments(config, group, has_val=val is not None)
     if config.out is None or group.rank > 0:
-        return _train(examples, model, val, config, group)
+        return _train(examples, model, val, config, group, device)
     check_destination(config.out, overwrite=True)
     with claiming_folder(config.out):
         check_destination(config.out, config.overwrite or config.resume)
-        return _train(examples, model, val, config, group)
+        return _train(examples, model, val, config, group, device)
 
 
 def _train(
-    examples: Examples, model: Any, val: Examples | None, config: TrainingConfig, group: ProcessGroup
+    examples: Examples,
+    model: Any,
+    val: Examples | None,
+    config: TrainingConfig,
+    group: ProcessGroup,
+    device: torch.device,
 ) -> Checkpoint:
-    own_device = model.encoder.device if isinstance(model, Model) else "cpu"
-    device = usable_device(own_device if config.device is None else config.device)
     backend = backend_for(device)
     labels = [example.label for example in examples]
     descriptions = None if config.descriptions is None else as_mapping(config.descriptions)
@@ -75,7 +80,7 @@ def _train(
     batch = config.batch or getattr(blueprint_of(model), "recipe", Model.recipe).batch
     _check_step_fits(sampler, -(-batch // group.size), device)
 
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
         torch.manual_seed(int(config.seed) % 2**64)
         network = build_model(model, examples, config)
         network.encoder.adapt(examples)

@@ -44,11 +44,16 @@ def load_state(stepper: Stepper, state: Tensors) -> None:
     states = _filled_in(json.loads(tensors["outline"].numpy().tobytes()), tensors)
     for owner, own_state in zip((*stepper.optimizers, *stepper.schedules), states, strict=True):
         owner.load_state_dict(own_state)
-    generators = under(f"random.{stepper.group.rank}.", state)
-    torch.set_rng_state(generators["cpu"])
-    device = stepper.model.encoder.device
-    if device.type != "cpu" and "device" in generators:
-        torch.get_device_module(device).set_rng_state(generators["device"], device)
+    stepper.adopt_loaded_state()
+    _set_generators(under(f"random.{stepper.group.rank}.", state), stepper.model.encoder.device)
+
+
+def _set_generators(stored: Tensors, device: torch.device) -> None:
+    """Another kind of device has a generator whose state is of another size, or has none. It then keeps its seed."""
+    torch.set_rng_state(stored["cpu"])
+    present = _generators(device)
+    if "device" in stored and "device" in present and stored["device"].shape == present["device"].shape:
+        torch.get_device_module(device).set_rng_state(stored["device"], device)
 
 
 def _generators(device: torch.device) -> Tensors:

@@ -18,7 +18,7 @@ from fastproto.episodes.training.optimizers import make_optimizers, make_schedul
 from fastproto.models import Model
 from fastproto.models.batches import Batch, select_rows
 from fastproto.settings.training import TrainingConfig
-from fastproto.torch_internals import sparse_entries
+from fastproto.torch_internals import scale_each, sparse_entries
 
 
 class _Loss(nn.Module):
@@ -39,8 +39,8 @@ class _Loss(nn.Module):
 class Stepper:
     """The processes of `group` share out each step's episodes.
 
-    With the default optimiser, the word table's gradient is sparse and its unread rows lag behind in decay, until
-    `finish` is called.
+    On the CPU, with the default optimiser, the word table's gradient is sparse and its unread rows lag behind in decay,
+    until `finish` is called. On other devices the gradient is dense, so that every step has the same shapes.
     """
 
     def __init__(
@@ -63,11 +63,13 @@ class Stepper:
         self.schedules = [make_schedule(optimizer, model, config, self.steps) for optimizer in self.optimizers]
         self.parameters = [x for x in model.parameters() if x.requires_grad]
         self.lazy_sgd = next((x for x in self.optimizers if isinstance(x, LazySGD) and x.table is not None), None)
-        self.words = None if self.lazy_sgd is None else model.encoder.word_table()
+        self.words: nn.Embedding | None = None  # the table, if its rows lag behind
         if self.lazy_sgd is not None:
-            if self.words is None or self.words.weight is not self.lazy_sgd.table:
+            words = model.encoder.word_table()
+            if words is None or words.weight is not self.lazy_sgd.table:
                 raise ValueError("the table of a LazySGD must be the weight of the encoder's word_table()")
-            self.words.sparse = True
+            words.sparse = words.weight.is_cpu
+            self.words = words if words.sparse else None
         self.loss = self._shared_loss() if self.group.size > 1 and self.steps else _Loss(model, sampler.na_queries)
 
     def _shared_loss(self) -> nn.Module:
@@ -75,7 +77,7 @@ class Stepper:
         parts = [model, model.encoder, getattr(model, "head", model)]
         uses_all_parameters = all(is_fastprotos(type(x)) for x in parts) and model.encoder.takes_leading_dimensions
         may_skip_some = bool(model.encoder.pretrained_parameters()) or not uses_all_parameters
-        # NCCL takes no sparse tensor, so `step` averages the table's gradient. DDP leaves out what is frozen now.
+        # `step` averages the table's sparse gradient itself. DDP leaves out what is frozen now.
         if self.words is not None:
             self.words.requires_grad_(False)
         own_loss = _Loss(model, self.sampler.na_queries)
@@ -97,8 +99,12 @@ class Stepper:
         labels = upload(episodes.labels[mine], encoder.device)
         my_support = encoder.placed(select_rows(support, mine))
         my_query = encoder.placed(select_rows(query, mine))
-        share = self.loss(my_support, my_query, labels) * (len(labels) / self.batch)
-        (share * self.group.size).backward()  # the processes' gradients are averaged
+        share = self.loss(my_support, my_query, labels)
+        if self.group.size == 1:
+            share.backward()
+        else:
+            share = share * (len(labels) / self.batch)
+            (share * self.group.size).backward()  # the processes' gradients are averaged
         self.done += 1
 
         if rows is not None:
@@ -122,20 +128,16 @@ class Stepper:
         return rows
 
     def _sum_word_gradient(self, rows: Tensor) -> None:
-        """Leaves one entry for each of `rows`, averaged over the processes.
-
-        The host knows the result's size, as it would not for `coalesce`, and the order of each sum is fixed.
-        """
+        """Leaves one entry for each of `rows`, averaged over the processes. The order of each sum is fixed."""
         assert self.words is not None
         table = self.words.weight
         if table.grad is None:
             return
-        index = upload(rows, table.device)
         (words,), entries = sparse_entries(table.grad)
         words, order = words.sort(stable=True)
-        sums = nn.functional.embedding_bag(order, entries, torch.searchsorted(words, index), mode="sum")
+        sums = nn.functional.embedding_bag(order, entries, torch.searchsorted(words, rows), mode="sum")
         table.grad = torch.sparse_coo_tensor(
-            index.unsqueeze(0), self.group.average(sums), table.shape, is_coalesced=True, check_invariants=False
+            rows.unsqueeze(0), self.group.average(sums), table.shape, is_coalesced=True, check_invariants=False
         )
 
     def _clip_gradients(self) -> None:
@@ -149,8 +151,7 @@ class Stepper:
             elif parameter.grad is not None:
                 gradients.append(parameter.grad)
         scale = (self.max_grad_norm / nn.utils.get_total_norm(gradients)).clamp(max=1)
-        for gradient in gradients:
-            gradient.mul_(scale)
+        scale_each(gradients, scale)
 
     def _clear_gradients(self) -> None:
         for parameter in self.parameters:
@@ -165,8 +166,13 @@ class Stepper:
     @contextmanager
     def up_to_date(self) -> Iterator[None]:
         """Inside, the model has the weights that plain SGD would have given it."""
-        with nullcontext() if self.lazy_sgd is None else self.lazy_sgd.caught_up():
+        with nullcontext() if self.lazy_sgd is None or self.words is None else self.lazy_sgd.caught_up():
             yield
+
+    def adopt_loaded_state(self) -> None:
+        """A run that was saved on the CPU has rows that lag behind, and a dense step expects none."""
+        if self.lazy_sgd is not None and self.words is None:
+            self.lazy_sgd.catch_up()
 
     def finish(self) -> None:
         """Leaves an ordinary model."""

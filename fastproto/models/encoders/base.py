@@ -136,6 +136,11 @@ class Encoder(nn.Module):
         device = self.device
         return map_tensors(lambda x: upload(x, device), batch)
 
+    @property
+    def joins_batches(self) -> bool:
+        """Whether the support and the queries are better encoded in one call, which halves the host's work."""
+        return False
+
     def chunks(self, batch: Batch) -> Sequence[Tensor | slice]:
         """The rows to encode together, when all of a large batch is to be encoded."""
         count, T = first_tensor(batch).shape

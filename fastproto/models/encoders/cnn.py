@@ -77,6 +77,10 @@ class CNNEncoder(Encoder):
     def embedding_dim(self) -> int:
         return self.word_dim
 
+    @property
+    def joins_batches(self) -> bool:
+        return type(self) is CNNEncoder and not self.conv.weight.is_cpu  # in a subclass, rows may affect each other
+
     def use_vocabulary(self, vocabulary: Vocabulary) -> None:
         """An empty one stands for none, unless the table has only the unknown word."""
         if len(vocabulary) > self.words.num_embeddings:
@@ -149,10 +153,13 @@ class CNNEncoder(Encoder):
     def _embed_distances(self, table: Tensor, start: Tensor, T: int) -> Tensor:
         """Row clamp(t − start + max_length) of the table, for each token t.
 
-        Once the table's first and last rows are repeated, a sentence's rows are consecutive. Copying them as one run is
-        several times faster than looking up rows this short.
+        Once the table's first and last rows are repeated, a sentence's rows are consecutive. On a CPU, copying them as
+        one run is several times faster than looking up rows this short. Elsewhere a lookup takes fewer launches.
         """
         reach = self.max_length
+        if not table.is_cpu:
+            rows = torch.arange(reach, reach + T, device=table.device) - start.unsqueeze(-1)
+            return nn.functional.embedding(rows.clamp(0, 2 * reach - 1), table)
         size = self.position_dim
         extended = table[torch.arange(-T, T + 2 * reach, device=table.device).clamp(0, 2 * reach - 1)]
         runs = extended.flatten().unfold(0, T * size, size)

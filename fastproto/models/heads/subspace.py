@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fastproto.devices import upload
 from fastproto.models.batches import select_rows
 from fastproto.models.heads.base import Head
 from fastproto.models.heads.mean import MeanPrototypes
@@ -59,17 +60,21 @@ class _Subspaces(PreparedClasses):
         self.has_few_shots = K <= D
         self.numbers_per_pair = max(1, min(K, D))
         self.numbers_per_class = self.means.numbers_per_class
-        kept = self.means.kept.unsqueeze(-1)
-        means = self.means.prototypes.double()
+        # The systems need float64, which not every device has, so they are solved on the CPU.
+        device = support.device
+        support = support.cpu()
+        kept = self.means.kept.unsqueeze(-1).cpu()
+        means = self.means.prototypes.cpu().double()
         # Queries are measured from the centre of all classes, so that little cancels far from the origin.
         centre = means.detach().sum(-2, keepdim=True) / kept.any(-2).sum(-2, keepdim=True).clamp(min=1)
-        self.centre = centre.nan_to_num(0, 0, 0).to(torch.promote_types(support.dtype, torch.float32))
+        centre = centre.nan_to_num(0, 0, 0).to(torch.promote_types(support.dtype, torch.float32))
         size = max(1, _NUMBERS_TO_FACTORISE_AT_ONCE // max(1, support[..., :1, :, :].numel()))
         chunks = zip(support.split(size, -3), kept.split(size, -3), means.split(size, -2), strict=True)
-        parts = [self._factorise(*chunk, ridge) for chunk in chunks]
-        self.factors = _Factors(*(torch.cat(field, -3) for field in zip(*parts, strict=True)))
+        parts = [self._factorise(*chunk, centre, ridge) for chunk in chunks]
+        self.centre = upload(centre, device)
+        self.factors = _Factors(*(upload(torch.cat(field, -3), device) for field in zip(*parts, strict=True)))
 
-    def _factorise(self, shots: Tensor, kept: Tensor, mean: Tensor, ridge: float) -> _Factors:
+    def _factorise(self, shots: Tensor, kept: Tensor, mean: Tensor, centre: Tensor, ridge: float) -> _Factors:
         """In float64."""
         centred = torch.where(kept, shots.double() - mean.unsqueeze(-2), 0)
         gram = centred @ centred.mT if self.has_few_shots else centred.mT @ centred
@@ -82,8 +87,8 @@ class _Subspaces(PreparedClasses):
         else:
             planes = inverse_root * ridge**0.5
             mixing = centred @ planes.mT / ridge
-        offsets = planes @ (mean - self.centre).unsqueeze(-1)
-        return _Factors(*(x.to(self.centre.dtype) for x in (planes, offsets, mixing)))
+        offsets = planes @ (mean - centre).unsqueeze(-1)
+        return _Factors(*(x.to(centre.dtype) for x in (planes, offsets, mixing)))
 
     def _projections(self, query: Tensor) -> Tensor:
         """p, (..., N, P, Q)."""

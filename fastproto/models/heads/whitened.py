@@ -57,7 +57,8 @@ class WhitenedHead(Head):
         first_support, _ = groups[0]
         D = first_support.shape[-1]
         dtype = torch.promote_types(first_support.dtype, torch.float32)
-        identity = torch.eye(D, dtype=torch.float64, device=first_support.device)
+        # Not every device has float64. The shrinkage keeps the system well conditioned without it.
+        identity = torch.eye(D, dtype=torch.float64 if first_support.is_cpu else dtype, device=first_support.device)
         scatter = identity.new_zeros(D, D)
         sum_of_means = identity.new_zeros(1, D)
         class_count = identity.new_zeros(1, 1)

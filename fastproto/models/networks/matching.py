@@ -13,6 +13,7 @@ from fastproto.ops.layers.match_tokens import project_with_context
 from fastproto.ops.layers.matching import PLAIN, MatchingLayers
 
 TOKENS_AT_ONCE = 1 << 15  # in a chunk's pairs; in the plain layers a token takes about 20 KB until backward
+_CHUNKS_KEPT_ON_A_GPU = 3  # a chunk fills up to a quarter of the card, so this many need no recomputation
 
 
 class Tokens(NamedTuple):
@@ -80,7 +81,10 @@ class Matcher:
             tokens_at_once *= self.layers.memory_saving
         tokens_a_pair = query.mask.shape[-1] + support.mask.shape[-2] * support.mask.shape[-1]
         most_pairs = max(1, tokens_at_once // max(1, tokens_a_pair))
-        return self._score(*pairs) if pairs.shape.numel() <= most_pairs else self._in_chunks(pairs, most_pairs)
+        chunks_kept = _CHUNKS_KEPT_ON_A_GPU if torch.is_grad_enabled() and not shots.is_cpu else 1
+        if pairs.shape.numel() <= chunks_kept * most_pairs:
+            return self._score(*pairs)
+        return self._in_chunks(pairs, most_pairs)
 
     def _in_chunks(self, pairs: _Pairs, most_pairs: int) -> Match:
         """Halves the longest dimension until a chunk is small.

@@ -12,6 +12,7 @@ import math
 import torch
 from torch import Tensor
 
+from fastproto.devices import upload
 from fastproto.ops.layers.hull_bounds import hull_bounds
 
 _NUMBERS_AT_ONCE = 1 << 19
@@ -24,7 +25,11 @@ class HullBound:
         N, K, D = support.shape
         self.dtype = torch.promote_types(support.dtype, torch.float32)
         self.rank = min(K - 1, D)
-        mask = support.new_ones(N, K, dtype=torch.bool) if mask is None else mask
+        # Not every device has float64, so the bound is made on the CPU.
+        device = support.device
+        support = support.cpu()
+        mask = support.new_ones(N, K, dtype=torch.bool) if mask is None else mask.cpu()
+        scores = None if scores is None else scores.cpu()
         # Everything is measured from a point among the shots, so that little cancels far from the origin.
         sample = mask.any(1).nonzero()[:: -(-N // 256), 0]
         self.centre = support[sample][mask[sample]].double().mean(0).nan_to_num(0, 0, 0).to(self.dtype)
@@ -38,7 +43,11 @@ class HullBound:
         size = max(1, _NUMBERS_AT_ONCE // (K * D))
         for part in (slice(i, i + size) for i in range(0, N, size)):
             self._factorise(part, support[part], mask[part], None if scores is None else scores[part])
-        self.absent = ~mask.any(1)
+        absent = ~mask.any(1)
+        self.absent = upload(absent, device) if absent.any() else None
+        self.centre = upload(self.centre, device)
+        self.planes = upload(self.planes, device)
+        self.offsets = upload(self.offsets, device)
 
     def _factorise(self, part: slice, support: Tensor, mask: Tensor, scores: Tensor | None) -> None:
         order = (~mask).to(torch.uint8).argsort(dim=1, stable=True)
@@ -57,4 +66,4 @@ class HullBound:
     def __call__(self, query: Tensor) -> Tensor:
         """(Q, D) → (Q, N): +inf for a class with no shot, and −inf where nothing can be said."""
         bounds = hull_bounds(query.to(self.dtype) - self.centre, self.planes, self.offsets)
-        return bounds.masked_fill_(self.absent, math.inf) if self.absent.any() else bounds
+        return bounds if self.absent is None else bounds.masked_fill_(self.absent, math.inf)
