@@ -63,7 +63,8 @@ def case_variants(examples: Examples) -> list[Counter[str]]:
 
 
 def caseless(label: Any) -> str:
-    return _composed(str(label)).casefold()
+    """Also without the other slips of typing that leave a word the same: full-width letters, and a final period."""
+    return unicodedata.normalize("NFKC", str(label)).strip().casefold().removesuffix(".")
 
 
 def in_commonest_case(examples: Examples) -> list[Any]:

@@ -9,7 +9,7 @@ from typing import Any
 from fastproto.data.examples import Embedded, Example
 from fastproto.data.formats import delimited, format_of, frames, json_document, lines, seq_in
 from fastproto.data.formats.file import DataFile
-from fastproto.data.formats.options import ReadOptions
+from fastproto.data.formats.options import NO_COLUMNS, ColumnNames, ReadOptions
 from fastproto.data.formats.tables.cells import as_string, is_missing
 from fastproto.data.formats.tables.names import is_usual_name
 from fastproto.data.formats.tables.rows import Row, WithCells, examples_of_pairs
@@ -87,10 +87,11 @@ def _refuse_case_variants(paths: Iterable[Any], examples: list[Any], options: Re
         return
     usual, rare = (label for label, _ in variants[0].most_common(2))
     number = next(i for i, example in enumerate(examples, 1) if example.label == rare)
+    difference = "case" if usual.casefold() == rare.casefold() else "how they are typed"
     sources = ", ".join(f"the {type(path).__name__}" if frames.is_table(path) else str(path) for path in paths)
     raise DataError(
-        f"{sources}: the labels {usual[:60]!r} and {rare[:60]!r} (first in example {number}) differ only in case; pass "
-        f"{options.argument('label_case', 'ignore')} if they are one class, or "
+        f"{sources}: the labels {usual[:60]!r} and {rare[:60]!r} (first in example {number}) differ only in {difference}; "
+        f"pass {options.argument('label_case', 'ignore')} if they are one class, or "
         f"{options.argument('label_case', 'keep')} if they are two"
     )
 
@@ -144,10 +145,10 @@ def _examples_of_file(file: DataFile) -> Iterator[Any]:
     return itertools.chain(first, rows)
 
 
-def as_examples(data: Any, name: str) -> Any:
+def as_examples(data: Any, name: str, remembered: ColumnNames = NO_COLUMNS) -> Any:
     """What a user passed as labelled examples, checked. `name` is the argument's."""
     if frames.is_table(data):
-        return read_examples(data)
+        return read_with(ReadOptions(remembered=remembered), data)
     if isinstance(data, str | os.PathLike):
         raise TypeError(f"{name} must be examples, not a path; read_examples reads a file")
     data = data if hasattr(data, "__len__") else list(data)
@@ -160,10 +161,10 @@ def as_examples(data: Any, name: str) -> Any:
     return data
 
 
-def as_queries(data: Any) -> Iterator[Example | Embedded | None]:
+def as_queries(data: Any, remembered: ColumnNames = NO_COLUMNS) -> Iterator[Example | Embedded | None]:
     """Queries may also be strings. None stands for an empty text, as it does in what a file gives."""
     if frames.is_table(data):
-        return _stream(data, ReadOptions(labelled=False))
+        return _stream(data, ReadOptions(labelled=False, remembered=remembered))
     if isinstance(data, str | os.PathLike):
         raise TypeError("queries must be examples or texts, not one string; read_examples reads a file")
     return itertools.starmap(_as_query, enumerate(data))

@@ -11,7 +11,7 @@ import safetensors.numpy
 from fastproto.cli import main
 from fastproto.data import DataError, read_examples, select_classes
 from fastproto.data.formats.options import ColumnNames, ReadOptions
-from fastproto.data.reading import read_with
+from fastproto.data.reading import as_examples, as_queries, read_with
 
 pd = pytest.importorskip("pandas")
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -136,6 +136,19 @@ def test_labels_of_other_formats_differ_only_in_case(write, tmp_path):
     check_case(write("text,label\na,login\nb,login\n", "a.csv"), write("text,label\nc,Login\n", "b.csv"))
     with pytest.raises(ValueError, match="label_case must be keep or ignore"):
         read_examples(tmp_path / "a.npz", label_case="lower")
+
+
+@pytest.mark.parametrize("slip", ["train.", "\uff54rain"])
+def test_other_slips_make_no_class_and_lose_no_row(write, slip):
+    with pytest.raises(DataError, match="differ only in how they are typed"):
+        read_examples(write(f"text,label\na,train\nb,{slip}\n"))
+    assert texts(write(f"text,split\na,train\nb,{slip}\nc,test\n"), split="train") == ["a", "b"]
+
+
+@pytest.mark.parametrize("first", ["null", '"n/a"'])
+def test_a_vector_that_starts_badly_is_named(write, first):
+    with pytest.raises(DataError, match="line 1: the vector must be a list of numbers"):
+        read_examples(write(f'{{"embedding": [{first}, 1.5], "label": "a"}}\n{{"embedding": [2, 1], "label": "b"}}'))
 
 
 def test_a_class_to_exclude_in_another_case(write):
@@ -331,6 +344,8 @@ def test_remembered_vectors_and_headers(write):
     frame = pd.DataFrame({"text": TEXTS, "clip": VECTORS})
     options = ReadOptions(labelled=False, remembered=ColumnNames("text", None, "clip"))
     assert [x.vector.tolist() for x in read_with(options, frame)] == VECTORS
+    assert [x.vector.tolist() for x in as_queries(frame, options.remembered)] == VECTORS
+    assert as_examples(frame.assign(label=LABELS), "examples", options.remembered)[0].vector.tolist() == VECTORS[0]
     options = ReadOptions(labelled=False, remembered=ColumnNames("wrote"))
     assert [x.text for x in read_with(options, write("wrote\nhello\n", "a.csv"))] == ["hello"]
     told = []

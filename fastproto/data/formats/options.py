@@ -20,6 +20,9 @@ class ColumnNames(NamedTuple):
     vector: str | None = None
 
 
+NO_COLUMNS = ColumnNames()
+
+
 @dataclass(frozen=True)
 class ReadOptions:
     """The first fields are the arguments of `read_examples`."""
@@ -38,7 +41,7 @@ class ReadOptions:
     label_case: str | None = None
     ignore_entities: bool = False
     # The columns of an earlier table. They are read where this one has them, and the user names no others.
-    remembered: ColumnNames = field(default_factory=ColumnNames)
+    remembered: ColumnNames = NO_COLUMNS
     on_columns: Callable[[ColumnNames], None] | None = None  # is told the columns of each table
     parts: tuple[str, ...] = ()  # the sheets, keys or subfolders among which `split` has already chosen
     keep_columns: tuple[str, ...] = ()  # of a table of queries, which then come as `WithCells`

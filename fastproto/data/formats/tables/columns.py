@@ -132,6 +132,8 @@ class _Table:
 
     def _holds_vectors(self, i: int) -> bool:
         """Lists of whole numbers may be token ids or several labels, so they need a name."""
+        if is_one_of(self.names[i], VECTOR_NAMES[:2]) and any(map(is_list, self.cells[i])):
+            return True  # and a bad one among them is then named
         vectors = list(filter(is_vector, self.cells[i]))
         if 2 * len(vectors) <= len(self.cells[i]) or is_one_of(self.names[i], LABEL_NAMES):
             return False

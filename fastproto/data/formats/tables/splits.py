@@ -5,6 +5,7 @@ from typing import TypeVar
 
 from fastproto.data.formats.options import ReadOptions
 from fastproto.data.formats.tables.names import plain
+from fastproto.data.labels import caseless
 from fastproto.data.source import DataError, PathLike
 
 SPLIT = "split"
@@ -21,13 +22,20 @@ def in_chosen_splits(path: PathLike, rows: Iterable[tuple[str, str, Item]], opti
     rows = iter(rows)
     found: dict[str, str] = {}
     for place, split, item in rows:
-        found.setdefault(plain(split), split)
+        name = _name_of(split, wanted)
+        found.setdefault(name, split)
         if not wanted and len(found) > 1:
             for _, later_split, _ in rows:
                 found.setdefault(plain(later_split), later_split)
             raise options.unchosen_splits(path, found.values())
         if wanted and not split:
             raise DataError(f"{path}, {place}: the split is empty; fill in or delete the row")
-        if not wanted or plain(split) in wanted:
+        if not wanted or name in wanted:
             yield item
     options.check_splits(path, found)
+
+
+def _name_of(split: str, wanted: set[str]) -> str:
+    """A slip such as `train.` must not take a row out of its split."""
+    without_slips = plain(caseless(split))
+    return without_slips if without_slips in wanted else plain(split)
