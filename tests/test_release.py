@@ -13,7 +13,7 @@ import torch
 from fastproto import FewShotClassifier
 from fastproto.cli import main
 from fastproto.data import read_examples
-from fastproto.episodes import Checkpoint, CheckpointError, TrainingConfig, train
+from fastproto.episodes import Checkpoint, CheckpointError, EvaluationConfig, TrainingConfig, train
 from tests.support.own_parts import Complete
 from tests.support.paths import STORED
 
@@ -30,8 +30,9 @@ def test_every_name_in_the_manual_takes_the_arguments_that_it_shows():
         if arguments is None:
             continue
         parameters = list(inspect.signature(found).parameters)
-        if found is train:
-            parameters += [field.name for field in dataclasses.fields(TrainingConfig)]
+        if "options" in parameters:
+            config = TrainingConfig if found is train else EvaluationConfig
+            parameters += [field.name for field in dataclasses.fields(config)]
         positional = [x for x in arguments.split() if not x.startswith("*")]
         assert parameters[: len(positional)] == positional, name
         assert set(arguments.replace("*", "").split()) <= set(parameters), name

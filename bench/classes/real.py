@@ -19,7 +19,7 @@ from fastproto.episodes import EpisodeSampler, evaluate, predict, train
 from fastproto.models import Model, PreparedClasses
 from fastproto.models.untrained import CANDIDATES
 from fastproto.scoring.encoding import encode_examples
-from fastproto.scoring.resolving import resolve_model
+from fastproto.scoring.resolving import ModelChoice
 
 EPISODES = 3
 
@@ -40,7 +40,7 @@ class Sets:
                 for example in examples:
                     labels[example.text].add(example.label)
                 examples = [example for example in examples if len(labels[example.text]) == 1]
-            self.model = self.model or resolve_model(examples).model
+            self.model = self.model or ModelChoice().resolve(examples).model
             (vectors,) = encode_examples(self.model, examples)
             self.held[name, split] = [
                 Embedded(x, e.label, e.text) for x, e in zip(vectors.numpy(), examples, strict=True)

@@ -1,1 +1,1 @@
-"""Classifying queries by a fixed support set: `predict` and `FewShotClassifier`."""
+"""Classifies queries by a fixed set of examples: `FewShotClassifier`, and `predict` and `audit` on top of it."""

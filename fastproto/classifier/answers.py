@@ -1,61 +1,81 @@
 """The rows of results that `predict` and `FewShotClassifier.classify` give."""
 
 import itertools
+import math
 import warnings
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
-from fastproto.arguments import argument, check_at_least
+from fastproto.arguments import argument
 from fastproto.data.examples import Examples
 from fastproto.models.encoders.cuts import CutTexts
 from fastproto.scoring.progress import progress_bar
+from fastproto.settings.evaluation import AnswerConfig
 
-QUERIES_AT_ONCE = 2048
+if TYPE_CHECKING:
+    from fastproto.classifier.estimator import FewShotClassifier
 
 Cells = dict[str, Any]
 
 
-def check_answer_options(top_k: int, reject_below: float, reject_label: str | None, labels: Collection[Any]) -> None:
-    """`reject_label` is None if nothing will be rejected."""
-    check_at_least(1, top_k=top_k)
-    if not 0 <= reject_below <= 1:
-        raise ValueError(f"{argument('reject_below')} must be from 0 to 1, got {reject_below}")
-    if reject_label in labels:
-        raise ValueError(f"{reject_label!r} is a class of the support set; choose another {argument('reject_label')}")
+class AnswerRows:
+    """Answers queries with a fitted classifier.
 
-
-def classes_to_give(top_k: int, most: int) -> int:
-    if most < top_k:
-        warnings.warn(f"{argument('top_k')} is {top_k}, and there are only {most} classes to give", stacklevel=3)
-    return min(top_k, most)
-
-
-def answer_rows(
-    queries: Iterable[Any],
-    answer: Callable[[Examples], Iterable[list[Cells]]],
-    names: Sequence[str],
-    k: int,
-    queries_at_once: int,
-    progress: bool,
-    cuts: CutTexts,
-) -> Iterator[Cells]:
-    """A row for each query. `answer` gives the cells of each one's k classes, which have these `names`.
-
-    A query that is None gets empty cells.
+    Args:
+        columns: those of each class in a row. Without "probability", only the best classes are scored.
+        false_rejects: the rate that sets the threshold on the best logit, if there is to be one.
     """
-    check_at_least(1, queries_at_once=queries_at_once)
-    suffixes = ["", *(f"_{rank}" for rank in range(2, k + 1))]
-    no_answer = [dict.fromkeys(names)] * k
-    numbered = enumerate(queries, 1)
-    with progress_bar(None, "query", progress) as bar:
-        while batch := list(itertools.islice(numbered, queries_at_once)):
-            examples = [example for _, example in batch if example is not None]
-            with cuts.collecting():
-                found = iter(list(answer(examples)) if examples else [])
-            for number, example in batch:
-                row = {"row": number, "text": "" if example is None else example.as_written()}
-                for suffix, cells in zip(suffixes, no_answer if example is None else next(found), strict=True):
-                    row |= {name + suffix: cell for name, cell in cells.items()}
-                yield row
-            bar.update(len(batch))
-    cuts.report()
+
+    def __init__(
+        self, classifier: "FewShotClassifier", config: AnswerConfig, columns: Sequence[str], false_rejects: float | None
+    ) -> None:
+        self.classifier = classifier
+        self.config = config
+        self.columns = columns
+        self.false_rejects = false_rejects
+        self.may_reject = bool(false_rejects or config.reject_below)
+        if self.may_reject and config.reject_label in classifier.classes_.tolist():
+            raise ValueError(
+                f"{config.reject_label!r} is a class of the support set; choose another {argument('reject_label')}"
+            )
+        self.k = min(config.top_k, len(classifier.classes_), classifier.shortlist or config.top_k)
+        if self.k < config.top_k:
+            text = f"{argument('top_k')} is {config.top_k}, and there are only {self.k} classes to give"
+            warnings.warn(text, stacklevel=3)
+
+    def stream(self, queries: Iterable[Any], progress: bool, cuts: CutTexts) -> Iterator[Cells]:
+        """A row for each query. A query that is None gets empty cells."""
+        suffixes = ["", *(f"_{rank}" for rank in range(2, self.k + 1))]
+        no_answer = [dict.fromkeys(self.columns)] * self.k
+        numbered = enumerate(queries, 1)
+        with progress_bar(None, "query", progress) as bar:
+            while batch := list(itertools.islice(numbered, self.config.queries_at_once)):
+                examples = [example for _, example in batch if example is not None]
+                with cuts.collecting():
+                    found = iter(self._cells(examples) if examples else [])
+                for number, example in batch:
+                    row = {"row": number, "text": "" if example is None else example.as_written()}
+                    for suffix, cells in zip(suffixes, no_answer if example is None else next(found), strict=True):
+                        row |= {name + suffix: cells[name] for name in self.columns}
+                    yield row
+                bar.update(len(batch))
+        cuts.report()
+
+    def _cells(self, examples: Examples) -> list[list[Cells]]:
+        """For each query, the cells of its best classes."""
+        query = self.classifier.encoded(examples)
+        prepared = self.classifier.prepared()
+        classes, logits, probabilities = prepared.answers(query, self.k, "probability" in self.columns)
+        scores = prepared.scale.scores(logits)
+        threshold = prepared.threshold(self.false_rejects) if self.false_rejects else -math.inf
+
+        def cells_of(number: int, score: float, probability: float, example: str) -> Cells:
+            figures = {"score": round(score, 4), "probability": round(probability, 4)}
+            return {"label": prepared.labels[number], **figures, "example": example}
+
+        fields = classes.tolist(), scores.tolist(), probabilities.tolist(), prepared.examples_behind(query, classes)
+        answers = [list(map(cells_of, *of_one_query)) for of_one_query in zip(*fields, strict=True)]
+        for (best, *_), logit in zip(answers, logits[:, 0].tolist(), strict=True):
+            if logit < threshold or best["score"] < self.config.reject_below:
+                best["label"] = self.config.reject_label
+        return answers

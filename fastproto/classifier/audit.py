@@ -14,11 +14,10 @@ from fastproto.classifier.prepared import PreparedClassifier
 from fastproto.data.examples import Embedded, Examples
 from fastproto.data.reading import as_examples
 from fastproto.data.text import printable
-from fastproto.models.batches import select_rows
-from fastproto.scoring.encoding import encode_examples
+from fastproto.scoring.encoding import encode_examples, rows_of
 from fastproto.scoring.folds import Fold, covering_folds
 from fastproto.scoring.held_out import HeldOut, score_folds
-from fastproto.scoring.resolving import Source, resolve_model
+from fastproto.scoring.resolving import ModelChoice, Source
 
 _LEAST_OVERLAP = 0.15  # the share of two classes' examples that are taken for the other
 _SHOWN = 5
@@ -74,14 +73,14 @@ def audit(
     labels = np.array([example.label for example in examples])
     if len(set(labels.tolist())) < 2:
         raise ValueError("an audit needs examples of at least two classes")
-    source = resolve_model(examples, checkpoint, encoder, model, None, device, precision)
+    source = ModelChoice(checkpoint, encoder, model, None, device, precision).resolve(examples)
     texts = [example.as_written() for example in examples]
     contents = Contents(source, encode_examples(source.model, examples, progress), labels, texts, {})
-    prepared = PreparedClassifier(contents, None, None, is_early=False)
+    prepared = PreparedClassifier(contents, None, None)
     shots = prepared.shots
     is_alone = (shots.classes.bincount()[shots.classes] == 1)[: len(examples)]
     splits = covering_folds(shots.classes[: len(examples)], is_alone)
-    held_out = score_folds(prepared.predictor.model, shots, splits)
+    held_out = score_folds(prepared.model, shots, splits)
 
     duplicates = _duplicates(examples)
     suspects = [] if held_out is None else list(_suspects(prepared, splits, held_out))
@@ -104,9 +103,9 @@ def _suspect(row: int, text: str, label: Any, suggested: Any, *evidence: Any) ->
 def _suspects(prepared: PreparedClassifier, splits: list[Fold], held_out: HeldOut) -> Iterator[dict[str, Any]]:
     rows = torch.cat([fold.held_out for fold in splits])
     logits = torch.cat([held_out.true.unsqueeze(1), held_out.wrong], 1)
-    log_probabilities = prepared.decisions.calibration.log_probabilities(logits)
+    log_probabilities = prepared.decisions.calibration.softmax.log_probabilities(logits)
     own, rivals = log_probabilities[:, :2].exp().T.tolist()
-    similar = prepared.nearest_shots(select_rows(prepared.shots.encoded, rows), held_out.rival.unsqueeze(1))
+    similar = prepared.examples_behind(rows_of(prepared.shots.encoded, rows), held_out.rival.unsqueeze(1))
     is_right = held_out.is_right.tolist()
     for i in log_probabilities[:, 0].argsort(stable=True).tolist():
         row = int(rows[i])

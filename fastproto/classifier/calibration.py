@@ -1,89 +1,206 @@
-"""Puts logits on a scale, by what held-out support examples get."""
+"""Turns logits into scores, probabilities and a threshold, by what held-out examples get."""
 
+import functools
+import itertools
 import math
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from fastproto.arguments import argument
 from fastproto.models import Model
-from fastproto.models.batches import select_rows
-from fastproto.models.model import Encoded
-from fastproto.scoring.folds import Fold, folds
-from fastproto.scoring.support_set import SupportSet
+from fastproto.scoring.folds import Fold
+from fastproto.scoring.held_out import HeldOut, Shots, score_folds, search_classes
 
-_CLASSES_TO_COMPARE = 8
+_CLASSES_IN_SAMPLE = 8
+_CLASSES_IN_SPREAD = 32
+_GAP_POWERS = (1.0, 1.5, 2.0)
+_SPREAD_POWERS = (1.0, 0.6, 0.3, 0.0)
+_LEAST_MISTAKES = 20  # fewer cannot tell those powers apart
+_HALVINGS = 10  # of the range in which the factor lies
+_QUANTILES = 4000
+_WEAKEST = 5
 
 
 class Scale(NamedTuple):
-    """What logits mean for one support set."""
+    """A score is a logistic function of the logit."""
 
     centre: float  # the logit that scores 0.5: midway between the mean logits of the true class and the best wrong one
-    slope: float  # of the logistic function that gives the scores
-    sharpness: float  # the factor on the logits under which softmax fits the held-out examples best
-    recall: float  # the share of those examples whose class was among the ones scored
+    slope: float
 
     def scores(self, logits: Tensor) -> Tensor:
-        return ((logits.double() - self.centre) * self.slope).sigmoid()
-
-    def score(self, logit: float) -> float:
-        return float(self.scores(torch.tensor(logit, dtype=torch.float64)))
+        return ((logits - self.centre) * self.slope).sigmoid()
 
 
-class _HeldOut(NamedTuple):
-    """The logits of M held-out examples."""
+class Softmax(NamedTuple):
+    """A class's probability is in proportion to exp(−factor · (gap / spread)^gap_power · spread^spread_power).
 
-    true: Tensor  # (M), of each one's own class
-    wrong: Tensor  # (M, k), of its best classes, with −inf for its own
-    was_scored: Tensor  # (M), whether its own class was among those
+    Its gap is how far its logit lies below the query's best, and the spread is the mean gap of the best classes.
+    With both powers at 1, that is softmax with a temperature. No powers change the order of the classes.
+
+    One temperature is not enough for many classes. A query that is only faintly like its class has small logits
+    throughout, and softmax then doubts it too much, while it trusts the others too far.
+    """
+
+    factor: float
+    gap_power: float = 1.0
+    spread_power: float = 1.0
+
+    def log_probabilities(self, logits: Tensor) -> Tensor:
+        logits = logits.double() if logits.is_cpu else logits.float()  # some devices have no float64
+        if self.gap_power == self.spread_power == 1:
+            return (self.factor * (logits - logits.amax(-1, keepdim=True))).log_softmax(-1)
+        costs = _costs(*_gaps_and_spread(logits), self.gap_power, self.spread_power)
+        return (-self.factor * costs).log_softmax(-1)
 
 
-def measure_scale(model: Model, encoded: Encoded, classes: Tensor, shortlist: int | None, enough: int) -> Scale:
+@dataclass(frozen=True)
+class Calibration:
+    """What held-out examples showed. With none, the scale and the softmax are guesses."""
+
+    scale: Scale
+    softmax: Softmax
+    count: int = 0
+    accuracy: float | None = None
+    weakest: Sequence[dict[str, Any]] = ()  # each with its label, its recall, and the label that it is most taken for
+    best_logits: Sequence[float] = ()  # of the examples, or of evenly spaced ones among them; ascending
+
+    @classmethod
+    def of_sample(cls, sample: HeldOut) -> "Calibration":
+        """The scale and a single temperature, with no figures."""
+        return cls(scale_of(sample), _best_temperature(sample))
+
+    def with_figures(self, held_out: HeldOut | None, labels: Sequence[Any]) -> "Calibration":
+        if held_out is None:
+            return self
+        count = len(held_out.true)
+        best_logits = torch.maximum(held_out.true, held_out.wrong[:, 0]).sort().values
+        if count > _QUANTILES:
+            best_logits = best_logits[torch.arange(1, _QUANTILES + 1) * (count + 1) // (_QUANTILES + 1) - 1]
+        weakest = _weakest(held_out, labels)
+        return Calibration(self.scale, self.softmax, count, held_out.accuracy, weakest, best_logits.tolist())
+
+    def threshold(self, false_rejects: float | None) -> float:
+        """A new query of a known class has a best logit below this with about that chance."""
+        if not false_rejects:
+            return -math.inf
+        rank = math.floor(false_rejects * (len(self.best_logits) + 1))
+        if rank == 0:
+            needed = math.ceil(1 / false_rejects) - 1
+            raise ValueError(
+                f"{argument('false_rejects', false_rejects)} needs {needed} held-out examples, "
+                f"and there are {len(self.best_logits)}; raise it, or calibrate on more labelled rows"
+            )
+        return self.best_logits[rank - 1]
+
+
+def calibration_of(held_out: HeldOut, labels: Sequence[Any]) -> Calibration:
+    """From examples that were scored against every class."""
+    scored = HeldOut(*(field[held_out.was_found] for field in held_out))  # a shortlist may have missed the class
+    softmax = fit_softmax(scored.true, scored.wrong) or _best_temperature(scored)
+    return Calibration(scale_of(scored), softmax).with_figures(held_out, labels)
+
+
+def sample_for_scale(model: Model, shots: Shots, shortlist: int | None = None) -> HeldOut:
+    """Fewer held-out shots, with only their best classes. Names and descriptions are held out like the examples."""
+    shots = shots._replace(hints=())
+    most = 100 if model.takes_shortlist else 1000  # a model that needs a shortlist is slow
+    splits = shots.folds(most)
+    rows = torch.arange(len(shots.classes))
+    search = functools.partial(search_classes, k=max(shortlist, 2) if shortlist else _CLASSES_IN_SAMPLE)
+    sample = score_folds(model, shots, splits or [Fold(rows, rows[:most])], search, shortlist)
+    assert sample is not None
+    if splits:
+        return sample
+    # Each class has one shot. It matches itself, which says nothing, so a match is taken to be one spread better.
+    best_wrong = _best_wrong(sample)
+    return sample._replace(true=best_wrong + best_wrong.std(correction=0) + 1e-3 * (sample.true - best_wrong).abs())
+
+
+def scale_of(held_out: HeldOut) -> Scale:
     """An example's best wrong class stands for what a query outside all classes would get."""
-    splits = list(folds(classes, enough))
-    has_single_shots_only = not splits
-    if has_single_shots_only:
-        everything = torch.arange(len(classes), device=classes.device)
-        splits = [Fold(everything, everything[:enough])]
-    parts = [_score_fold(model, encoded, classes, shortlist, fold) for fold in splits]
-    true, wrong, was_scored = (torch.cat(field).double() for field in zip(*parts, strict=True))
-
-    scale = scale_of(true, wrong, has_single_shots_only)
-    return scale if has_single_shots_only else scale._replace(recall=float(was_scored.mean()))
+    best_wrong = _best_wrong(held_out)
+    spread = _spread(held_out)
+    separation = min(max(float((held_out.true - best_wrong).mean()) / spread, 0.5), 4)
+    return Scale(centre=float((held_out.true + best_wrong).mean() / 2), slope=separation / spread)
 
 
-def scale_of(true: Tensor, wrong: Tensor, has_single_shots_only: bool = False) -> Scale:
-    """From the logits of held-out examples: (M) for their own classes, and (M, k) for the best others."""
-    best_wrong = wrong.amax(1)
-    if not best_wrong.isfinite().all():  # there is only one class
-        best_wrong = true - 4 * true.std(correction=0)
-    if has_single_shots_only:  # a shot matches itself, which says nothing, so a match is taken to be one spread better
-        true = best_wrong + best_wrong.std(correction=0) + 1e-3 * (true - best_wrong).abs()
-    margin = true - best_wrong
+def _best_wrong(held_out: HeldOut) -> Tensor:
+    """If there is only one class, it is taken to lie four deviations below the true one."""
+    best_wrong = held_out.wrong[:, 0]
+    return best_wrong if best_wrong.isfinite().all() else held_out.true - 4 * held_out.true.std(correction=0)
+
+
+def _spread(held_out: HeldOut) -> float:
+    true, best_wrong = held_out.true, _best_wrong(held_out)
     pooled_deviation = float((true.var(correction=0) + best_wrong.var(correction=0)) / 2) ** 0.5
-    spread = max(pooled_deviation, 1e-3 * float(margin.abs().mean()), 1e-30)
-    separation = min(max(float(margin.mean()) / spread, 0.5), 4)
-    return Scale(
-        centre=float((true + best_wrong).mean() / 2),
-        slope=separation / spread,
-        sharpness=_best_sharpness(true, wrong, spread),
-        recall=math.nan,
-    )
+    return max(pooled_deviation, 1e-3 * float((true - best_wrong).abs().mean()), 1e-30)
 
 
-def _score_fold(model: Model, encoded: Encoded, classes: Tensor, shortlist: int | None, fold: Fold) -> _HeldOut:
-    support = SupportSet(model, encoded, fold.kept, classes[fold.kept], shortlist)
-    query = select_rows(encoded, fold.held_out)
-    truth = classes[fold.held_out]
-    logits, found = support.topk(query, support.largest_k if shortlist else min(_CLASSES_TO_COMPARE, support.count))
-    is_true = found == truth.unsqueeze(1)
-    true_logits = support.logits_for(query, truth)
-    return _HeldOut(true_logits, logits.masked_fill(is_true, -math.inf), is_true.any(1))
-
-
-def _best_sharpness(true: Tensor, wrong: Tensor, spread: float) -> float:
+def _best_temperature(held_out: HeldOut) -> Softmax:
     """The factor with the least cross-entropy. Large ones pay a penalty, since a few examples prove little."""
-    factors = 2 ** torch.arange(-4, 4.1, 0.25, dtype=torch.float64, device=true.device) / spread
-    gaps = torch.cat([true.unsqueeze(1), wrong], 1) - true.unsqueeze(1)
+    spread = _spread(held_out)
+    factors = 2 ** torch.arange(-4, 4.1, 0.25, dtype=torch.float64) / spread
+    true = held_out.true.unsqueeze(1)
+    gaps = torch.cat([true, held_out.wrong], 1) - true
     losses = torch.stack([(factor * gaps).logsumexp(-1).sum() for factor in factors]) + factors * spread
-    return float(factors[losses.argmin()])
+    return Softmax(float(factors[losses.argmin()]))
+
+
+def _gaps_and_spread(logits: Tensor) -> tuple[Tensor, Tensor]:
+    gaps = logits.amax(-1, keepdim=True) - logits
+    smallest = gaps.topk(min(_CLASSES_IN_SPREAD, gaps.shape[-1]), largest=False).values
+    spread = smallest.masked_fill(smallest.isinf(), torch.nan).nanmean(-1, keepdim=True)
+    return gaps, spread.clamp(min=1e-30)
+
+
+def _costs(gaps: Tensor, spread: Tensor, gap_power: float, spread_power: float) -> Tensor:
+    return (gaps / spread) ** gap_power * spread**spread_power
+
+
+def fit_softmax(true: Tensor, wrong: Tensor) -> Softmax | None:
+    """The one with the least cross-entropy, or None where the examples show too little.
+
+    `true` (M) holds the logits of held-out examples for their own classes, and `wrong` (M, k) the best others.
+    """
+    if (wrong.amax(1) > true).sum() < _LEAST_MISTAKES:
+        return None
+    gaps, spread = _gaps_and_spread(torch.cat([true.unsqueeze(1), wrong], 1).double())
+    losses = {}
+    for powers in itertools.product(_GAP_POWERS, _SPREAD_POWERS):
+        costs = _costs(gaps, spread, *powers)
+        factor = _best_factor(costs)
+        losses[Softmax(factor, *powers)] = -float((-factor * costs).log_softmax(1)[:, 0].mean())
+    return min(losses, key=losses.__getitem__)
+
+
+def _best_factor(costs: Tensor) -> float:
+    """By bisection: at the best factor, the expected cost equals that of the true class, which is in column 0."""
+    unit = float(costs[costs.isfinite()].mean())
+    costs = (costs / unit).float().clamp(max=1e30)
+    low, high = -4.0, 12.0  # powers of two
+    for _ in range(_HALVINGS):
+        middle = (low + high) / 2
+        expected = ((-(2**middle) * costs).softmax(1) * costs).sum()
+        if expected > costs[:, 0].sum():
+            low = middle
+        else:
+            high = middle
+    return 2 ** ((low + high) / 2) / unit
+
+
+def _weakest(held_out: HeldOut, labels: Sequence[Any]) -> list[dict[str, Any]]:
+    asked = held_out.truth.bincount()
+    missed = held_out.truth[~held_out.is_right].bincount(minlength=len(asked))
+    rates = missed.double() / asked.clamp(min=1)
+    weakest = []
+    for number in rates.argsort(descending=True, stable=True)[:_WEAKEST].tolist():
+        rivals = held_out.rival[(held_out.truth == number) & ~held_out.is_right]
+        if len(rivals):
+            recall = round(1 - float(rates[number]), 4)
+            commonest_rival = int(rivals.bincount().argmax())
+            weakest.append({"label": labels[number], "recall": recall, "taken_for": labels[commonest_rival]})
+    return weakest

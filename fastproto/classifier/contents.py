@@ -1,15 +1,17 @@
 """What a classifier knows: its examples, and what the names and descriptions of its classes add to them."""
 
+import functools
+import math
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 
 from fastproto.checkpoint import Checkpoint
 from fastproto.data import Example, example_of
-from fastproto.models import Model, PretrainedEncoder
 from fastproto.models.model import Encoded
 from fastproto.models.untrained import Untrained
 from fastproto.ops.class_scores import class_scores
@@ -20,16 +22,18 @@ from fastproto.scoring.held_out import Shots
 _BETWEEN_WORDS = re.compile(r"[\s_\-./:|]+|(?<=[a-z])(?=[A-Z])")
 _WORD = re.compile(r"[^\W\d_]{2}")
 _LEAD_OVER_CHANCE = 0.25  # that the names must have in finding their own classes
+_MOST_NAMES_TRIED = 1024
 
 
-class Contents(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Contents:
     source: Checkpoint
     encoded: Encoded  # of the examples
     labels: np.ndarray
     texts: Sequence[str | None] | None  # as the examples were written; None if none has a text
     descriptions: Mapping[Any, str]  # by label
 
-    @property
+    @functools.cached_property
     def classes(self) -> np.ndarray:
         """The sorted labels. A class may have a description and no example."""
         return np.unique(np.concatenate([self.labels, list(self.descriptions)]) if self.descriptions else self.labels)
@@ -45,7 +49,7 @@ def name_of(label: Any) -> str | None:
 def hints_of(contents: Contents, uses_names: bool) -> list[tuple[int, Example]]:
     """Each name and description, after the number of its class."""
     hints = []
-    for number, label in enumerate(contents.classes.tolist()):
+    for number, label in enumerate(contents.classes.tolist() if uses_names or contents.descriptions else []):
         texts = [name_of(label) if uses_names else None, contents.descriptions.get(label)]
         hints += [(number, example_of(text)) for text in texts if text]
     return hints
@@ -60,25 +64,20 @@ def shots_of(contents: Contents, uses_names: bool) -> Shots:
         numbers, examples = zip(*hints, strict=True)
         encoded = concatenated(encoded, encode_examples(model, examples))
         classes = torch.cat([classes, torch.tensor(numbers)])
-    texts = [example.as_written() for _, example in hints]
-    return Shots(encoded, classes.to(model.encoder.device), len(contents.labels), texts)
-
-
-def reads_names(model: Model) -> bool:
-    """Only a pretrained encoder knows what a name means."""
-    return isinstance(model, Untrained) and model.source is None and isinstance(model.encoder, PretrainedEncoder)
+    return Shots(encoded, classes, [example.as_written() for _, example in hints])
 
 
 @torch.no_grad()
 def names_help(contents: Contents) -> bool:
     """Whether far more of the names lie nearest to their own class's examples than chance would give. Codes do not."""
     model = contents.source.model
-    if not reads_names(model):
+    if not isinstance(model, Untrained) or model.source is not None or not model.encoder.reads_names:
         return False
     labels, classes = np.unique(contents.labels, return_inverse=True)
     named = {number: name for number, label in enumerate(labels.tolist()) if (name := name_of(label))}
     if not named:
         return False
+    named = dict(list(named.items())[:: math.ceil(len(named) / _MOST_NAMES_TRIED)])
     vectors = model.vectors_in(contents.encoded)
     means = segment_pool(vectors, torch.from_numpy(classes).to(vectors.device), len(labels))
     names = model.vectors_in(encode_examples(model, list(map(example_of, named.values()))))

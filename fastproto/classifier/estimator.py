@@ -1,19 +1,16 @@
 """A scikit-learn estimator over texts or vectors. It works without scikit-learn too."""
 
+import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
+import torch
 from torch import nn
 
 from fastproto.checkpoint.description import stored_part
 from fastproto.classifier import fitting
-from fastproto.classifier.answers import (
-    QUERIES_AT_ONCE,
-    answer_rows,
-    check_answer_options,
-    classes_to_give,
-)
+from fastproto.classifier.answers import AnswerRows
 from fastproto.classifier.contents import Contents
 from fastproto.classifier.decisions import Decisions
 from fastproto.classifier.file import SavedClassifier, read_classifier, write_classifier
@@ -24,7 +21,7 @@ from fastproto.classifier.inputs import (
     has_no_rows,
     labels_of,
 )
-from fastproto.classifier.prepared import CELLS, PreparedClassifier
+from fastproto.classifier.prepared import PreparedClassifier
 from fastproto.classifier.summary import Summary
 from fastproto.data import example_of
 from fastproto.data.examples import Embedded, Examples
@@ -39,7 +36,8 @@ from fastproto.models.encoders.cuts import CutTexts
 from fastproto.models.model import Encoded
 from fastproto.models.untrained import has_undecided_head
 from fastproto.scoring.encoding import encode_examples
-from fastproto.scoring.resolving import Source, place, resolve_model, resolve_tunable_model
+from fastproto.scoring.resolving import ModelChoice, Source
+from fastproto.settings.evaluation import AnswerConfig
 
 try:
     from sklearn.base import BaseEstimator, ClassifierMixin
@@ -83,7 +81,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         encoder: str | nn.Module | None = None,
         checkpoint: Source | None = None,
         shortlist: int | None = None,
-        device: str | None = None,
+        device: torch.device | str | None = None,
         precision: str | None = None,
         cache_queries: bool = False,
         finetune: bool = False,
@@ -109,11 +107,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         examples = [] if self.descriptions and has_no_rows(X) else examples_of(X)
         labels = labels_of(y, len(examples))
         descriptions = fitting.checked_descriptions(self.descriptions, labels)
-        resolve = resolve_tunable_model if self.finetune else resolve_model
-        source = resolve(
-            examples or list(map(example_of, descriptions.values())),
-            self.checkpoint, self.encoder, self.model, self.shortlist, self.device, self.precision,
-        )  # fmt: skip
+        source = ModelChoice.of(self).resolve(examples or list(map(example_of, descriptions.values())), self.finetune)
         contents = fitting.contents_of(source, examples, labels, descriptions, self.progress)
         decisions = None
         if self.finetune:
@@ -171,10 +165,9 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
     def _change(self, contents: Contents) -> "FewShotClassifier":
         return self._hold(contents, fitting.decisions_that_last(self._decisions, contents))
 
-    def _hold(self, contents: Contents, decisions: Decisions | None, is_early: bool = False) -> "FewShotClassifier":
+    def _hold(self, contents: Contents, decisions: Decisions | None) -> "FewShotClassifier":
         self._contents = contents
         self._decisions = decisions
-        self._is_early = is_early
         # It is made on first use, so that a run of `partial_fit` prepares once. Predicting may not set an attribute.
         self._prepared: list[PreparedClassifier] = []
         self.classes_ = contents.classes
@@ -207,7 +200,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
     def prepared(self) -> PreparedClassifier:
         self._check_fitted()
         if not self._prepared:
-            self._prepared[:] = [PreparedClassifier(self._contents, self._decisions, self.shortlist, self._is_early)]
+            self._prepared[:] = [PreparedClassifier(self._contents, self._decisions, self.shortlist)]
         return self._prepared[0]
 
     def _queries(self, X: Any, may_be_empty: bool = False) -> list[Any]:
@@ -220,7 +213,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         held = self._contents.encoded
         if type(held) is not type(query):  # a file holds bare tensors, which now take the queries' form
             tensors = [x.to(first_tensor(query).device) for x in tensors_of(held)]
-            self._contents = self._contents._replace(encoded=with_tensors(query, tensors))
+            self._contents = dataclasses.replace(self._contents, encoded=with_tensors(query, tensors))
         return query
 
     def _latest_decisions(self) -> Decisions | None:
@@ -228,14 +221,6 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_prepared": []}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """A pickle of version 0.1.0 lacks some attributes, and has its contents apart."""
-        self.__init__()  # type: ignore[misc]
-        self.__dict__.update(state)
-        if "_source" in state:
-            parts = [self.__dict__.pop(name) for name in ("_source", "_encoded", "_labels")]
-            self._hold(Contents._make([*parts, None, {}]), None, is_early=True)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -246,43 +231,34 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
     def model_(self) -> str:
         self._check_fitted()
         model = self._contents.source.model
-        return self.prepared().predictor.model.name if has_undecided_head(model) else model.name
+        return self.prepared().model.name if has_undecided_head(model) else model.name
 
     def summary(self) -> Summary:
         """The held-out accuracy, the weakest classes, and what was chosen. Print it."""
         return Summary.of(self.prepared(), self.false_rejects)
 
-    def classify(self, X: Any, top_k: int = 1, reject_label: str = "none of these") -> list[dict[str, Any]]:
+    def classify(
+        self, X: Any, top_k: int = AnswerConfig.top_k, reject_label: str = AnswerConfig.reject_label
+    ) -> list[dict[str, Any]]:
         """For each query, the row that `fastproto predict` writes. An empty text gets a row with no label."""
         return list(self.classify_stream(self._queries(X, may_be_empty=True), top_k, reject_label))
 
     def classify_stream(
         self,
         queries: Iterable[Any],
-        top_k: int = 1,
-        reject_label: str = "none of these",
+        top_k: int = AnswerConfig.top_k,
+        reject_label: str = AnswerConfig.reject_label,
         reject_below: float | None = None,
-        queries_at_once: int = QUERIES_AT_ONCE,
+        queries_at_once: int = AnswerConfig.queries_at_once,
         progress: bool = False,
     ) -> Iterator[dict[str, Any]]:
         """`classify` for queries that arrive one by one. `reject_below` is a score to use as the threshold."""
         self._check_fitted()
+        config = AnswerConfig(top_k, reject_below or 0, reject_label, queries_at_once)
         rate = self.false_rejects if reject_below is None else None
-        may_reject = bool(rate or reject_below)
-        check_answer_options(top_k, reject_below or 0, reject_label if may_reject else None, self.classes_.tolist())
-        k = classes_to_give(top_k, min(len(self.classes_), self.shortlist or len(self.classes_)))
-
-        def answer(examples: Examples) -> Iterator[list[dict[str, Any]]]:
-            query = self.encoded(examples)
-            prepared = self.prepared()
-            threshold = prepared.threshold(rate)
-            for best_logit, cells in prepared.cells(query, k):
-                if best_logit < threshold or cells[0]["score"] < (reject_below or 0):
-                    cells[0]["label"] = reject_label
-                yield cells
-
-        rows = answer_rows(as_queries(queries), answer, CELLS, k, queries_at_once, progress, CutTexts())
-        return (row | {"rejected": may_reject and row["label"] == reject_label} for row in rows)
+        answers = AnswerRows(self, config, ("label", "score", "probability", "example"), rate)
+        rows = answers.stream(as_queries(queries), progress, CutTexts())
+        return (row | {"rejected": answers.may_reject and row["label"] == reject_label} for row in rows)
 
     def predict(self, X: Any) -> np.ndarray:
         """The best class of each query. Only `classify` rejects."""
@@ -290,8 +266,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         if not queries:
             return self.classes_[:0].copy()
         query = self.encoded(queries)
-        _, classes = self.prepared().predictor.topk(query, 1)
-        return self.classes_[classes[:, 0].cpu().numpy()]
+        return self.classes_[self.prepared().answers(query, 1).classes[:, 0].numpy()]
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """Softmax of the logits, at the temperature that fits held-out support examples best.
@@ -303,7 +278,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         filled = [i for i, query in enumerate(queries) if query is not None]
         if filled:
             query = self.encoded([queries[i] for i in filled])
-            probabilities[filled] = self.prepared().probabilities(query).cpu().numpy()
+            probabilities[filled] = self.prepared().probabilities(query).numpy()
         return probabilities
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
@@ -318,7 +293,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         parameters = {"model": model, "shortlist": self.shortlist, "false_rejects": self.false_rejects}
         names = getattr(self, "feature_names_in_", None)
         with claiming_file(path, overwrite):
-            saved = SavedClassifier(self._contents, self._latest_decisions(), self._is_early, parameters, names)
+            saved = SavedClassifier(self._contents, self._latest_decisions(), parameters, names)
             write_classifier(path, saved)
 
     @classmethod
@@ -331,15 +306,13 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         model: Any = None,
     ) -> "FewShotClassifier":
         """`encoder` and `model` are as in `Checkpoint.load`."""
-        contents, decisions, is_early, parameters, column_names = read_classifier(path, encoder, model)
+        choice = ModelChoice(None, encoder, model, None, device, precision)
+        contents, decisions, parameters, column_names = read_classifier(path, choice)
         source = contents.source
-        place(source.model, device, precision)
         if isinstance(stored_part(source.model), Model):
             parameters["checkpoint"] = source
         else:
             parameters["encoder"] = encoder or source.model.encoder.settings.get("name")
             parameters["finetune"] = bool(source.model.encoder.pretrained_parameters())
         classifier = cls(device=device, precision=precision, descriptions=contents.descriptions or None, **parameters)
-        encoded = tuple(x.to(source.model.encoder.device) for x in contents.encoded)
-        classifier._hold(contents._replace(encoded=encoded), decisions, is_early)
-        return classifier._with_column_names(column_names)
+        return classifier._hold(contents, decisions)._with_column_names(column_names)

@@ -4,6 +4,7 @@ Its metadata, which is limited to 100 MB, holds only the format and its version.
 whose bytes are the tensor `state`. The tensor `classes` gives each example's place in the state's list of labels.
 """
 
+import dataclasses
 import json
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,28 +12,25 @@ from typing import Any, NamedTuple
 import numpy as np
 import safetensors.torch
 import torch
-from torch import nn
 
 from fastproto.checkpoint import Checkpoint, CheckpointError
 from fastproto.checkpoint.errors import reporting_damage
 from fastproto.checkpoint.folder import storable, to_json
+from fastproto.classifier import migrations
 from fastproto.classifier.contents import Contents
 from fastproto.classifier.decisions import Decisions
 from fastproto.data.source import PathLike
 from fastproto.data.writing import replacing
 from fastproto.models.batches import tensors_of
-from fastproto.models.registry import Blueprint
+from fastproto.scoring.resolving import ModelChoice, place
 
 FORMAT = "fastproto-classifier"
-# Versions 1 and 2 have the state in the metadata, with a label for each example. 1 lacks the model's structure.
-# Before version 4 there are no texts, descriptions or decisions.
-VERSION = 4
+VERSION = 5  # migrations.py lists the earlier ones
 
 
 class SavedClassifier(NamedTuple):
     contents: Contents  # when it is read, its encodings are bare tensors in the order of their fields
     decisions: Decisions | None  # None if they were not yet made
-    is_early: bool  # as in `PreparedClassifier`
     parameters: dict[str, Any]  # those of the classifier that the source does not tell
     column_names: np.ndarray | None = None
 
@@ -48,8 +46,7 @@ def write_classifier(path: PathLike, saved: SavedClassifier) -> None:
         "label_dtype": contents.labels.dtype.str,
         "texts": contents.texts,
         "descriptions": list(contents.descriptions.items()),
-        "decisions": saved.decisions and saved.decisions.as_json(),
-        "is_early": saved.is_early,
+        "decisions": saved.decisions and dataclasses.asdict(saved.decisions),
         "parameters": saved.parameters,
         "column_names": None if saved.column_names is None else saved.column_names.tolist(),
     }
@@ -62,12 +59,12 @@ def write_classifier(path: PathLike, saved: SavedClassifier) -> None:
         file.write(safetensors.torch.save(tensors, metadata))
 
 
-def read_classifier(path: PathLike, encoder: str | nn.Module | None, model: Blueprint) -> SavedClassifier:
+def read_classifier(path: PathLike, choice: ModelChoice) -> SavedClassifier:
     try:
         with safetensors.safe_open(path, "pt") as file:
-            state = json.loads((file.metadata() or {})["fastproto"])
+            metadata = json.loads((file.metadata() or {})["fastproto"])
             tensors = {name: file.get_tensor(name).clone() for name in list(file.keys())}
-        found = state["format"], state["format_version"]
+        found = metadata["format"], metadata["format_version"]
     except (KeyError, TypeError, ValueError, RecursionError, safetensors.SafetensorError) as error:
         raise CheckpointError(f"{path} is not a saved FewShotClassifier, or is damaged: {error}") from None
     if found not in [(FORMAT, version) for version in range(1, VERSION + 1)]:
@@ -75,28 +72,24 @@ def read_classifier(path: PathLike, encoder: str | nn.Module | None, model: Blue
             f"{path} has the format {found}, and this fastproto reads up to version {VERSION}; upgrade"
         )
     with reporting_damage(path):
-        if state["format_version"] >= 3:
-            state = json.loads(tensors["state"].numpy().tobytes())
-        description = state["source"]
+        state, tensors = migrations.migrated(metadata, tensors)
+        description, words = state["source"], state["vocabulary"]
     weights = {name.removeprefix("weights."): x for name, x in tensors.items() if name.startswith("weights.")}
-    source = Checkpoint.rebuild(path, description, weights, state.get("vocabulary"), encoder, model)
+    source = Checkpoint.rebuild(path, description, weights, words, choice.encoder, choice.model)
+    place(source.model, choice.device, choice.precision)
     with reporting_damage(path):
-        encoded = [tensors[f"encoded.{i}"] for i in range(sum(name.startswith("encoded.") for name in tensors))]
+        count = sum(name.startswith("encoded.") for name in tensors)
+        encoded = tuple(tensors[f"encoded.{i}"].to(source.model.encoder.device) for i in range(count))
         labels = np.array(state["labels"], dtype=state["label_dtype"])
-        if "classes" in tensors:
-            labels = labels[_checked_classes(tensors["classes"].numpy(), len(labels))]
+        labels = labels[_checked_classes(tensors["classes"].numpy(), len(labels))]
         if {x.shape[:1] for x in encoded} != {labels.shape}:
             raise ValueError("its labels do not fit its examples")
-        parameters = {name: state["parameters"][name] for name in ("model", "shortlist")}
-        parameters["false_rejects"] = state["parameters"].get("false_rejects")
-        names = state.get("column_names")
-        texts = state.get("texts")
-        if texts is not None and len(texts) != len(labels):
+        if state["texts"] is not None and len(state["texts"]) != len(labels):
             raise ValueError("its texts do not fit its examples")
-        contents = Contents(source, tuple(encoded), labels, texts, dict(state.get("descriptions", [])))
-        decisions = Decisions.from_json(state["decisions"]) if state.get("decisions") else None
-    is_early = state.get("is_early", True)
-    return SavedClassifier(contents, decisions, is_early, parameters, names and np.array(names, dtype=object))
+        contents = Contents(source, encoded, labels, state["texts"], dict(state["descriptions"]))
+        parameters = {name: state["parameters"][name] for name in ("model", "shortlist", "false_rejects")}
+        column_names = state["column_names"] and np.array(state["column_names"], dtype=object)
+        return SavedClassifier(contents, migrations.decisions_of(state, contents), parameters, column_names)
 
 
 def _checked_classes(classes: np.ndarray, count: int) -> np.ndarray:

@@ -13,13 +13,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fastproto.data.examples import Examples
+from fastproto.devices import upload
 from fastproto.models import Model
 from fastproto.models.batches import Batch, select_rows
 from fastproto.models.encoders.vectors import Vectors
 from fastproto.ops.class_scores import class_scores
 from fastproto.ops.segment_pool import segment_pool
 from fastproto.scoring.encoding import encode_all, evaluating
-from fastproto.scoring.folds import Fold, folds
+from fastproto.scoring.folds import Fold
 from fastproto.scoring.held_out import Shots
 from fastproto.scoring.progress import progress_bar
 
@@ -70,14 +71,14 @@ def _batches(rows: Tensor, lengths: Tensor) -> Iterator[Tensor]:
 
 def _spare_examples(shots: Shots) -> Fold | None:
     """One of each class that keeps at least two."""
-    classes = shots.classes[: shots.example_count].cpu()
-    fold = next(folds(classes, _MOST_HELD_OUT), None)
-    if fold is None:
+    classes = shots.classes[: shots.example_count]
+    splits = shots.folds(_MOST_HELD_OUT)
+    if not splits:
         return None
-    held_out = fold.held_out[classes.bincount()[classes[fold.held_out]] > 2]
+    held_out = splits[0].held_out
+    held_out = held_out[classes.bincount()[classes[held_out]] > 2]
     is_kept = torch.ones(len(classes), dtype=torch.bool).index_fill(0, held_out, False)
-    device = shots.classes.device
-    return Fold(is_kept.nonzero().flatten().to(device), held_out.to(device)) if len(held_out) else None
+    return Fold(is_kept.nonzero().flatten(), held_out) if len(held_out) else None
 
 
 class _Tuner:
@@ -99,8 +100,8 @@ class _Tuner:
 
     def step(self, rows: Tensor, classes: Tensor) -> None:
         vectors = functional.normalize(self.model.encoder(select_rows(self.inputs, rows)), dim=-1)
-        rows = rows.to(vectors.device)
-        prototype_loss(vectors, rows, self.bank, classes, self.class_count).backward()
+        rows = upload(rows, vectors.device)
+        prototype_loss(vectors, rows, self.bank, upload(classes, vectors.device), self.class_count).backward()
         nn.utils.clip_grad_norm_(self.parameters, 1.0, foreach=True)
         self.optimizer.step()
         self.schedule.step()
@@ -115,7 +116,6 @@ class _Tuner:
 
 def _rows_to_learn_from(classes: Tensor) -> Tensor:
     """A row that is alone in its class has no prototype of its own to be drawn to."""
-    classes = classes.cpu()
     return ((classes >= 0) & ((classes + 1).bincount()[classes + 1] > 1)).nonzero().flatten()
 
 

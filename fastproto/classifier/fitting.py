@@ -1,5 +1,6 @@
 """Makes a classifier's contents from its arguments and examples, and changes them."""
 
+import dataclasses
 import difflib
 import warnings
 from collections.abc import Mapping, Sequence
@@ -11,22 +12,17 @@ from torch import Tensor
 
 from fastproto.arguments import argument
 from fastproto.checkpoint import Checkpoint
+from fastproto.classifier.calibration import Calibration, calibration_of, sample_for_scale
 from fastproto.classifier.contents import Contents, hints_of, names_help, shots_of
-from fastproto.classifier.decisions import (
-    MOST_SHOTS_FOR_RIDGE,
-    Calibration,
-    Decisions,
-    calibration_of,
-)
+from fastproto.classifier.decisions import MOST_SHOTS_FOR_RIDGE, Decisions
 from fastproto.classifier.finetuning import finetune
 from fastproto.classifier.inputs import labels_of
-from fastproto.classifier.predictor import Predictor
 from fastproto.data import example_of
 from fastproto.data.examples import Examples
 from fastproto.data.labels import spelled_as
-from fastproto.models.batches import first_tensor, select_rows
+from fastproto.models.batches import select_rows
 from fastproto.models.untrained import has_undecided_head
-from fastproto.scoring.encoding import concatenated, encode_examples
+from fastproto.scoring.encoding import concatenated, encode_examples, rows_of
 from fastproto.scoring.held_out import score_folds
 
 
@@ -86,12 +82,13 @@ def tuned(contents: Contents, examples: Examples, progress: bool) -> tuple[Conte
     shots = shots_of(contents, uses_names)
     rows = [*examples, *(example for _, example in hints_of(contents, uses_names))]
     half_way, fold = finetune(model, rows, shots, progress)
-    contents = contents._replace(encoded=encode_examples(model, examples) if examples else contents.encoded)
+    contents = dataclasses.replace(contents, encoded=encode_examples(model, examples) if examples else contents.encoded)
 
     with_head = model.with_head(head_after_tuning(len(rows))) if has_undecided_head(model) else model
-    held_out = score_folds(with_head, shots._replace(encoded=half_way), [fold] if fold else [])
+    shots = shots._replace(encoded=half_way)
+    held_out = score_folds(with_head, shots, [fold] if fold else [])
     if held_out is None:
-        calibration = Calibration(Predictor(with_head, half_way, shots.classes).scale)
+        calibration = Calibration.of_sample(sample_for_scale(with_head, shots))
     else:
         calibration = calibration_of(held_out, contents.classes.tolist())
     return contents, Decisions(with_head.name, uses_names, calibration, origin="tuning")
@@ -122,11 +119,12 @@ def grown(
         if texts or contents.texts:
             texts = [*(contents.texts or [None] * len(contents.labels)), *(texts or [None] * len(examples))]
         encoded = concatenated(contents.encoded, encode_examples(contents.source.model, examples, progress))
-        contents = contents._replace(encoded=encoded, labels=np.concatenate([contents.labels, labels]), texts=texts)
+        labels = np.concatenate([contents.labels, labels])
+        contents = dataclasses.replace(contents, encoded=encoded, labels=labels, texts=texts)
     if descriptions:
         check_can_describe(contents.source, descriptions)
         described = checked_descriptions(descriptions, contents.classes)
-        contents = contents._replace(descriptions={**contents.descriptions, **described})
+        contents = dataclasses.replace(contents, descriptions={**contents.descriptions, **described})
     return contents
 
 
@@ -137,8 +135,9 @@ def without(contents: Contents, labels: Sequence[Any]) -> Contents:
         raise ValueError("that would remove every class; fit a new classifier instead")
     rows = np.flatnonzero(~np.isin(contents.labels, removed))
     gone = set(removed.tolist())
-    return contents._replace(
-        encoded=select_rows(contents.encoded, torch.from_numpy(rows).to(first_tensor(contents.encoded).device)),
+    return dataclasses.replace(
+        contents,
+        encoded=rows_of(contents.encoded, torch.from_numpy(rows)),
         labels=contents.labels[rows],
         texts=contents.texts and [contents.texts[row] for row in rows],
         descriptions={label: text for label, text in contents.descriptions.items() if label not in gone},

@@ -25,7 +25,7 @@ def examples_of(X: Any, may_be_empty: bool = False) -> list[Any]:
     if frames.is_dataset(X):
         return _checked_texts(list(as_queries(X)), may_be_empty)
     is_list = isinstance(X, list | tuple)
-    if is_list and X and all(isinstance(x, Example | Embedded) for x in X):
+    if is_list and X and all(issubclass(kind, Example | Embedded) for kind in set(map(type, X))):
         return list(X)
     if isinstance(X, torch.Tensor):
         X = X.detach().cpu().float()
@@ -139,8 +139,8 @@ def labels_of(y: Any, count: int, known: Any = ()) -> np.ndarray:
     """Labels that equal one of the `known` ones, by the rule for files, are spelled as it is."""
     if y is None:
         raise ValueError("this classifier requires y to be passed, but the target y is None")
-    if isinstance(y, list | tuple) and _holds_text(y):  # NumPy would turn NaN into "nan", and 1 into "1"
-        y = np.array(y, dtype=object)
+    if isinstance(y, list | tuple) and set(map(type, y)) != {str} and _holds_text(y):
+        y = np.array(y, dtype=object)  # NumPy would turn NaN into "nan", and 1 into "1"
     labels = np.asarray(y.cpu() if isinstance(y, torch.Tensor) else y)
     if labels.shape not in ((count,), (count, 1)):
         raise ValueError(f"y must hold one label for each of the {count} rows of X, got shape {labels.shape}")
@@ -162,6 +162,8 @@ def labels_of(y: Any, count: int, known: Any = ()) -> np.ndarray:
 
 
 def _spelled_as(known: Any, labels: np.ndarray) -> np.ndarray:
+    if not len(known) and all(label and label.isascii() and label == label.strip() for label in labels.tolist()):
+        return labels  # only accents and spaces can make two labels of one file the same
     distinct, first_rows, places = np.unique(labels, return_index=True, return_inverse=True)
     for label, row in zip(distinct.tolist(), first_rows, strict=True):
         if not label.strip():

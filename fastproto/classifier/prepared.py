@@ -2,137 +2,167 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from fastproto.classifier.calibration import Calibration, Scale, calibration_of, sample_for_scale, scale_of
 from fastproto.classifier.contents import Contents, names_help, shots_of
-from fastproto.classifier.decisions import Calibration, Decisions, calibration_of, choose_among_all_heads
-from fastproto.classifier.predictor import Predictor
-from fastproto.models.batches import gather_rows
+from fastproto.classifier.decisions import Decisions, candidates_for
+from fastproto.devices import upload
+from fastproto.models.batches import first_tensor
 from fastproto.models.model import Encoded
 from fastproto.models.search.topk import best_of
+from fastproto.models.through_forward import for_scoring
 from fastproto.models.untrained import Untrained, has_undecided_head
 from fastproto.ops.nearest_prototypes import nearest_prototypes
-from fastproto.scoring.held_out import HeldOut, joined, leave_out, logits_in_chunks, score_queries
+from fastproto.ops.weighted_sqdist import weighted_sqdist
+from fastproto.scoring.class_rows import ClassRows
+from fastproto.scoring.encoding import refuse_nan, rows_of
+from fastproto.scoring.head_selection import choose_head
+from fastproto.scoring.held_out import MOST_HELD_OUT, HeldOut, score_all_classes, score_folds, search_classes
+from fastproto.scoring.support_set import SupportSet
 
-CELLS = ("label", "score", "probability", "example")  # of each class in a row of results
+_MANY_CLASSES = 1024  # beyond these, the head and the scale come from searches, which do not score every class
+_NUMBERS_AT_ONCE = 1 << 22
 
 
 class Answers(NamedTuple):
-    """Each query's k best classes, best first; all are (Q, k)."""
+    """Each query's k best classes, best first. All are (Q, k), and on the CPU."""
 
     classes: Tensor
     logits: Tensor
-    probabilities: Tensor
+    probabilities: Tensor  # NaN unless they were asked for
 
 
 class PreparedClassifier:
-    """Takes the decisions that were made before, or makes them.
+    """Takes the decisions that were made before, or makes each one when it is first needed.
 
-    `is_early` is for a classifier that was saved before format 4, and has to predict as it did: it uses no names and no
-    ridge, and fits its temperature to 8 classes a query.
+    The best classes need only the head. Scores also need the scale. Probabilities and the threshold need the whole
+    calibration, for which the held-out examples are scored against every class.
     """
 
-    def __init__(self, contents: Contents, decisions: Decisions | None, shortlist: int | None, is_early: bool) -> None:
+    @torch.no_grad()
+    def __init__(self, contents: Contents, decisions: Decisions | None, shortlist: int | None) -> None:
         model = contents.source.model
         self.contents = contents
         self.labels = contents.classes.tolist()
         self.known_decisions = decisions
-        self.keeps_early_scale = is_early or not isinstance(model, Untrained)
-        self.uses_names = decisions.uses_names if decisions else not is_early and names_help(contents)
+        self.shortlist = shortlist
+        self.uses_names = decisions.uses_names if decisions else names_help(contents)
         self.shots = shots_of(contents, self.uses_names)
-        self.held_out: HeldOut | None = None
+        self.is_trained = not isinstance(model, Untrained)
+        self.searches = self.is_trained or len(self.labels) > _MANY_CLASSES
         if has_undecided_head(model) and decisions:
             model = model.with_head(decisions.head)
-        elif has_undecided_head(model) and not is_early:
-            model, self.held_out = choose_among_all_heads(model, self.shots)
-        self.predictor = Predictor(model, self.shots.encoded, self.shots.classes, shortlist)
+        elif has_undecided_head(model):
+            score = search_classes if self.searches else score_all_classes
+            model, held_out = choose_head(model, [self.shots], candidates_for(model, self.shots), score)
+            if not self.searches:
+                self.held_out = held_out
+        self.model = for_scoring(model).eval()
+        rows = torch.arange(len(self.shots.classes))
+        self.support = SupportSet(self.model, self.shots.encoded, rows, self.shots.classes, shortlist)
+
+    @functools.cached_property
+    def held_out(self) -> HeldOut | None:
+        """By leave-one-out, against every class. None if no class has an example to spare."""
+        most = 100 if self.model.takes_shortlist else MOST_HELD_OUT  # a model that needs a shortlist is slow
+        return score_folds(self.model, self.shots, self.shots.folds(most), shortlist=self.shortlist)
+
+    @functools.cached_property
+    def sample(self) -> HeldOut:
+        """The results that the scale is taken from."""
+        if self.searches or self.held_out is None:
+            return sample_for_scale(self.model, self.shots, self.shortlist)
+        return self.held_out
+
+    @functools.cached_property
+    def _sampled_scale(self) -> Scale:
+        return scale_of(self.sample)
+
+    @property
+    def scale(self) -> Scale:
+        return self.known_decisions.calibration.scale if self.known_decisions else self._sampled_scale
 
     @property
     def decisions(self) -> Decisions:
-        """Calibrating waits until here, since the best class alone does not need it."""
         if self.known_decisions is None:
-            predictor = self.predictor
-            held_out = self.held_out or leave_out(predictor.model, self.shots, predictor.shortlist)
-            calibration = Calibration(predictor.scale) if held_out is None else self._calibration(held_out)
-            self.known_decisions = Decisions(predictor.model.name, self.uses_names, calibration)
+            if self.is_trained or self.held_out is None:
+                calibration = Calibration.of_sample(self.sample).with_figures(self.held_out, self.labels)
+            else:
+                calibration = dataclasses.replace(calibration_of(self.held_out, self.labels), scale=self.scale)
+            self.known_decisions = Decisions(self.model.name, self.uses_names, calibration)
         return self.known_decisions
-
-    def _calibration(self, held_out: HeldOut) -> Calibration:
-        return calibration_of(held_out, self.labels, self.predictor.scale if self.keeps_early_scale else None)
 
     def calibrated_on(self, query: Encoded, truth: Tensor) -> Decisions:
         """The decisions, with a calibration from other labelled examples."""
-        held_out = joined(score_queries(self.predictor.support, query, truth.to(self.shots.classes.device)))
-        assert held_out is not None
-        return dataclasses.replace(self.decisions, calibration=calibration_of(held_out, self.labels), origin="given")
+        calibration = calibration_of(score_all_classes(self.support, query, truth), self.labels)
+        return Decisions(self.model.name, self.uses_names, calibration, origin="given")
 
     def threshold(self, false_rejects: float | None) -> float:
         """The best logit below which a query is rejected."""
         return self.decisions.calibration.threshold(false_rejects)
 
-    def _logits_and_probabilities(self, query: Encoded) -> Iterator[tuple[Tensor, Tensor]]:
-        calibration = self.decisions.calibration
-        for logits in logits_in_chunks(self.predictor.support, query):
-            yield logits, calibration.log_probabilities(logits).exp()
-
     @torch.no_grad()
     def probabilities(self, query: Encoded) -> Tensor:
-        return torch.cat([probabilities for _, probabilities in self._logits_and_probabilities(query)])
+        """(Q, N), on the CPU."""
+        softmax = self.decisions.calibration.softmax
+        chunks = [softmax.log_probabilities(logits).exp() for logits in self.support.logits_in_chunks(query)]
+        probabilities = torch.cat(chunks).cpu()
+        refuse_nan(probabilities)
+        return probabilities
 
     @torch.no_grad()
-    def answers(self, query: Encoded, k: int) -> Answers:
-        parts = []
-        for logits, probabilities in self._logits_and_probabilities(query):
-            best, classes = best_of(logits, k)
-            parts.append((classes, best.double(), probabilities.gather(1, classes)))
-        return Answers(*map(torch.cat, zip(*parts, strict=True)))
+    def answers(self, query: Encoded, k: int, with_probabilities: bool = False) -> Answers:
+        if with_probabilities:
+            softmax = self.decisions.calibration.softmax
+            parts = []
+            for logits in self.support.logits_in_chunks(query):
+                best, classes = best_of(logits, k)
+                parts.append((best, classes, softmax.log_probabilities(logits).gather(1, classes).exp()))
+            best, classes, probabilities = (torch.cat(field).cpu() for field in zip(*parts, strict=True))
+        else:
+            best, classes = (x.cpu() for x in self.support.topk(query, k))
+            probabilities = torch.full_like(best, torch.nan)
+        refuse_nan(best)
+        return Answers(classes, best.double(), probabilities.double())
 
-    def cells(self, query: Encoded, k: int) -> Iterator[tuple[float, list[dict[str, Any]]]]:
-        """For each query, its best logit and the `CELLS` of its k best classes."""
-        classes, logits, probabilities = self.answers(query, k)
-        scores = self.decisions.calibration.scale.scores(logits)
-        columns = classes.tolist(), scores.tolist(), probabilities.tolist(), self.nearest_shots(query, classes)
-        for best_logit, *of_query in zip(logits[:, 0].tolist(), *columns, strict=True):
-            yield best_logit, list(map(self._cells_of_class, *of_query))
-
-    def _cells_of_class(self, number: int, score: float, probability: float, example: str) -> dict[str, Any]:
-        values = self.labels[number], round(score, 4), round(probability, 4), example
-        return dict(zip(CELLS, values, strict=True))
+    @torch.no_grad()
+    def examples_behind(self, query: Encoded, classes: Tensor) -> list[list[str]]:
+        """For some classes (Q, k) of each query, the nearest example. A trained model's attention knows better."""
+        find = self.support.heaviest_shots if self.is_trained else self._nearest_shots
+        rows = torch.stack([find(query, column) for column in classes.T], 1)
+        return [list(map(self._text_of, of_one_query)) for of_one_query in rows.tolist()]
 
     @functools.cached_property
-    def _rows_by_class(self) -> list[Tensor]:
+    def _quotable_rows(self) -> ClassRows:
         """Each class's examples; or its name and description, if it has none."""
         classes = self.shots.classes
-        examples = classes[: self.shots.example_count].bincount(minlength=len(self.labels)).tolist()
-        rows = classes.argsort(stable=True).split(classes.bincount().tolist())
-        return [some[: count or None] for some, count in zip(rows, examples, strict=True)]
+        is_example = torch.arange(len(classes)) < self.shots.example_count
+        has_no_example = classes[is_example].bincount(minlength=len(self.labels)) == 0
+        rows = (is_example | has_no_example[classes]).nonzero().flatten()
+        return ClassRows(rows, classes[rows])
 
-    @torch.no_grad()
-    def nearest_shots(self, query: Encoded, classes: Tensor) -> list[list[str]]:
-        """For some classes (Q, k) of each query, the text of the nearest example."""
-        model = self.predictor.model
-        if not isinstance(model, Untrained):  # a trained model's attention knows better than the distance
-            rows = [self.predictor.support.heaviest_shots(query, column).tolist() for column in classes.T]
-            return [list(map(self.text_of, of_query)) for of_query in zip(*rows, strict=True)]
-        askers: dict[int, list[int]] = {}
-        for place, numbers in enumerate(classes.tolist()):
-            for number in numbers:
-                askers.setdefault(number, []).append(place)
-        queries = model.vectors_in(query)
-        vectors = model.vectors_in(self.shots.encoded)
-        nearest = {}
-        for number, places in askers.items():
-            own = self._rows_by_class[number]
-            asked = queries if len(places) == len(queries) else queries[places]
-            _, found = nearest_prototypes(asked, gather_rows(vectors, own))
-            nearest[number] = iter(gather_rows(own, found).flatten().tolist())
-        return [[self.text_of(next(nearest[number])) for number in numbers] for numbers in classes.tolist()]
+    def _nearest_shots(self, query: Encoded, classes: Tensor) -> Tensor:
+        """The row of the nearest shot in one class of each query."""
+        queries, vectors = first_tensor(query), first_tensor(self.shots.encoded)
+        nearest = torch.empty_like(classes, device=queries.device)
+        for whole in self._quotable_rows.parts(classes):
+            is_shared = len(whole.places) == 1
+            numbers_a_query = self._quotable_rows.rows_of(whole).shape[1] * vectors.shape[1]
+            for part in [whole] if is_shared else whole.split(max(1, _NUMBERS_AT_ONCE // numbers_a_query)):
+                rows = upload(self._quotable_rows.rows_of(part), queries.device)
+                asked, shots = rows_of(queries, part.queries), rows_of(vectors, rows)
+                if is_shared:
+                    _, slots = nearest_prototypes(asked, shots[0])
+                else:
+                    slots = weighted_sqdist(asked.unsqueeze(1), shots).argmin(-1)
+                nearest[upload(part.queries, queries.device)] = rows.take_along_dim(slots, 1).flatten()
+        return nearest
 
-    def text_of(self, row: int) -> str:
+    def _text_of(self, row: int) -> str:
         if row >= self.shots.example_count:
             return self.shots.hints[row - self.shots.example_count]
         text = self.contents.texts[row] if self.contents.texts else None

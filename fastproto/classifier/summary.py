@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from fastproto.classifier.prepared import PreparedClassifier
 from fastproto.data.text import printable
 
@@ -39,6 +41,7 @@ class Summary:
         calibration = decisions.calibration
         encoder = contents.source.model.encoder
         with_examples = set(contents.labels.tolist())
+        threshold = torch.tensor(prepared.threshold(false_rejects), dtype=torch.float64)
         return cls(
             examples=len(contents.labels),
             classes=len(prepared.labels),
@@ -53,9 +56,7 @@ class Summary:
             held_out_accuracy=calibration.accuracy,
             weakest=[row for row in calibration.weakest if {row["label"], row["taken_for"]} <= with_examples],
             false_rejects=false_rejects or None,
-            reject_below=round(calibration.scale.score(prepared.threshold(false_rejects)), 4)
-            if false_rejects
-            else None,
+            reject_below=round(float(calibration.scale.scores(threshold)), 4) if false_rejects else None,
         )
 
     def __str__(self) -> str:

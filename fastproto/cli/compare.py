@@ -8,8 +8,8 @@ from typing import Any
 
 from fastproto.cli.file_flags import add_files
 from fastproto.cli.models import OWN_CLASS, model_of
-from fastproto.cli.options import add_episodes, add_option
-from fastproto.settings.names import EVALUATE_DEFAULTS
+from fastproto.cli.options import add_episodes, add_option, defaults_of
+from fastproto.settings.evaluation import EvaluationConfig
 
 _OF_EVALUATE = ["way", "shot", "queries", "episodes", "noise", "seed", "drop_small_classes", "descriptions", "na_rate"]
 _OF_EVALUATE += ["device", "precision"]
@@ -23,6 +23,7 @@ def _named(text: str) -> tuple[str, str]:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    defaults = defaults_of(EvaluationConfig)
     text = "checkpoints that differ only in their training seed; repeat it, and the first is the baseline"
     parser.add_argument(
         "--run", dest="runs", type=_named, action="append", required=True, metavar="NAME=DIR,DIR", help=text
@@ -32,8 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--json", action="store_true", help="print one JSON object in place of Markdown")
     form.add_argument("--latex", action="store_true", help="print a LaTeX table in place of Markdown")
-    add_option(parser, EVALUATE_DEFAULTS, "episodes", "episodes to run")
-    add_episodes(parser, EVALUATE_DEFAULTS)
+    add_option(parser, defaults, "episodes", "episodes to run")
+    add_episodes(parser, defaults)
     add_files(parser, None, with_classes=True)
 
 

@@ -13,22 +13,24 @@ from fastproto.cli.options import (
     add_episodes,
     add_na_threshold,
     add_option,
+    defaults_of,
     given_flags,
     keywords_for,
     refuse_flags,
 )
-from fastproto.settings.names import EVALUATE_DEFAULTS
+from fastproto.settings.evaluation import EvaluationConfig
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    defaults = defaults_of(EvaluationConfig)
     add_classifier(parser, "draw the shots from here, and score every row of DATA")
-    add_option(parser, EVALUATE_DEFAULTS, "episodes", "episodes to run")
-    add_episodes(parser, EVALUATE_DEFAULTS, several=True)
+    add_option(parser, defaults, "episodes", "episodes to run")
+    add_episodes(parser, defaults, several=True)
     add_na_threshold(parser)
     parser.add_argument(
         "--table", action="store_true", help="print one table; by default of 5- and 10-way, 1 and 5 shots"
     )
-    add_option(parser, EVALUATE_DEFAULTS, "top_k", "also report how often the class is among this many")
+    add_option(parser, defaults, "top_k", "also report how often the class is among this many")
     parser.add_argument("--out-of-scope", metavar="LABEL", help="with --classifier: the label of rows of no class")
     parser.add_argument("--json", action="store_true", help="print each report as one JSON object")
     parser.add_argument("--per-class", metavar="FILE", help="write each class's results: .csv, .tsv, .jsonl or .json")
@@ -82,15 +84,16 @@ def _check_flags(args: argparse.Namespace) -> None:
 
 def _evaluate(args: argparse.Namespace) -> None:
     from fastproto.cli.files import in_chosen_classes, load_classifier, read_data, read_support
-    from fastproto.episodes import Report, distributed, evaluate, evaluate_classifier, save_episodes
+    from fastproto.episodes import Report, distributed, evaluate_classifier, save_episodes
+    from fastproto.episodes.evaluation.leaderboard import SAVED_OPTIONS
     from fastproto.episodes.evaluation.sweep import AXES, sweep
 
     examples, support = in_chosen_classes(args, read_data(args), read_support(args))
-    keywords = keywords_for(evaluate, args)
+    keywords = keywords_for(EvaluationConfig, args)
     keywords["support"] = support if args.support else None
     if args.save_episodes is not None and distributed.is_first():
-        setting = {name: keywords[name] for name in ("queries", "episodes", "seed", "drop_small_classes", "na_rate")}
-        save_episodes(args.save_episodes, examples, **setting, **{name: keywords[name][0] for name in AXES})
+        setting = {name: keywords[name][0] if name in AXES else keywords[name] for name in SAVED_OPTIONS}
+        save_episodes(args.save_episodes, examples, **setting)
     reports: list[Report] = []
     with distributed.joined(args.device) as for_this_process:
         if args.classifier is None:

@@ -1,6 +1,7 @@
 """The flags that commands share. Their defaults are those of the Python functions."""
 
 import argparse
+import dataclasses
 import inspect
 import os
 import re
@@ -31,6 +32,11 @@ class _StoreOnce(argparse.Action):
 def refuse_repeats(parser: Parser) -> None:
     """Applies to the flags with one value that are added from here on."""
     parser.register("action", None, _StoreOnce)
+
+
+def defaults_of(config: Any) -> dict[str, Any]:
+    """Those of a dataclass's fields."""
+    return {field.name: field.default for field in dataclasses.fields(config)}
 
 
 def add_option(parser: Parser, defaults: Defaults, name: str, text: str, parse: Any = None) -> None:
@@ -120,7 +126,7 @@ def add_na_threshold(parser: Flags) -> None:
     parser.add_argument("--na-threshold", type=float, metavar="X", help=text)
 
 
-def add_episodes(parser: Parser, defaults: Defaults, several: bool = False) -> None:
+def add_episodes(parser: Parser, defaults: Defaults, several: bool = False, with_na_rate: bool = True) -> None:
     """What `train` and `evaluate` draw episodes from, and how. With `several`, a setting takes a list of values."""
     text = "files or folders of labelled texts or vectors, in any format that --format lists; they are pooled"
     parser.add_argument("data", nargs="+", metavar="DATA", help=text)
@@ -132,7 +138,7 @@ def add_episodes(parser: Parser, defaults: Defaults, several: bool = False) -> N
     text = "the chance that a shot comes from a class outside the episode"
     _add_episode_setting(parser, defaults, "noise", text, several)
     add_descriptions(parser)
-    if "na_rate" in defaults:
+    if with_na_rate:
         add_option(parser, defaults, "na_rate", "the share of the queries that are none of the episode's classes")
     add_option(parser, defaults, "seed", "the same seed gives the same result")
     add_option(parser, defaults, "drop_small_classes", "leave out classes with too few sentences for an episode")

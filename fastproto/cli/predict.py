@@ -17,25 +17,27 @@ from fastproto.cli.options import (
     add_na_threshold,
     add_option,
     add_running,
+    defaults_of,
     keywords_for,
     refuse_flags,
 )
-from fastproto.settings.names import PREDICT_DEFAULTS
+from fastproto.settings.evaluation import AnswerConfig
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    defaults = defaults_of(AnswerConfig)
     text = "texts or vectors, in any format that --format lists; or - to answer each line of standard input"
     text += "; or, with neither --classifier nor --support, a file of FewRel's test episodes"
     parser.add_argument("data", metavar="QUERIES", help=text)
     add_classifier(parser, "the labelled examples")
-    add_option(parser, PREDICT_DEFAULTS, "top_k", "classes to give for each row")
-    add_option(parser, PREDICT_DEFAULTS, "reject_below", "a best score, from 0 to 1, under which no class is given")
-    parser.add_argument("--reject-label", default="none of these", metavar="TEXT", help="given instead (none of these)")
+    add_option(parser, defaults, "top_k", "classes to give for each row")
+    add_option(parser, defaults, "reject_below", "a best score, from 0 to 1, under which no class is given")
+    add_option(parser, defaults, "reject_label", "given instead")
     text = "columns of QUERIES to copy into the output, such as an id"
     parser.add_argument("--keep-columns", nargs="+", action="extend", metavar="NAME", help=text)
     parser.add_argument("--out", metavar="FILE", help=".csv, .tsv, .jsonl or .json; by default CSV on standard output")
     parser.add_argument("--overwrite", action="store_true", help="replace that file")
-    add_option(parser, PREDICT_DEFAULTS, "cache_queries", "keep the queries' vectors in the cache too")
+    parser.add_argument("--cache-queries", action="store_true", help="keep the queries' vectors in the cache too")
     episodes = parser.add_argument_group("a file of episodes")
     add_descriptions(episodes)
     episodes.add_argument("--na-rate", type=float, default=0.0, metavar="X", help="the share that is none of the above")

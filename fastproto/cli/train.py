@@ -5,14 +5,14 @@ import dataclasses
 
 from fastproto.cli.file_flags import add_files
 from fastproto.cli.models import add_model
-from fastproto.cli.options import add_episodes, add_option, keywords_for
+from fastproto.cli.options import add_episodes, add_option, defaults_of, keywords_for
 from fastproto.cli.spelling import flag_of
 from fastproto.settings.names import ABLATIONS
 from fastproto.settings.training import TrainingConfig
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    defaults = {field.name: field.default for field in dataclasses.fields(TrainingConfig)}
+    defaults = defaults_of(TrainingConfig)
     parser.add_argument("--out", required=True, metavar="DIR", help="the checkpoint folder to write")
     add_model(parser, "hatt by default", "hatt")
     for ablation in dict.fromkeys(name for names in ABLATIONS.values() for name in names):

@@ -2,7 +2,7 @@
 
 from fastproto.checkpoint import Checkpoint, CheckpointError
 from fastproto.classifier.audit import Audit, audit
-from fastproto.classifier.predictor import predict
+from fastproto.classifier.predict import predict
 from fastproto.episodes.evaluation import Report, evaluate
 from fastproto.episodes.evaluation.comparison import Comparison, compare
 from fastproto.episodes.evaluation.leaderboard import predict_episodes, save_episodes
@@ -11,6 +11,7 @@ from fastproto.episodes.evaluation.whole_set import evaluate_classifier
 from fastproto.episodes.explaining.run import explain
 from fastproto.episodes.sampler import Episodes, EpisodeSampler
 from fastproto.episodes.training import LazySGD, TrainingConfig, train
+from fastproto.settings.evaluation import EvaluationConfig
 
 __all__ = [
     "Audit",
@@ -19,6 +20,7 @@ __all__ = [
     "Comparison",
     "EpisodeSampler",
     "Episodes",
+    "EvaluationConfig",
     "LazySGD",
     "Report",
     "TrainingConfig",

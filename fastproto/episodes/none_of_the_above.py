@@ -1,12 +1,8 @@
 """Queries that belong to no class of their episode, as in FewRel 2.0. A low best logit is the sign of one."""
 
-import math
-
 import torch
 from torch import Tensor
 from torch.nn import functional
-
-from fastproto.arguments import argument
 
 LABEL = "none of the above"
 
@@ -19,11 +15,6 @@ def ranking_loss(logits: Tensor, na_queries: int) -> Tensor:
     best = logits.amax(-1)
     known, unknown = best[..., :-na_queries], best[..., -na_queries:]
     return functional.softplus(unknown.unsqueeze(-1) - known.unsqueeze(-2)).mean()
-
-
-def check_threshold(threshold: float | None) -> None:
-    if threshold is not None and not math.isfinite(threshold):
-        raise ValueError(f"{argument('na_threshold')} must be a finite number, got {threshold}")
 
 
 def threshold_for(best_logits: Tensor, rate: float) -> float:

@@ -36,9 +36,14 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             module.training = was_training
 
 
-def refuse_nan(logits: Tensor) -> None:
-    if logits.isnan().any():
+def refuse_nan(*logits: Tensor) -> None:
+    if any(x.isnan().any() for x in logits):
         raise ValueError("the model's logits hold NaN, so its weights are damaged")
+
+
+def rows_of(batch: Batch, rows: Tensor) -> Batch:
+    """`select_rows`, by numbers that may be on the CPU."""
+    return select_rows(batch, upload(rows, first_tensor(batch).device))
 
 
 @torch.no_grad()
@@ -96,8 +101,8 @@ class RowEncoder:
 
     def __call__(self, rows: Tensor) -> Encoded:
         if self.all_rows is not None:
-            return select_rows(self.all_rows, upload(rows, first_tensor(self.all_rows).device))
-        inputs = select_rows(self.inputs, upload(rows.flatten(), first_tensor(self.inputs).device))
+            return rows_of(self.all_rows, rows)
+        inputs = rows_of(self.inputs, rows.flatten())
         return map_tensors(lambda x: x.unflatten(0, rows.shape), encode_all(self.model, inputs))
 
 

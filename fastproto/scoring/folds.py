@@ -1,4 +1,4 @@
-"""Leave-one-out on a support set."""
+"""Leave-one-out on a support set. Classes and row numbers are on the CPU."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -18,10 +18,10 @@ def _random_ranks(classes: Tensor, generator: torch.Generator) -> Tensor:
     """Numbers the rows of each class from 0, in a random order."""
     sizes = classes.bincount()
     starts = sizes.cumsum(0) - sizes
-    shuffled = torch.randperm(len(classes), generator=generator).to(classes.device)
+    shuffled = torch.randperm(len(classes), generator=generator)
     by_class = shuffled[classes[shuffled].argsort(stable=True)]
     ranks = torch.empty_like(by_class)
-    ranks[by_class] = torch.arange(len(classes), device=classes.device) - starts[classes[by_class]]
+    ranks[by_class] = torch.arange(len(classes)) - starts[classes[by_class]]
     return ranks
 
 

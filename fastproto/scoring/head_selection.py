@@ -1,47 +1,52 @@
 """Chooses among the heads that need no training, by leave-one-out."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
 
-from fastproto.models.encoders.vectors import Vectors
 from fastproto.models.untrained import CANDIDATES, Untrained
 from fastproto.scoring.encoding import RowEncoder
-from fastproto.scoring.folds import folds
-from fastproto.scoring.support_set import SupportSet
+from fastproto.scoring.held_out import MOST_HELD_OUT, HeldOut, Scorer, Shots, joined, score_folds, search_classes
 
 EPISODES_TO_CHOOSE_BY = 20
+EQUAL_CANDIDATES = dict.fromkeys(CANDIDATES, 0.0)
 
 
 def choose_head_for_episodes(model: Untrained, encode: RowEncoder, supports: Tensor) -> Untrained:
     """`supports` (E, N, K) are row numbers."""
     _, way, shot = supports.shape
-    classes = torch.arange(way, device=model.encoder.device).repeat_interleave(shot)
+    classes = torch.arange(way).repeat_interleave(shot)
     with_shots = supports.flatten(1) if shot else supports[:0]
-    return choose_head(model, ((model.vectors_in(encode(rows)), classes) for rows in with_shots))
+    chosen, _ = choose_head(model, (Shots(encode(rows), classes) for rows in with_shots))
+    return chosen
 
 
-def choose_head(model: Untrained, supports: Iterable[tuple[Tensor, Tensor]], enough: int = 4000) -> Untrained:
-    """The candidate that gets most held-out shots right. Each support set is given as its vectors and their classes."""
-    candidates = {name: model.with_head(name) for name in CANDIDATES}
-    right = dict.fromkeys(CANDIDATES, 0)
+def choose_head(
+    model: Untrained,
+    supports: Iterable[Shots],
+    candidates: Mapping[str, float] = EQUAL_CANDIDATES,
+    score: Scorer = search_classes,
+) -> tuple[Untrained, HeldOut | None]:
+    """The head that gets most held-out examples right, and its results.
+
+    `candidates` gives each head's name, and a head start that is added to its accuracy. The first wins a tie.
+    """
+    models = {name: model.with_head(name) for name in candidates}
+    parts: dict[str, list[HeldOut]] = {name: [] for name in candidates}
     tried = 0
-    for vectors, classes in supports:
-        for kept, held_out in folds(classes, enough - tried):
-            tried += len(held_out)
-            for name, candidate in candidates.items():
-                support = SupportSet(candidate, Vectors(vectors), kept, classes[kept])
-                _, predicted = support.topk(Vectors(vectors[held_out]), 1)
-                right[name] += int((predicted.flatten() == classes[held_out]).sum())
-        if tried >= enough:
+    for shots in supports:
+        splits = shots.folds(MOST_HELD_OUT - tried)
+        for name, candidate in models.items():
+            parts[name] += filter(None, [score_folds(candidate, shots, splits, score)])
+        tried += sum(len(fold.held_out) for fold in splits)
+        if tried >= MOST_HELD_OUT:
             break
-    best = max(right, key=right.__getitem__)
-    if tried:
-        accuracies = ", ".join(f"{name} {count / tried:.1%}" for name, count in right.items())
-        reason = f"by leave-one-out on {tried} support examples: {accuracies}"
-    else:
-        reason = "since no class has a shot to spare"
+    results = {name: joined(found) for name, found in parts.items()}
+    accuracies = {name: held_out.accuracy for name, held_out in results.items() if held_out}
+    best = max(candidates, key=lambda name: accuracies.get(name, 0) + candidates[name])
+    figures = ", ".join(f"{name} {accuracy:.1%}" for name, accuracy in accuracies.items())
+    reason = f"by leave-one-out on {tried} examples: {figures}" if tried else "since no class has a shot to spare"
     logging.getLogger("fastproto").info(f"chose the head {best}, {reason}")
-    return candidates[best]
+    return models[best], results[best]

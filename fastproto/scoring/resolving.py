@@ -2,6 +2,7 @@
 
 import dataclasses
 import warnings
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -22,55 +23,53 @@ from fastproto.models.untrained import Untrained
 Source = Checkpoint | nn.Module | PathLike  # of a trained model
 
 
-def resolve_model(
-    examples: Examples,
-    checkpoint: Source | None = None,
-    encoder: str | nn.Module | None = None,
-    model: Blueprint = None,
-    shortlist: int | None = None,
-    device: torch.device | str | None = None,
-    precision: str | None = None,
-) -> Checkpoint:
-    """With neither a checkpoint nor a model, the result has an `Untrained` whose head is still to be chosen."""
-    name = model if isinstance(model, str) else None
-    own = None if isinstance(model, str) else model
-    if model is not None:
-        check_model_argument(model)
-    if isinstance(checkpoint, nn.Module | Checkpoint) and own is not None:
-        raise ValueError("a model was given twice, as checkpoint and as model")
-    if isinstance(checkpoint, nn.Module):
-        source = Checkpoint(_own_model(examples, checkpoint, encoder))
-    elif checkpoint is not None:
-        source = _loaded(checkpoint, encoder, own)
-    elif own is not None:
-        source = Checkpoint(_own_model(examples, own, encoder))
-    else:
-        _check_needs_no_training(name, "there is no checkpoint")
-        _check_shortlist(shortlist, None)  # before an encoder is downloaded
-        source = Checkpoint(_untrained(encoder_for(examples, encoder), name))
-    if name is not None and name != source.model.name:
-        _check_needs_no_training(name, f"the checkpoint holds {source.model.name}")
-        source = dataclasses.replace(source, model=_untrained(source.model, name))
-    _check_shortlist(shortlist, source.model)
-    place(source.model, device, precision)
-    return source
+@dataclass(frozen=True)
+class ModelChoice:
+    """The arguments that say which model to score with, and where. `EvaluationConfig` explains them."""
 
+    checkpoint: Source | None = None
+    encoder: str | nn.Module | None = None
+    model: Blueprint = None
+    shortlist: int | None = None
+    device: torch.device | str | None = None
+    precision: str | None = None
 
-def resolve_tunable_model(
-    examples: Examples,
-    checkpoint: Source | None,
-    encoder: str | nn.Module | None,
-    model: Blueprint,
-    shortlist: int | None,
-    device: torch.device | str | None,
-    precision: str | None,
-) -> Checkpoint:
-    """`resolve_model` for a head that needs no training, on a new and trainable copy of a pretrained encoder."""
-    if checkpoint is not None or not (model is None or isinstance(model, str)):
-        raise ValueError(f"{argument('finetune')} tunes a pretrained encoder, and takes no trained model or own head")
-    return resolve_model(
-        examples, None, encoder_for(examples, encoder, finetune=True), model, shortlist, device, precision
-    )
+    @classmethod
+    def of(cls, holder: Any) -> "ModelChoice":
+        """From anything that has these among its attributes."""
+        return cls(*(getattr(holder, field.name) for field in dataclasses.fields(cls)))
+
+    def resolve(self, examples: Examples, finetune: bool = False) -> Checkpoint:
+        """With neither a checkpoint nor a model, the result has an `Untrained` whose head is still to be chosen.
+
+        With `finetune`, that has a new and trainable copy of a pretrained encoder.
+        """
+        name = self.model if isinstance(self.model, str) else None
+        own = None if isinstance(self.model, str) else self.model
+        if finetune and (self.checkpoint is not None or own is not None):
+            raise ValueError(
+                f"{argument('finetune')} tunes a pretrained encoder, and takes no trained model or own head"
+            )
+        if self.model is not None:
+            check_model_argument(self.model)
+        if isinstance(self.checkpoint, nn.Module | Checkpoint) and own is not None:
+            raise ValueError("a model was given twice, as checkpoint and as model")
+        if isinstance(self.checkpoint, nn.Module):
+            source = Checkpoint(_own_model(examples, self.checkpoint, self.encoder))
+        elif self.checkpoint is not None:
+            source = _loaded(self.checkpoint, self.encoder, own)
+        elif own is not None:
+            source = Checkpoint(_own_model(examples, own, self.encoder))
+        else:
+            _check_needs_no_training(name, "there is no checkpoint")
+            _check_shortlist(self.shortlist, None)  # before an encoder is downloaded
+            source = Checkpoint(_untrained(encoder_for(examples, self.encoder, finetune=finetune), name))
+        if name is not None and name != source.model.name:
+            _check_needs_no_training(name, f"the checkpoint holds {source.model.name}")
+            source = dataclasses.replace(source, model=_untrained(source.model, name))
+        _check_shortlist(self.shortlist, source.model)
+        place(source.model, self.device, self.precision)
+        return source
 
 
 def encoder_for(examples: Examples, encoder: str | nn.Module | None, **options: Any) -> Encoder:

@@ -34,9 +34,3 @@ OPS += ["weighted_sqdist", "instance_scores", "multi_cross_scores", "attended_sq
 OPS += ["nearest_prototypes", "class_scores", "segment_pool"]
 BENCHMARKS = [*OPS, "instance_attention", "paired_cross_attention", "weighted_nearest_prototypes"]
 BENCHMARKS += ["nnshot", "tip_adapter", "soft_nearest", "pcnn"]
-
-# The defaults of `evaluate`, `explain` and `predict`, which their flags show.
-EVALUATE_DEFAULTS = {"way": 5, "shot": 5, "queries": 5, "noise": 0.0, "seed": 0, "drop_small_classes": False}
-EVALUATE_DEFAULTS |= {"episodes": 10_000, "top_k": 5, "na_rate": 0.0}
-EXPLAIN_DEFAULTS = {"way": 5, "shot": 5, "queries": 1, "noise": 0.0, "seed": 0, "drop_small_classes": False}
-PREDICT_DEFAULTS = {"top_k": 1, "reject_below": 0.0, "cache_queries": False}

@@ -78,7 +78,7 @@ def test_groups_by_size_equal_one_padded_support(name):
     x, query = torch.randn(28, 6).double(), torch.randn(9, 6).double()
     grouped, (support, mask, _) = SupportSet(model, (x,), torch.arange(28), classes), group_by_class(x, classes)
     expected = model.head(support, query, mask)
-    assert len(grouped.groups) == 3
+    assert len(grouped.prepared) == 3
     torch.testing.assert_close(grouped.logits((query,)), expected)
     torch.testing.assert_close(grouped.topk((query,), 3), tuple(expected.topk(3)))
     logits = grouped.logits_for((query,), expected.argmax(1))
@@ -96,11 +96,11 @@ def test_a_class_with_many_shots_is_copied_once_and_explained_the_same(name, mon
     query = select_rows(encoded, slice(20, 30))
     with torch.no_grad():
         support = SupportSet(model, encoded, torch.arange(20), classes)
-        expected = support.explain(query, classes[::2])
-        monkeypatch.setattr("fastproto.scoring.support_set._MANY_SHOTS", 1)
-        if support.groups[0].prepared.can_select:
-            assert [len(part.shots) for part in support._parts(query, classes[::2])] == [1, 1, 1]
-        torch.testing.assert_close(support.explain(query, classes[::2]), expected)
+        expected = support.logits_for(query, classes[::2]), support.heaviest_shots(query, classes[::2])
+        monkeypatch.setattr("fastproto.scoring.class_rows._MANY_SHOTS", 1)
+        assert [len(part.places) for part in support.class_rows.parts(classes[::2])] == [1, 1, 1]
+        torch.testing.assert_close(support.logits_for(query, classes[::2]), expected[0])
+        assert torch.equal(support.heaviest_shots(query, classes[::2]), expected[1])
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from fastproto import FewShotClassifier
-from fastproto.classifier.probabilities import Softmax, fit_softmax
+from fastproto.classifier.calibration import Softmax, fit_softmax
 
 
 def held_out(softmax, count=4000, classes=40):
@@ -35,7 +35,7 @@ def test_the_fitted_probabilities_are_saved(tmp_path):
     labels = np.arange(300) % 30
     vectors = np.eye(30)[labels] + 0.35 * rng.normal(size=(300, 30))
     classifier = FewShotClassifier().fit(vectors, labels)
-    assert classifier.prepared().decisions.calibration.softmax is not None
+    assert classifier.summary().held_out_accuracy < 0.9  # enough mistakes to fit more than a temperature
     classifier.save(tmp_path / "saved")
     loaded = FewShotClassifier.load(tmp_path / "saved")
     assert np.array_equal(loaded.predict_proba(vectors), classifier.predict_proba(vectors))

@@ -1,6 +1,5 @@
 """Help and usage errors come without PyTorch, from names that agree with the library's own tables."""
 
-import inspect
 import json
 import shutil
 import subprocess
@@ -12,7 +11,6 @@ from fastproto.benchmarks.suite import ALL_WORKLOADS
 from fastproto.cli import main
 from fastproto.data.formats import FORMATS
 from fastproto.diagnostics.cases import SPECS
-from fastproto.episodes import evaluate, explain, predict
 from fastproto.models import MODELS
 from fastproto.settings import names
 from tests.support.backends import python
@@ -23,12 +21,6 @@ def test_the_names_agree():
     assert {spec.name for spec in SPECS} == set(names.OPS)
     assert set(ALL_WORKLOADS) == set(names.BENCHMARKS)
     assert [MODELS[name].name for name in names.MODELS] == list(names.MODELS)
-    for function, defaults in [
-        (evaluate, names.EVALUATE_DEFAULTS),
-        (explain, names.EXPLAIN_DEFAULTS),
-        (predict, names.PREDICT_DEFAULTS),
-    ]:
-        assert {name: inspect.signature(function).parameters[name].default for name in defaults} == defaults
 
 
 @pytest.mark.parametrize("program", [[sys.executable, "-m", "fastproto"], [shutil.which("fastproto")]])

@@ -17,7 +17,7 @@ from fastproto.data.text import printable
 from fastproto.episodes.evaluation.intervals import estimate
 from fastproto.episodes.evaluation.report import Report
 from fastproto.episodes.evaluation.run import evaluate
-from fastproto.scoring.resolving import Source, resolve_model
+from fastproto.scoring.resolving import ModelChoice, Source
 
 _SETTING = ("way", "shot", "queries", "episodes", "noise", "seed", "descriptions", "na_rate")
 _IN_LATEX = str.maketrans(
@@ -102,7 +102,7 @@ def compare(examples: Examples, runs: Mapping[str, Sequence[Source]], **options:
 def _loaded(name: str, sources: Sequence[Source], examples: Examples) -> list[Checkpoint]:
     if not isinstance(sources, list | tuple) or not sources:
         raise ValueError(f"the run {name} needs a list of one or more checkpoints")
-    checkpoints = [resolve_model(examples, source) for source in sources]
+    checkpoints = [ModelChoice(source).resolve(examples) for source in sources]
     seeds = [x.training["seed"] for x in checkpoints if "seed" in x.training]
     if len(set(seeds)) < len(seeds):
         text = f"checkpoints of {name} share a training seed, so its interval is too narrow; give each its own"

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +15,8 @@ from fastproto.data.limits import JSON_LINE
 from fastproto.data.reading import as_examples
 from fastproto.data.source import PathLike
 from fastproto.devices import chunk_size
-from fastproto.episodes.none_of_the_above import check_threshold, threshold_for
+from fastproto.episodes.evaluation.run import sampler_for
+from fastproto.episodes.none_of_the_above import threshold_for
 from fastproto.episodes.sampler import NO_CLASS, EpisodeSampler
 from fastproto.models import Model
 from fastproto.models.heads.base import ClassGroup
@@ -24,40 +25,33 @@ from fastproto.models.untrained import has_undecided_head
 from fastproto.scoring.encoding import RowEncoder, evaluating, refuse_nan, with_descriptions
 from fastproto.scoring.head_selection import EPISODES_TO_CHOOSE_BY, choose_head_for_episodes
 from fastproto.scoring.progress import progress_bar
-from fastproto.scoring.resolving import Source, resolve_model
+from fastproto.scoring.resolving import ModelChoice, Source
+from fastproto.settings.evaluation import EvaluationConfig, check_threshold
 
+SAVED_OPTIONS = ["way", "shot", "queries", "episodes", "noise", "seed", "drop_small_classes", "na_rate"]
 _NUMBERS_AT_ONCE = 1 << 21  # of a batch's encoded sentences
 
 
-def save_episodes(
-    path: PathLike,
-    examples: Examples,
-    *,
-    way: int | Literal["all"] = 5,
-    shot: int = 5,
-    queries: int = 5,
-    episodes: int = 10_000,
-    noise: float = 0.0,
-    seed: int = 0,
-    drop_small_classes: bool = False,
-    na_rate: float = 0.0,
-) -> None:
-    """Writes the episodes that `evaluate` runs for the same arguments. Each query is an entry, with all its shots."""
-    check_at_least(1, episodes=episodes, shot=shot)
+def save_episodes(path: PathLike, examples: Examples, **options: Any) -> None:
+    """Writes the episodes that `evaluate` runs for the same options. Each query is an entry, with all its shots.
+
+    The options are `way`, `shot`, `queries`, `episodes`, `noise`, `seed`, `drop_small_classes` and `na_rate`.
+    """
+    config = EvaluationConfig.of_only(SAVED_OPTIONS, options)
     examples = as_examples(examples, "examples")
     if are_vectors(examples):
         raise ValueError("a file of episodes holds sentences, and these are ready-made vectors")
-    labels = [example.label for example in examples]
-    sampler = EpisodeSampler(labels, way, shot, queries, noise, seed, drop_small_classes, na_rate=na_rate)
+    check_at_least(1, shot=options.get("shot", 1))
+    sampler = sampler_for(examples, config)
     sentences = list(map(sentence_json, examples))
-    sentences_written = episodes * sampler.query_count * (sampler.way * shot + 1)
+    sentences_written = config.episodes * sampler.query_count * (sampler.way * sampler.shot + 1)
     size = sentences_written * sum(map(len, sentences)) // len(sentences)
     if size > JSON_LINE:
         raise ValueError(
             f"these episodes would take {size / 1e9:,.1f} GB, since each query repeats its shots, and the limit is "
             f"{JSON_LINE / 1e9:.1f}; lower {argument('episodes')} or {argument('queries')}"
         )
-    write_episodes(path, sentences, _questions_of(sampler, episodes))
+    write_episodes(path, sentences, _questions_of(sampler, config.episodes))
 
 
 def _questions_of(sampler: EpisodeSampler, episodes: int) -> Iterator[Question]:
@@ -92,7 +86,7 @@ def predict_episodes(
         raise ValueError(f"{argument('na_rate')} must be a share of the queries, from 0 to below 1; got {na_rate}")
     check_threshold(na_threshold)
     examples, questions = read_episodes(path)
-    network = resolve_model(examples, checkpoint, encoder, model, shortlist, device, precision).model
+    network = ModelChoice(checkpoint, encoder, model, shortlist, device, precision).resolve(examples).model
     shots = torch.tensor([question.support for question in questions])
     query = torch.tensor([[question.query] for question in questions])
     support = shots

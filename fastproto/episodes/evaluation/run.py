@@ -3,15 +3,15 @@
 import functools
 import time
 import warnings
-from typing import Any, Literal
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from fastproto.arguments import argument, check_at_least
+from fastproto.arguments import argument
 from fastproto.backends import backend_for
 from fastproto.classifier.estimator import FewShotClassifier
-from fastproto.data.descriptions import Descriptions, descriptions_of
+from fastproto.data.descriptions import descriptions_of
 from fastproto.data.examples import Examples
 from fastproto.data.labels import spelled_alike
 from fastproto.data.reading import as_examples
@@ -20,97 +20,70 @@ from fastproto.episodes.evaluation.report import Report
 from fastproto.episodes.evaluation.scorer import EpisodeScorer
 from fastproto.episodes.evaluation.tally import Tally
 from fastproto.episodes.evaluation.whole_set import evaluate_classifier
-from fastproto.episodes.none_of_the_above import LABEL, check_threshold
+from fastproto.episodes.none_of_the_above import LABEL
 from fastproto.episodes.sampler import EpisodeSampler
 from fastproto.models import Model
 from fastproto.models.batches import Batch, first_tensor
 from fastproto.scoring.encoding import evaluating, with_descriptions
-from fastproto.scoring.resolving import Source, resolve_model
+from fastproto.scoring.resolving import ModelChoice, Source
+from fastproto.settings.evaluation import EvaluationConfig
 
 
-def evaluate(
-    examples: Examples,
-    checkpoint: Source | None = None,
-    *,
-    way: int | Literal["all"] = 5,
-    shot: int | Literal["all"] = 5,
-    queries: int = 5,
-    episodes: int = 10_000,
-    noise: float = 0.0,
-    seed: int = 0,
-    drop_small_classes: bool = False,
-    device: torch.device | str | None = None,
-    progress: bool = False,
-    support: Examples | None = None,
-    encoder: str | nn.Module | None = None,
-    model: Any = None,
-    top_k: int = 5,
-    shortlist: int | None = None,
-    distributed: bool = False,
-    precision: str | None = None,
-    descriptions: Descriptions | None = None,
-    na_rate: float = 0.0,
-    na_threshold: float | None = None,
-) -> Report:
-    """Measures accuracy on episodes from `EpisodeSampler`.
-
-    Args:
-        checkpoint: a `Model`, a `Checkpoint`, or its folder.
-        shot: "all" fits a `FewShotClassifier` to the whole of `support`, and scores every example once. There are
-            then no episodes, and all classes compete.
-        device: the model is moved there.
-        support: draw the shots from these, and score every one of `examples` whose class is in the episode.
-        encoder: a Hugging Face model or its folder; without a checkpoint, all-MiniLM-L6-v2 by default.
-        model: the name of a head that needs no training; without a checkpoint, the best by leave-one-out by default.
-            Or a model or a head of your own, into which a checkpoint's folder is loaded if there is one.
-        top_k: also report how often the class is among this many, if there are more classes than that.
-        shortlist: for MLMAN, score only this many nearest classes, which is approximate.
-        distributed: share the episodes among the processes of PyTorch's default group, which all get the report.
-        precision: "bfloat16" runs a pretrained encoder under autocast.
-        descriptions: a text for each label, or their file. It is one more shot, or with `shot=0` the only one.
-        na_rate: the share of the queries that come from classes outside the episode, and are "none of the above".
-        na_threshold: that is the answer when the best logit is below this. By default the threshold is the one under
-            which that share of the first 5,000 queries lie.
-    """
-    check_at_least(1, episodes=episodes, queries=queries, top_k=top_k)
+def evaluate(examples: Examples, checkpoint: Source | None = None, **options: Any) -> Report:
+    """Measures accuracy on episodes from `EpisodeSampler`. `EvaluationConfig` lists the options."""
+    config = EvaluationConfig(checkpoint=checkpoint, **options)
     examples = as_examples(examples, "examples")
-    if support is not None:
-        support, examples = spelled_alike(as_examples(support, "support"), examples)
-    if na_rate and support is not None:
-        raise ValueError(f"{argument('na_rate')} does not go with {argument('support')}")
-    check_threshold(na_threshold)
-    if na_threshold is not None and not na_rate:
-        raise ValueError(f"{argument('na_threshold')} needs {argument('na_rate')}")
-    if shot == "all":
-        if support is None or noise:
-            raise ValueError(f"{argument('shot', 'all')} needs {argument('support')}, and takes no {argument('noise')}")
-        place = None if device is None else str(device)
-        classifier = FewShotClassifier(model, encoder, checkpoint, shortlist, place, precision, progress=progress)
-        if descriptions is not None:
-            classes = sorted({example.label for example in support})
-            classifier.descriptions = dict(zip(classes, descriptions_of(classes, descriptions), strict=True))
-        classifier.fit(support, [example.label for example in support])
-        return evaluate_classifier(examples, classifier, top_k=top_k, progress=progress)
-    pool = examples if support is None else support
-    labels = [example.label for example in pool]
-    kinds: dict[str, Any] = {"shots_only": support is not None, "described": descriptions is not None}
-    sampler = EpisodeSampler(labels, way, shot, queries, noise, seed, drop_small_classes, na_rate=na_rate, **kinds)
+    pool = examples
+    if config.support is not None:
+        pool, examples = spelled_alike(as_examples(config.support, "support"), examples)
+    if config.shot == "all":
+        return evaluate_classifier(examples, _fitted(pool, config), top_k=config.top_k, progress=config.progress)
+    sampler = sampler_for(pool, config)
     answerable: Examples = []
     truth = None
-    if support is not None:
-        answerable = _answerable(examples, set(labels), sampler)
+    if config.support is not None:
+        answerable = _answerable(examples, {example.label for example in pool}, sampler)
         class_of_label = {label: number for number, label in enumerate(sampler.classes)}
         truth = torch.tensor([class_of_label[example.label] for example in answerable])
-    source = resolve_model(pool, checkpoint, encoder, model, shortlist, device, precision)
+    source = ModelChoice.of(config).resolve(pool)
     seen = set(sampler.classes) & set(source.training.get("classes", []))
     if seen:
         warnings.warn(f"the model was trained on {len(seen)} of these {len(sampler.classes)} classes", stacklevel=2)
-    inputs = source.model.encoder.inputs_of(
-        [*with_descriptions(source.model, pool, sampler.classes, descriptions), *answerable]
+    rows = [*with_descriptions(source.model, pool, sampler.classes, config.descriptions), *answerable]
+    return score(
+        source.model,
+        source.model.encoder.inputs_of(rows),
+        sampler,
+        config.episodes,
+        config.progress,
+        truth=truth,
+        top_k=config.top_k,
+        shortlist=config.shortlist,
+        group=ProcessGroup.of(config.distributed, source.model.encoder.device),
+        na_threshold=config.na_threshold,
     )
-    group = ProcessGroup.of(distributed, source.model.encoder.device)
-    options: dict[str, Any] = {"top_k": top_k, "shortlist": shortlist, "na_threshold": na_threshold}
-    return score(source.model, inputs, sampler, episodes, progress, truth=truth, group=group, **options)
+
+
+def sampler_for(pool: Examples, config: EvaluationConfig) -> EpisodeSampler:
+    """Draws the episodes that `evaluate` runs."""
+    if config.shot == "all":
+        raise ValueError(f"{argument('shot')} must be a number here, since these are episodes")
+    names = ["way", "shot", "queries", "noise", "seed", "drop_small_classes", "na_rate"]
+    return EpisodeSampler(
+        [example.label for example in pool],
+        **{name: getattr(config, name) for name in names},
+        shots_only=config.support is not None,
+        described=config.descriptions is not None,
+    )
+
+
+def _fitted(support: Examples, config: EvaluationConfig) -> FewShotClassifier:
+    classifier = FewShotClassifier(**vars(ModelChoice.of(config)), progress=config.progress)
+    labels = [example.label for example in support]
+    if config.descriptions is not None:
+        classes = sorted(set(labels))
+        classifier.descriptions = dict(zip(classes, descriptions_of(classes, config.descriptions), strict=True))
+    return classifier.fit(support, labels)
 
 
 def _answerable(examples: Examples, support_labels: set[str], sampler: EpisodeSampler) -> Examples:

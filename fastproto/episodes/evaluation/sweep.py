@@ -11,7 +11,7 @@ from fastproto.data.markdown import aligned, escaped
 from fastproto.data.reading import as_examples
 from fastproto.episodes.evaluation.report import Report
 from fastproto.episodes.evaluation.run import evaluate
-from fastproto.scoring.resolving import resolve_model
+from fastproto.scoring.resolving import ModelChoice
 
 AXES = ("way", "shot", "noise")
 STANDARD = {"way": [5, 10], "shot": [1, 5]}  # the settings that papers on FewRel report
@@ -26,7 +26,7 @@ def sweep(
     remembering: AbstractContextManager[None] = nullcontext()
     if len(settings) > 1:
         choice = {name: options.pop(name, None) for name in ("checkpoint", "encoder", "model")}
-        options["checkpoint"] = resolve_model(examples, **choice, shortlist=options.get("shortlist"))
+        options["checkpoint"] = ModelChoice(**choice, shortlist=options.get("shortlist")).resolve(examples)
         remembering = options["checkpoint"].model.encoder.remembering()
     if options.get("descriptions") is not None:
         options["descriptions"] = as_mapping(options["descriptions"])

@@ -16,6 +16,7 @@ from fastproto.data.labels import spelled_as
 from fastproto.data.reading import as_examples
 from fastproto.episodes.evaluation.report import Report
 from fastproto.episodes.evaluation.tally import Tally
+from fastproto.settings.evaluation import EvaluationConfig
 
 _BINS = 15
 
@@ -31,7 +32,7 @@ def evaluate_classifier(
     classifier: FewShotClassifier,
     *,
     out_of_scope: Any = None,
-    top_k: int = 5,
+    top_k: int = EvaluationConfig.top_k,
     progress: bool = False,
 ) -> Report:
     """The accuracy is that of the best class, whether or not the query is then rejected.
@@ -53,8 +54,8 @@ def evaluate_classifier(
     query = classifier.encoded(examples, progress)
     prepared = classifier.prepared()
     number_of = {label: number for number, label in enumerate(prepared.labels)}
-    k = min(top_k, prepared.predictor.support.largest_k) if top_k < len(number_of) else 1
-    classes, logits, probabilities = (x.cpu() for x in prepared.answers(query, k))
+    k = min(top_k, prepared.support.largest_k) if top_k < len(number_of) else 1
+    classes, logits, probabilities = prepared.answers(query, k, with_probabilities=True)
     is_rejected = logits[:, 0] < prepared.threshold(classifier.false_rejects)
     is_rejected |= classes[:, 0] == number_of.get(outside, -1)
     in_scope = torch.tensor([label != outside for label in given])

@@ -1,54 +1,45 @@
 """`explain`: draws one episode, and asks the model for its attention weights."""
 
-from typing import Any, Literal
+from typing import Any
 
 import torch
-from torch import nn
 
 from fastproto.arguments import argument, check_at_least
-from fastproto.data.descriptions import Descriptions
 from fastproto.data.examples import Embedded, Example, Examples
 from fastproto.data.reading import as_examples
+from fastproto.episodes.evaluation.run import sampler_for
 from fastproto.episodes.explaining.page import Episode, page
-from fastproto.episodes.sampler import EpisodeSampler
 from fastproto.models import Encoder
 from fastproto.models.batches import map_tensors, select_rows
 from fastproto.scoring.encoding import evaluating, refuse_nan, with_descriptions
-from fastproto.scoring.resolving import Source, resolve_model
+from fastproto.scoring.resolving import ModelChoice, Source
+from fastproto.settings.evaluation import QUERIES_ON_A_PAGE, EvaluationConfig
 
+OPTIONS = ["way", "shot", "queries", "noise", "seed", "drop_small_classes", "descriptions"]
+OPTIONS += ["checkpoint", "encoder", "model", "device", "precision"]
 _MOST_SENTENCES = 250  # of an episode
 
 
 def explain(
-    examples: Examples,
-    checkpoint: Source | None = None,
-    *,
-    way: int | Literal["all"] = 5,
-    shot: int = 5,
-    queries: int = 1,
-    noise: float = 0.0,
-    seed: int = 0,
-    drop_small_classes: bool = False,
-    descriptions: Descriptions | None = None,
-    encoder: str | nn.Module | None = None,
-    model: Any = None,
-    device: torch.device | str | None = None,
-    precision: str | None = None,
+    examples: Examples, checkpoint: Source | None = None, *, queries: int = QUERIES_ON_A_PAGE, **options: Any
 ) -> str:
-    """A self-contained HTML page of the first episode that `evaluate` would run with these arguments."""
-    check_at_least(2, way=2 if way == "all" else way)
+    """A self-contained HTML page of the first episode that `evaluate` would run with these arguments.
+
+    The options are `way`, `shot`, `noise`, `seed`, `drop_small_classes`, `descriptions`, `encoder`, `model`, `device`
+    and `precision`.
+    """
+    config = EvaluationConfig.of_only(OPTIONS, options | {"checkpoint": checkpoint, "queries": queries})
+    check_at_least(2, way=2 if config.way == "all" else config.way)
     examples = as_examples(examples, "examples")
-    labels = [example.label for example in examples]
-    described = descriptions is not None
-    sampler = EpisodeSampler(labels, way, shot, queries, noise, seed, drop_small_classes, described=described)
+    sampler = sampler_for(examples, config)
     count = sampler.way * sampler.support_size + sampler.query_count
     if count > _MOST_SENTENCES:
         raise ValueError(
             f"a page shows at most {_MOST_SENTENCES} sentences, and this episode has {count:,}; lower "
             f"{argument('way')}, {argument('shot')} or {argument('queries')}"
         )
-    network = resolve_model(examples, checkpoint, encoder, model, None, device, precision).model
-    pool = with_descriptions(network, examples, sampler.classes, descriptions)
+    network = ModelChoice.of(config).resolve(examples).model
+    pool = with_descriptions(network, examples, sampler.classes, config.descriptions)
     rows = [pool[row] for row in next(iter(sampler))]
     support, query, truth = sampler.split(torch.arange(count))
     with evaluating(network):
