@@ -4,6 +4,7 @@ TORCH ?= torch==2.13.0
 VENV ?= .venv
 BIN := $(VENV)/bin
 DEMO := runs/demo
+CPP := fastproto/csrc/cpu/library.cpp $(wildcard fastproto/csrc/cpu/*/*.h fastproto/csrc/cpu/*/*.cpp)
 
 .PHONY: setup demo test test-quick test-slow lint docs wheel bench gpu
 setup: $(VENV)/installed
@@ -15,7 +16,7 @@ $(VENV)/installed: pyproject.toml
 	$(BIN)/pip install --quiet --editable ".[dev]"
 	@touch $@ $(VENV)/built
 
-$(VENV)/built: setup.py $(wildcard fastproto/csrc/cpu/*)
+$(VENV)/built: setup.py $(CPP)
 	$(BIN)/python setup.py --quiet build_ext --inplace --force
 	@touch $@
 

@@ -56,6 +56,7 @@ class BuildKernels(build_ext):
             return self.compiler.compile(
                 [str(LIBRARY)],
                 output_dir=os.path.join(self.build_temp, name),
+                include_dirs=ext.include_dirs,
                 extra_postargs=[*FLAGS, f"-DISA={name}", *INSTRUCTION_SETS[name]],
             )
 
@@ -66,8 +67,9 @@ class BuildKernels(build_ext):
 
 CPU = Extension(
     "fastproto._cpu",
-    sources=sorted(str(path) for path in SOURCE.glob("*.cpp") if path != LIBRARY),
-    depends=sorted(map(str, [LIBRARY, *SOURCE.glob("*.h")])),
+    sources=sorted(str(path) for path in SOURCE.glob("runtime/*.cpp")),
+    depends=sorted(map(str, [LIBRARY, *SOURCE.glob("*/*.h")])),
+    include_dirs=[str(SOURCE)],
     define_macros=MACROS,
     extra_compile_args=FLAGS,
     extra_link_args=SANITIZERS,

@@ -14,7 +14,7 @@ from fastproto.torch_internals import EXTENSION_FILE
 
 INSTRUCTION_SETS = ("portable", "avx2", "avx512")
 
-# In the order of DType in csrc/cpu/kernel.h.
+# In the order of DType in csrc/cpu/runtime/kernel.h.
 DTYPE_CODES = {
     torch.float32: 0,
     torch.float64: 1,

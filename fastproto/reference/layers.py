@@ -10,7 +10,7 @@ from fastproto import reference
 from fastproto.reference import _kept
 from fastproto.reference.dtypes import widened
 
-_WORD = 0xFFFFFFFF  # the hash works on 32 bits, as it does in csrc/cpu/dropout.h
+_WORD = 0xFFFFFFFF  # the hash works on 32 bits, as it does in csrc/cpu/blocks/dropout.h
 
 
 def _dtype(*tensors: Tensor) -> torch.dtype:

@@ -105,8 +105,9 @@ def test_clang(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("aarch64-linux-gnu-g++") or platform.machine() == "aarch64", reason="no cross g++")
-@pytest.mark.parametrize("name", ["library", "problem", "schedule", "scratch"])
+@pytest.mark.parametrize("name", ["library", "runtime/problem", "runtime/schedule", "runtime/scratch"])
 def test_the_portable_kernels_compile_for_aarch64(tmp_path, name):
     options = ["-std=c++17", "-O2", "-DISA=portable", "-DVECTOR_BYTES=16", "-c", "-o", tmp_path / "a.o"]
-    subprocess.run(["aarch64-linux-gnu-g++", *options, ROOT / f"fastproto/csrc/cpu/{name}.cpp"], check=True)
+    source = ROOT / "fastproto/csrc/cpu"
+    subprocess.run(["aarch64-linux-gnu-g++", *options, "-I", source, source / f"{name}.cpp"], check=True)
     assert (tmp_path / "a.o").read_bytes()[18] == 183  # ELF's number for the machine

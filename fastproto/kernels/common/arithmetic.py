@@ -42,7 +42,7 @@ def tanh(x: tl.tensor) -> tl.tensor:
         expm1 = tl.where(e == 1, y, (e - 1) * y / tl.log(tl.where(e == 1, 2, e)))
         result = tl.where(x < 0, expm1, -expm1) / (expm1 + 2)
     else:
-        # The rational function of csrc/cpu/vec_math.h.
+        # The rational function of csrc/cpu/simd/vec_math.h.
         x = tl.clamp(x, -8.7, 8.7, propagate_nan=tl.PropagateNan.ALL)
         u = x * x
         p = (((u + 1510.60193) * u + 253189.359) * u + 9642230.0) * u + 71954424.0

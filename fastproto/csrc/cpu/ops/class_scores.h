@@ -1,0 +1,83 @@
+// The sum of the k best, or the log-sum-exp, of a query's similarities to each class's shots.
+//
+// A tile's queries are packed once, as the right factor of a product. The shots go by in the order of their classes, a
+// block at a time, and a block's scores are reduced while they are in the cache. Bound by the product.
+#pragma once
+
+#include "blocks/nearest_shots.h"
+
+namespace fastproto::ISA::class_scores {
+
+constexpr Index SHOTS = 96;  // in a block
+
+// The packed queries take up to 2 MB, and the lists of their best shots up to 1 MB.
+inline Tiling forward_tiling(const Sizes& size) {
+  const Index most = min((1 << 19) / size['D'], (1 << 17) / size['K']);
+  const Index queries = max(32, min(512, most / 32 * 32));
+  return {0.05 / (size['N'] * size['K']), {{'Q', queries, 32}, {'N', 256, 1}}};
+}
+
+template <class T, class Reduction>
+void forward(const Tile& tile) {
+  constexpr bool PICKS = std::is_same_v<Reduction, Best<T>>;
+  const View &query = tile.operand[0], &support = tile.operand[1], &starts = tile.operand[4], &ends = tile.operand[5];
+  const View &out = tile.operand[7], &saved = tile.operand[8];
+  const Index* const order = reinterpret_cast<const Index*>(tile.operand[3].data);
+  const Index Q = tile.size['Q'], N = tile.size['N'], D = tile.size['D'];
+  const Metric metric = metric_of(tile);
+  const bool screens = PICKS && metric == Metric::SQDIST;
+  const Reduction reduction(tile.size, factor_of<T>(tile));
+  const NearestShots<T> nearest(tile, reduction.factor);
+
+  // Only distances that are all measured read the queries as rows. The others need room for one panel's.
+  const bool by_rows = metric == Metric::SQDIST && !screens;
+  const Matrix<T> queries(by_rows ? Q : 3 * LANES<T>, D);
+  const Panels<T> columns(by_rows ? 0 : D, Q);
+  const auto read = [&](T* to, const View& row) INLINE_LAMBDA {
+    read_compared(to, row, D, metric);
+    return screens ? centre_row(to, nearest.centre, D) : T(0);
+  };
+  if (!tile.repeat[0] && by_rows) queries.read(query);
+  if (!tile.repeat[0] && !by_rows) {
+    fill(nearest.query_squares, Q, T(0));
+    columns.read_columns(queries, [&](T* to, Index q) { nearest.query_squares[q] = read(to, query[q]); });
+  }
+
+  const Matrix<T> shots(SHOTS, D), scores(SHOTS, Q), results(N, Q);
+  T* const shot_squares = scratch_array<T>(SHOTS);
+  const Index last = integer_at(ends, N - 1);
+  Index first = 0, end = 0;  // the places in `order` whose scores are held
+  for (Index n = 0; n < N; ++n) {
+    const Index start = integer_at(starts, n), stop = integer_at(ends, n);
+    for (Index place = start; place < stop; place = min(end, stop)) {
+      if (place >= end) {
+        first = place;
+        end = min(first + SHOTS, last);
+        for (Index i = first; i < end; ++i) shot_squares[i - first] = read(shots[i - first], support[order[i]]);
+        similarities(scores, shots.slice(0, end - first), queries, columns, screens ? Metric::DOT : metric);
+      }
+      const Matrix<T> block = scores.slice(place - first, min(end, stop) - place);
+      if constexpr (PICKS) {
+        if (screens) nearest.measure(block, shot_squares + (place - first), order + place, reduction, place - start);
+      }
+      reduction.add(block, place - start);
+    }
+    reduction.finish(results[n], saved[n], order + start, stop - start);
+  }
+
+  const Matrix<T> turned(LANES<T>, N);
+  for (Index q = 0; q < Q; q += LANES<T>) {
+    const Matrix<T> some = turned.slice(0, min(LANES<T>, Q - q));
+    some.read(results.view().transposed().from(q));
+    some.write(out.from(q));
+  }
+}
+
+// The operands after the metric are the order of the rows, where each class starts and ends in it, and K slots.
+// Backward's part of the output, which may be absent, has K numbers for each class and query.
+constexpr Kernel BEST = {"class_scores.best", "QD SD M S N N K -> QN NKQ", forward_tiling, forward<float, Best<float>>,
+                         forward<double, Best<double>>};
+constexpr Kernel LOGSUMEXP = {"class_scores.logsumexp", "QD SD M S N N K -> QN NKQ", forward_tiling,
+                              forward<float, LogSumExp<float>>, forward<double, LogSumExp<double>>};
+
+}  // namespace fastproto::ISA::class_scores

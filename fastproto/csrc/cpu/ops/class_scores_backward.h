@@ -1,0 +1,188 @@
+// The gradients of class_scores.
+//
+// After a sum of the k best, only the winning pairs count: one kernel gathers each query's shots, and another each
+// shot's queries. After a log-sum-exp, every pair counts, and its weight is found again from its score.
+#pragma once
+
+#include "blocks/similarity.h"
+#include "simd/vec_math.h"
+
+namespace fastproto::ISA::class_scores {
+
+// The gradients of some rows, as sums over their partners on the other side.
+template <class T>
+struct Gathered {
+  const Index D;
+  const Metric metric;
+  const T scale;
+  const Matrix<T> own, totals, partner{1, D};
+  T* const lengths;
+
+  Gathered(const Tile& tile, Index rows)
+      : D(tile.size['D']), metric(metric_of(tile)), scale(T(tile.scalar)), own(rows, D), totals(rows, D), lengths(scratch_array<T>(rows)) {}
+
+  void start(Index i, const View& row) const {
+    if (metric != Metric::DOT) lengths[i] = read_compared(own[i], row, D, metric);
+    fill(totals[i], D, T(0));
+  }
+
+  INLINE void add(Index i, const View& other, T grad) const {
+    read_compared(partner[0], other, D, metric);
+    const T *const from = partner[0], *const self = own[i];
+    T* const to = totals[i];
+    if (metric == Metric::SQDIST) {
+      const Vec<T> weight = splat(2 * scale * grad);
+      for (Index d = 0; d < D; d += LANES<T>) store(to + d, fma(weight, load(from + d) - load(self + d), load(to + d)));
+    } else {
+      const Vec<T> weight = splat(scale * grad);
+      for (Index d = 0; d < D; d += LANES<T>) store(to + d, fma(weight, load(from + d), load(to + d)));
+    }
+  }
+
+  void finish(Index i, const View& out) const {
+    if (metric == Metric::COSINE) undo_normalising(totals[i], own[i], lengths[i], D);
+    store_row(out, totals[i], D);
+  }
+};
+
+inline Tiling query_tiling(const Sizes& size) { return {0.5 / size['S'], {{'Q', 16, 8}, {'N', 256, 16}}}; }
+
+template <class T>
+void best_query_gradient(const Tile& tile) {
+  const View &query = tile.operand[0], &support = tile.operand[1], &winners = tile.operand[3], &out = tile.operand[5];
+  const Index Q = tile.size['Q'], N = tile.size['N'];
+  const Matrix<T> grad(tile.operand[4], Q, N);
+  const Gathered<T> gradients(tile, Q);
+  for (Index q = 0; q < Q; ++q) gradients.start(q, query[q]);
+  for (Index n = 0; n < N; ++n) {
+    for (Index slot = 0; slot < tile.size['K']; ++slot) {
+      for (Index q = 0; q < Q; ++q) {
+        const Index row = integer_at(winners[n][slot], q);
+        if (row >= 0) gradients.add(q, support[row], grad[q][n]);
+      }
+    }
+  }
+  for (Index q = 0; q < Q; ++q) gradients.finish(q, out[q]);
+}
+
+inline Tiling shot_tiling(const Sizes& size) {
+  const Index shots = max(16, min(1024, (1 << 17) / size['D']));
+  return {0.5 / size['S'], {{'S', shots, 16}, {'Q', 4096, 32}}};
+}
+
+// A tile's shots are a run of the rows as they came. It looks for them among the winners of their own classes.
+template <class T>
+void best_shot_gradient(const Tile& tile) {
+  const View &query = tile.operand[0], &support = tile.operand[1], &winners = tile.operand[3], &labels = tile.operand[5];
+  const View& out = tile.operand[7];
+  const Index Q = tile.size['Q'], S = tile.size['S'], first_row = integer_at(tile.operand[6], 0);
+  const Gathered<T> gradients(tile, S);
+  T* const grad = Matrix<T>(1, Q)[0];
+  bool* const has_won = scratch_array<bool>(S);
+  bool* const is_done = scratch_array<bool>(tile.size['N']);
+  for (Index s = 0; s < S; ++s) {
+    has_won[s] = false;
+    if (const Index n = integer_at(labels, s); n >= 0) is_done[n] = false;
+  }
+
+  for (Index s = 0; s < S; ++s) {
+    const Index n = integer_at(labels, s);
+    if (n < 0 || is_done[n]) continue;
+    is_done[n] = true;
+    load_row(grad, tile.operand[4].transposed()[n], Q);
+    for (Index slot = 0; slot < tile.size['K']; ++slot) {
+      const Index* const rows = reinterpret_cast<const Index*>(winners[n][slot].data);
+      for (Index q = 0; q < Q; ++q) {
+        const Index row = rows[q] - first_row;
+        if (uint64_t(row) >= uint64_t(S)) continue;
+        if (!has_won[row]) gradients.start(row, support[row]);
+        has_won[row] = true;
+        gradients.add(row, query[q], grad[q]);
+      }
+    }
+  }
+
+  const T* const zeros = Matrix<T>::zeros(1, gradients.D)[0];
+  for (Index s = 0; s < S; ++s) {
+    if (has_won[s]) gradients.finish(s, out[s]);
+    else if (!out.add) store_row(out[s], zeros, gradients.D);
+  }
+}
+
+inline Tiling logsumexp_tiling(const Sizes& size) {
+  const Index rows = max(32, min(256, (1 << 18) / size['D'] / 32 * 32));
+  return {0.15 / (size['N'] * size['K']), {{'Q', rows, 32}, {'S', rows, 16}}};
+}
+
+// Turns the unscaled scores of a tile's kept shots into the gradients of those scores.
+template <class T>
+void weigh_pairs(const Tile& tile, const Matrix<T>& scores, const Kept& kept) {
+  const View &statistics = tile.operand[3], &labels = tile.operand[5];
+  const Index Q = tile.size['Q'];
+  const T factor = factor_of<T>(tile);
+  const Matrix<T> of_class(3, Q);
+  T *const top = of_class[0], *const total = of_class[1], *const grad = of_class[2];
+  for (Index i = 0, held = -1; i < kept.count; ++i) {
+    if (const Index n = integer_at(labels, kept[i]); n != held) {
+      held = n;
+      of_class.slice(0, 2).read(statistics[n]);
+      load_row(grad, tile.operand[4].transposed()[n], Q);
+      for (Index q = 0; q < Q; q += LANES<T>) store(grad + q, factor * load(grad + q) / load(total + q));
+    }
+    for (Index q = 0; q < Q; q += LANES<T>) {
+      const Vec<T> exponent = smaller(Vec<T>{}, factor * load(scores[i] + q) - load(top + q));
+      store(scores[i] + q, load(grad + q) * exp_nonpositive(exponent));
+    }
+  }
+}
+
+template <class T>
+void logsumexp_gradients(const Tile& tile) {
+  const View &query = tile.operand[0], &support = tile.operand[1], &for_query = tile.operand[6], &for_support = tile.operand[7];
+  const Index Q = tile.size['Q'], S = tile.size['S'], D = tile.size['D'];
+  const Metric metric = metric_of(tile);
+  const Matrix<T> queries(Q, D), grad_queries(Q, D);
+  const Panels<T> columns(D, Q), query_rows(Q, D);
+  T* const query_lengths = scratch_array<T>(Q);
+  if (!tile.repeat[0]) {
+    for (Index q = 0; q < Q; ++q) query_lengths[q] = read_compared(queries[q], query[q], D, metric);
+    columns.read(queries.view().transposed(), 0, D);
+    query_rows.read(queries.view(), 0, Q);
+  }
+
+  Kept kept(S);
+  for (Index s = 0; s < S; ++s) {
+    if (integer_at(tile.operand[5], s) >= 0) kept.at[kept.count++] = s;
+  }
+  const Matrix<T> shots = Matrix<T>(S, D).slice(0, kept.count), grad_shots = Matrix<T>(S, D).slice(0, kept.count);
+  const Matrix<T> weights = Matrix<T>(S, Q).slice(0, kept.count);
+  T* const shot_lengths = scratch_array<T>(S);
+  for (Index i = 0; i < kept.count; ++i) shot_lengths[i] = read_compared(shots[i], support[kept[i]], D, metric);
+  similarities(weights, shots, queries, columns, metric);
+  weigh_pairs(tile, weights, kept);
+
+  if (kept.count == 0) {
+    grad_queries.clear();
+  } else if (metric == Metric::SQDIST) {
+    weighted_sqdist::gradients<T, false>(shots, queries, queries, weights, grad_shots, grad_queries, grad_queries);
+  } else {
+    if (for_query) product(grad_queries, transposed(weights), Panels<T>(shots.view(), kept.count, D, false));
+    if (for_support) product(grad_shots, as_is(weights), query_rows);
+  }
+  if (metric == Metric::COSINE) {
+    for (Index q = 0; for_query && q < Q; ++q) undo_normalising(grad_queries[q], queries[q], query_lengths[q], D);
+    for (Index i = 0; for_support && i < kept.count; ++i) undo_normalising(grad_shots[i], shots[i], shot_lengths[i], D);
+  }
+  grad_queries.write(for_query);
+  kept.scatter(for_support, S, grad_shots, Matrix<T>::zeros(1, D)[0]);
+}
+
+// The operands after the metric are what forward saved, the result's gradient, the labels, and the rows' numbers.
+constexpr Kernel BEST_QUERY_GRADIENT = {"class_scores.best_query_gradient", "QD SD M NKQ QN -> QD", query_tiling,
+                                        best_query_gradient<float>, best_query_gradient<double>};
+constexpr Kernel BEST_SHOT_GRADIENT = {"class_scores.best_shot_gradient", "QD SD M NKQ QN S S -> SD", shot_tiling,
+                                       best_shot_gradient<float>, best_shot_gradient<double>};
+constexpr Kernel LOGSUMEXP_GRADIENTS = {"class_scores.logsumexp_gradients", "QD SD M NKQ QN S -> QD SD", logsumexp_tiling,
+                                        logsumexp_gradients<float>, logsumexp_gradients<double>};
+
+}  // namespace fastproto::ISA::class_scores
