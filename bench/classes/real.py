@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from bench.classes.measuring import best_seconds, megabytes
+from bench.classes.measuring import megabytes
+from fastproto.benchmarks.contest import best_seconds
 from fastproto.benchmarks.machine import peak_bytes
 from fastproto.benchmarks.table import number
 from fastproto.data import Embedded, read_examples

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from bench.classes.measuring import best_seconds, megabytes
+from bench.classes.measuring import megabytes
 from fastproto import nearest_prototypes
+from fastproto.benchmarks.contest import best_seconds
 from fastproto.benchmarks.machine import peak_bytes
 from fastproto.benchmarks.products import onednn_product, products_of
 from fastproto.benchmarks.table import number
@@ -106,7 +107,7 @@ def growth(visits: int, sizes: tuple[int, ...] = (1000, 10_000, 100_000), Q: int
         # A short call alone would catch a busy machine's quiet moments, which a long one cannot.
         repeats = {N: min(10, max(sizes) // N) for N in sizes}
         runs = {N: functools.partial(timeit.timeit, calls[N], number=repeats[N]) for N in sizes}
-        seconds = {N: total / repeats[N] for N, total in best_seconds({**runs}, visits).items()}
+        seconds = {N: total / repeats[N] for N, total in best_seconds(runs, visits).items()}
         for before, N in zip((None, *sizes), sizes, strict=False):
             found: list[Tensor] = []
             memory = peak_bytes(lambda found=found, call=calls[N]: found.extend(call()), "cpu")  # type: ignore[misc]

@@ -1,11 +1,11 @@
 """Times one job's contenders in turns, and makes the table."""
 
-import math
-import time
+from collections.abc import Mapping
 from typing import Any
 
 from bench.models.jobs import Contender, Job
 from fastproto.benchmarks import machine
+from fastproto.benchmarks.contest import best_seconds
 from fastproto.benchmarks.table import Row, machine_lines, number
 from fastproto.data.markdown import aligned
 
@@ -15,31 +15,25 @@ KINDS = ("fastproto", "plain", "compile")
 HEADINGS = ("model", "work", "fastproto s", "plain s", "compile s", "× plain", "× compile", "MB", "plain MB")
 
 
-def _visit(contender: Contender, device: str) -> float:
-    call = machine.synchronized(contender.call, device)
-    best = math.inf
-    started = time.perf_counter()
-    while best == math.inf or time.perf_counter() - started < SECONDS_A_VISIT:
-        before = time.perf_counter()
-        call()
-        best = min(best, time.perf_counter() - before)
-    return best / contender.share
-
-
 def measure(job: Job, contenders: dict[str, Contender], device: str, visits: int) -> Row:
     """Each contender's best time and peak memory. A first call warms it up, and gives the memory."""
-    forms: dict[str, dict[str, Any]] = {
-        name: {"peak_bytes": machine.peak_bytes(contender.call, device), "seconds": math.inf}
-        for name, contender in contenders.items()
-    }
+    peaks = {name: machine.peak_bytes(contender.call, device) for name, contender in contenders.items()}
+
+    def for_whole_job(best: Mapping[str, float]) -> dict[str, float]:
+        return {name: seconds / contenders[name].share for name, seconds in best.items()}
+
+    def is_due(name: str, visit: int, best: Mapping[str, float]) -> bool:
+        whole = for_whole_job(best)
+        kind = name.partition(":")[0]
+        return visit == 0 or whole[name] < HOPELESS * min(whole[other] for other in whole if other.startswith(kind))
+
+    calls = {name: machine.synchronized(contender.call, device) for name, contender in contenders.items()}
+    seconds = for_whole_job(best_seconds(calls, visits, SECONDS_A_VISIT, is_due=is_due))
+    forms: dict[str, dict[str, Any]] = {name: {"peak_bytes": peaks[name], "seconds": seconds[name]} for name in calls}
 
     def best_of(kind: str) -> dict[str, Any]:
         return min((form for name, form in forms.items() if name.startswith(kind)), key=lambda form: form["seconds"])
 
-    for visit in range(visits):
-        for name, form in forms.items():
-            if visit == 0 or form["seconds"] < HOPELESS * best_of(name.partition(":")[0])["seconds"]:
-                form["seconds"] = min(form["seconds"], _visit(contenders[name], device))
     row: Row = {
         **job._asdict(),
         "work": job.work,

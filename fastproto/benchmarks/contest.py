@@ -2,9 +2,9 @@
 
 import math
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -17,6 +17,8 @@ from fastproto.ops.core.execute import as_tuple
 SLOW_CALL = 0.4  # seconds; a contender that takes longer gets two visits at most
 _ONE_CALL = 8  # seconds; a baseline that takes longer on a CPU is run only the once that checks its result
 _HOPELESS = 2  # a baseline this many times slower than the best, and longer than a visit, is not visited
+
+Name = TypeVar("Name")
 
 
 class Entrant(NamedTuple):
@@ -70,19 +72,46 @@ def compete(arena: Arena, with_compile: bool, visits: int, seconds_a_visit: floa
     """A record for each contender, with its best time."""
     names = [name for name in contenders(arena.group) if with_compile or not name.startswith("compile")]
     entrants = {name: warmed_up(arena, name, with_memory=name in ("fastproto", "plain")) for name in names}
-    best = {name: facts["seconds"] for name, (_, facts) in entrants.items() if "seconds" in facts}
-    for visit in range(visits):
-        to_beat = min((seconds for name, seconds in best.items() if name not in OWN), default=math.inf)
-        for name, (call, facts) in entrants.items():
-            is_hopeless = name not in OWN and best.get(name, 0) > max(_HOPELESS * to_beat, seconds_a_visit)
-            if call is not None and not is_hopeless and not (facts["slow"] and visit >= 2):
-                with setting_for(name):
-                    best[name] = min(best[name], _best_seconds(call, seconds_a_visit))
+    known = {name: facts["seconds"] for name, (_, facts) in entrants.items() if "seconds" in facts}
+    calls = {name: call for name, (call, _) in entrants.items() if call is not None}
+
+    def is_due(name: str, visit: int, best: Mapping[str, float]) -> bool:
+        to_beat = min((seconds for other, seconds in best.items() if other not in OWN), default=math.inf)
+        is_hopeless = name not in OWN and best[name] > max(_HOPELESS * to_beat, seconds_a_visit)
+        return not is_hopeless and not (entrants[name].facts["slow"] and visit >= 2)
+
+    best = best_seconds(calls, visits, seconds_a_visit, known=known, is_due=is_due, setting=setting_for)
     timed = {name: {"seconds": seconds} for name, seconds in best.items()}
     return [record_of(arena, name, entrant.facts | timed.get(name, {})) for name, entrant in entrants.items()]
 
 
-def _best_seconds(call: Callable[[], Any], seconds: float) -> float:
+def best_seconds(
+    calls: Mapping[Name, Callable[[], Any]],
+    visits: int,
+    seconds_a_visit: float = 0,
+    *,
+    known: Mapping[Name, float] | None = None,
+    is_due: Callable[[Name, int, Mapping[Name, float]], bool] = lambda name, visit, best: True,
+    setting: Callable[[Name], AbstractContextManager[Any]] = nullcontext,
+) -> dict[Name, float]:
+    """Each call's shortest time. The calls take turns, and each is visited `visits` times.
+
+    Args:
+        seconds_a_visit: a visit makes its call once, and then again until this much time has passed.
+        known: times that were taken before.
+        is_due: says whether a call gets a visit, from its name, the visit's number and the best times so far.
+        setting: gives the context in which a call is visited.
+    """
+    best = dict.fromkeys(calls, math.inf) | dict(known or {})
+    for visit in range(visits):
+        for name, call in calls.items():
+            if is_due(name, visit, best):
+                with setting(name):
+                    best[name] = min(best[name], _visit(call, seconds_a_visit))
+    return best
+
+
+def _visit(call: Callable[[], Any], seconds: float) -> float:
     best = math.inf
     end = time.perf_counter() + seconds
     while best == math.inf or time.perf_counter() < end:
