@@ -31,6 +31,11 @@ MOST_HELD = 10  # shots
 SHORTEST_PIECE = 16  # rows of the other side, in backward
 
 
+@triton.constexpr_function
+def _input(name: str) -> int:
+    return {"query": 0, "support": 1, "logits": 2, "scores": 3, "mask": 4}[name]
+
+
 @triton.jit
 def _softmax(Logits: tl.tensor, Mask: tl.tensor, K: tl.constexpr, ACC: tl.constexpr) -> tl.tuple:
     """Each query's shift and inverse denominator, and whether the class has a shot at all."""
@@ -109,13 +114,15 @@ def _distances(
     number, n = divide(rest, N)
     batch = (number, middle, inner, varies)
     q = query_tile * BLOCK_Q
-    Query = row_pointers(Query + element_of(batch, 0) * Q * D, q, Q, D, BLOCK_Q)
-    Shots += (element_of(batch, 1) * N + n) * K * D
-    Logits = row_pointers(Logits + (element_of(batch, 2) * Q * N + n) * K, q, Q, N.to(tl.int64) * K, BLOCK_Q)
+    Query = row_pointers(Query + element_of(batch, _input("query")) * Q * D, q, Q, D, BLOCK_Q)
+    Shots += (element_of(batch, _input("support")) * N + n) * K * D
+    Logits = row_pointers(
+        Logits + (element_of(batch, _input("logits")) * Q * N + n) * K, q, Q, N.to(tl.int64) * K, BLOCK_Q
+    )
     if Scores is not None:
-        Scores += (element_of(batch, 3) * N + n) * D
+        Scores += (element_of(batch, _input("scores")) * N + n) * D
     if Mask is not None:
-        Mask += (element_of(batch, 4) * N + n) * K
+        Mask += (element_of(batch, _input("mask")) * N + n) * K
 
     softmax, present = _softmax(Logits, Mask, K, ACC)
     weights = _weights(Logits, softmax, Mask, 0, K, HELD)
@@ -148,13 +155,15 @@ def _logit_gradient(
     batch = (number, middle, inner, varies)
     q = query_tile * BLOCK_Q
     first = group * HELD
-    Query = row_pointers(Query + element_of(batch, 0) * Q * D, q, Q, D, BLOCK_Q)
-    Shots += (element_of(batch, 1) * N + n) * K * D
-    Logits = row_pointers(Logits + (element_of(batch, 2) * Q * N + n) * K, q, Q, N.to(tl.int64) * K, BLOCK_Q)
+    Query = row_pointers(Query + element_of(batch, _input("query")) * Q * D, q, Q, D, BLOCK_Q)
+    Shots += (element_of(batch, _input("support")) * N + n) * K * D
+    Logits = row_pointers(
+        Logits + (element_of(batch, _input("logits")) * Q * N + n) * K, q, Q, N.to(tl.int64) * K, BLOCK_Q
+    )
     if Scores is not None:
-        Scores += (element_of(batch, 3) * N + n) * D
+        Scores += (element_of(batch, _input("scores")) * N + n) * D
     if Mask is not None:
-        Mask += (element_of(batch, 4) * N + n) * K
+        Mask += (element_of(batch, _input("mask")) * N + n) * K
     pair = (number.to(tl.int64) * Q + q + tl.arange(0, BLOCK_Q)[:, None]) * N + n
     inside = rows_inside(q, Q, BLOCK_Q)
 
@@ -205,12 +214,14 @@ def _query_gradient(
     number, piece, q, d = place_of_gradient(Q, pieces, D, BLOCK_Q, BLOCK_D, program)
     batch = (number, layout[0], layout[1], layout[2])
     start = piece * piece_length
-    query = load_wide(row_pointers(Query + element_of(batch, 0) * Q * D, q, Q, D, BLOCK_Q), d, D, BLOCK_D, ACC)
-    Shots += (element_of(batch, 1) * N + start) * K * D
+    query = load_wide(
+        row_pointers(Query + element_of(batch, _input("query")) * Q * D, q, Q, D, BLOCK_Q), d, D, BLOCK_D, ACC
+    )
+    Shots += (element_of(batch, _input("support")) * N + start) * K * D
     if Scores is not None:
-        Scores += (element_of(batch, 3) * N + start) * D
+        Scores += (element_of(batch, _input("scores")) * N + start) * D
     if Mask is not None:
-        Mask += (element_of(batch, 4) * N + start) * K
+        Mask += (element_of(batch, _input("mask")) * N + start) * K
     Weights += ((number.to(tl.int64) * N + start) * Q + q) * (K + 1)
     offsets = tl.arange(0, BLOCK_Q)[:, None] * (K + 1)  # past the last query, they read numbers that are not used
 
@@ -243,10 +254,10 @@ def _class_gradients(
     batch = (number, layout[0], layout[1], layout[2])
     start = piece * piece_length
     first = group * HELD
-    Query += (element_of(batch, 0) * Q + start) * D
-    Shots += (element_of(batch, 1) * N + n) * K * D
+    Query += (element_of(batch, _input("query")) * Q + start) * D
+    Shots += (element_of(batch, _input("support")) * N + n) * K * D
     if Mask is not None:
-        Mask += (element_of(batch, 4) * N + n) * K
+        Mask += (element_of(batch, _input("mask")) * N + n) * K
     Weights += ((number.to(tl.int64) * N + n) * Q + start) * (K + 1)
 
     shots = _shots(Shots, Mask, 0, d, K, D, HELD, ACC, BLOCK_D)
@@ -269,7 +280,7 @@ def _class_gradients(
     if GradShots is not None:
         factor = tl.full((1, BLOCK_D), -2, ACC)
         if Scores is not None:
-            factor *= load_wide(Scores + (element_of(batch, 3) * N + n) * D, d, D, BLOCK_D, ACC)
+            factor *= load_wide(Scores + (element_of(batch, _input("scores")) * N + n) * D, d, D, BLOCK_D, ACC)
         for i in tl.static_range(HELD):
             gradient = tl.where(kept(Mask, first + i, first + i < K), factor * gaps[i], 0)
             store_columns(GradShots + (row * K + first + i) * D, d, gradient, D, first + i < K)

@@ -25,6 +25,11 @@ from fastproto.kernels.masked_pool import SHORTEST_PIECE, new_token_gradient
 from fastproto.kernels.tiles import tiles
 
 
+@triton.constexpr_function
+def _input(name: str) -> int:
+    return {"x": 0, "logits": 1, "mask": 2}[name]
+
+
 @triton.jit(do_not_specialize=[*LAYOUT, "Logits", "Mask", "T", "pieces", "piece_length", "unrounded"])
 def _pool(
     X: tl.tensor, Logits: tl.tensor, Mask: tl.tensor, Out: tl.tensor, Means: tl.tensor, Statistics: tl.tensor,
@@ -39,10 +44,10 @@ def _pool(
     d = feature_tile * BLOCK_D
     start = piece * piece_length
     length = tl.minimum(piece_length, T - start)
-    X += (element_of(batch, 0) * T + start) * D
-    Logits += element_of(batch, 1) * T + start
+    X += (element_of(batch, _input("x")) * T + start) * D
+    Logits += element_of(batch, _input("logits")) * T + start
     if Mask is not None:
-        Mask += element_of(batch, 2) * T + start
+        Mask += element_of(batch, _input("mask")) * T + start
 
     tops = tl.full((BLOCK_T,), float("-inf"), ACC)
     for first in range(0, length, BLOCK_T):
@@ -90,11 +95,11 @@ def _spread(
     t = tl.arange(0, BLOCK_T)[:, None]
     inside = rows_inside(start, T, BLOCK_T)
     if Mask is not None:
-        Mask += element_of(batch, 2) * T + start
+        Mask += element_of(batch, _input("mask")) * T + start
     keep = kept(Mask, t, inside)
-    logits = tl.load(Logits + element_of(batch, 1) * T + start + t, keep, other=0.0).to(ACC)
+    logits = tl.load(Logits + element_of(batch, _input("logits")) * T + start + t, keep, other=0.0).to(ACC)
     weights = tl.exp(logits - tl.load(Statistics + 2 * number)) / tl.load(Statistics + 2 * number + 1)
-    Tokens = X + (element_of(batch, 0) * T + start) * D + t * D
+    Tokens = X + (element_of(batch, _input("x")) * T + start) * D + t * D
 
     products = tl.zeros((BLOCK_T, BLOCK_D), ACC)
     for d in range(0, D, BLOCK_D):

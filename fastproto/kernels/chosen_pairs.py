@@ -16,6 +16,11 @@ from fastproto.kernels.common.pieces import cdiv
 from fastproto.kernels.tiles import tiles
 
 
+@triton.constexpr_function
+def _input(name: str) -> int:
+    return {"query": 0, "prototypes": 1, "scores": 2}[name]
+
+
 @triton.jit(do_not_specialize=[*LAYOUT, "Grad", "Indices", "Q", "N", "k"])
 def _query_gradient(
     Query: tl.tensor, Prototypes: tl.tensor, Scores: tl.tensor, Grad: tl.tensor, Indices: tl.tensor,
@@ -25,10 +30,10 @@ def _query_gradient(
     """A program owns some features of one query, and gathers its k classes."""
     number, _, q, d = place_of_gradient(Q, 1, D, 1, BLOCK_D)
     batch = (number, middle, inner, varies)
-    query = load_columns(Query + (element_of(batch, 0) * Q + q) * D, d, D, BLOCK_D).to(ACC)
-    Prototypes += element_of(batch, 1) * N * D
+    query = load_columns(Query + (element_of(batch, _input("query")) * Q + q) * D, d, D, BLOCK_D).to(ACC)
+    Prototypes += element_of(batch, _input("prototypes")) * N * D
     if Scores is not None:
-        Scores += element_of(batch, 2) * N * D
+        Scores += element_of(batch, _input("scores")) * N * D
     first = (number.to(tl.int64) * Q + q) * k
     total = tl.zeros((1, BLOCK_D), tl.float64)
     for place in range(k):
@@ -51,13 +56,15 @@ def _class_gradients(
     """A program owns some features of one class, and gathers the queries that chose it. They may be all of them."""
     number, _, n, d = place_of_gradient(N, 1, D, 1, BLOCK_D)
     batch = (number, middle, inner, varies)
-    Query += element_of(batch, 0) * Q * D
+    Query += element_of(batch, _input("query")) * Q * D
     SortedGrad += number.to(tl.int64) * Q * k
     SortedQueries += number.to(tl.int64) * Q * k
     Starts += number.to(tl.int64) * (N + 1) + n
     start = tl.load(Starts)
     stop = tl.load(Starts + 1)
-    prototype = load_columns(Prototypes + (element_of(batch, 1) * N + n) * D, d, D, BLOCK_D, start < stop).to(ACC)
+    prototype = load_columns(
+        Prototypes + (element_of(batch, _input("prototypes")) * N + n) * D, d, D, BLOCK_D, start < stop
+    ).to(ACC)
     gaps = tl.zeros((1, BLOCK_D), tl.float64)
     squares = tl.zeros((1, BLOCK_D), tl.float64)
     for place in range(start, stop):
@@ -69,7 +76,9 @@ def _class_gradients(
         squares += weighted_gap * gap
 
     if Scores is not None:
-        gaps *= load_columns(Scores + (element_of(batch, 2) * N + n) * D, d, D, BLOCK_D, start < stop).to(ACC)
+        gaps *= load_columns(
+            Scores + (element_of(batch, _input("scores")) * N + n) * D, d, D, BLOCK_D, start < stop
+        ).to(ACC)
     if GradPrototypes is not None:
         store_gradient(GradPrototypes, number, 0, 1, n, N, d, gaps if PRODUCT else -2 * gaps, D)
     if GradScores is not None:

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fastproto.kernels.class_scores_backward import backward
-from fastproto.kernels.class_similarity import options_for, tile_of_scores, vectors_of
+from fastproto.kernels.class_similarity import input_place, options_for, tile_of_scores, vectors_of
 from fastproto.kernels.common.batch import LAYOUT, Batch, Launchers
 from fastproto.kernels.common.best_list import worst_entry
 from fastproto.kernels.common.grouping import sort_rows
@@ -33,7 +33,7 @@ def _place_of_program(
     rest, query_tile = divide(tl.program_id(0), tl.cdiv(Q, BLOCK_Q))
     number, group = divide(rest, tl.cdiv(N, group_size))
     batch = (number, layout[0], layout[1], layout[2])
-    Bounds += element_of(batch, 2) * (N + 1)
+    Bounds += element_of(batch, input_place("labels")) * (N + 1)
     start = tl.load(Bounds + group * group_size)
     length = tl.load(Bounds + tl.minimum(N, (group + 1) * group_size)) - start
     return batch, query_tile * BLOCK_Q, start, length.to(tl.int32)
@@ -49,9 +49,9 @@ def _logsumexp(
 ) -> None:  # fmt: skip
     """Statistics, (Q, N, 2) or None, gets the largest score and the sum of exp(score − largest)."""
     batch, q, start, length = _place_of_program(Bounds, (middle, inner, varies), Q, N, group_size, BLOCK_Q)
-    Labels += element_of(batch, 2) * S
-    Order += element_of(batch, 2) * S + start
-    Bounds += element_of(batch, 2) * (N + 1)
+    Labels += element_of(batch, input_place("labels")) * S
+    Order += element_of(batch, input_place("labels")) * S + start
+    Bounds += element_of(batch, input_place("labels")) * (N + 1)
     inside = rows_inside(q, Q, BLOCK_Q)
     results = (batch[0].to(tl.int64) * Q + q + tl.arange(0, BLOCK_Q)[:, None]) * N
 
@@ -112,14 +112,14 @@ def _best(
     costs, and only a shot that may enter the list is measured.
     """
     batch, q, start, length = _place_of_program(Bounds, (middle, inner, varies), Q, N, group_size, BLOCK_Q)
-    Labels += element_of(batch, 2) * S
-    Order += element_of(batch, 2) * S + start
-    Bounds += element_of(batch, 2) * (N + 1)
+    Labels += element_of(batch, input_place("labels")) * S
+    Order += element_of(batch, input_place("labels")) * S + start
+    Bounds += element_of(batch, input_place("labels")) * (N + 1)
     inside = rows_inside(q, Q, BLOCK_Q)
     results = (batch[0].to(tl.int64) * Q + q + tl.arange(0, BLOCK_Q)[:, None]) * N
     factor = tl.full((), scale, ACC)
-    QueryRows = row_pointers(Query + element_of(batch, 0) * Q * D, q, Q, D, BLOCK_Q)
-    OwnShots = Shots + element_of(batch, 1) * S * D
+    QueryRows = row_pointers(Query + element_of(batch, input_place("query")) * Q * D, q, Q, D, BLOCK_Q)
+    OwnShots = Shots + element_of(batch, input_place("shots")) * S * D
 
     slots = tl.arange(0, SLOTS)[None, :]
     best = tl.full((BLOCK_Q, SLOTS), float("inf"), ACC)

@@ -47,6 +47,11 @@ def options_for(query: Tensor, metric: str, reduce: str) -> dict[str, Any]:
     return constants | tiles(kernel, query)
 
 
+@triton.constexpr_function
+def input_place(name: str) -> int:
+    return {"query": 0, "shots": 1, "labels": 2}[name]
+
+
 @triton.jit
 def tile_of_scores(
     vectors: tl.tuple, batch: tl.tuple, q: tl.tensor, rows: tl.tensor, Q: tl.tensor, S: tl.tensor, scale: tl.tensor,
@@ -55,8 +60,8 @@ def tile_of_scores(
 ) -> tl.tensor:  # fmt: skip
     """scale · similarity, for the queries from q on and the shots whose numbers `rows` holds."""
     Query, Shots, QueryLengths, ShotLengths = vectors
-    Query += element_of(batch, 0) * Q * D
-    Shots += (element_of(batch, 1) * S + rows[:, None]) * D
+    Query += element_of(batch, input_place("query")) * Q * D
+    Shots += (element_of(batch, input_place("shots")) * S + rows[:, None]) * D
     total = tl.zeros((BLOCK_Q, rows.shape[0]), ACC)
     if METRIC == "sqdist":
         columns = distance_columns(Query + q.to(tl.int64) * D, Q - q, Shots, None, D, ACC, BLOCK_Q, BLOCK_D)
@@ -68,6 +73,6 @@ def tile_of_scores(
             shots = load_columns(Shots, d, D, BLOCK_D)
             total = dot(load_columns(Query, d, D, BLOCK_D), tl.trans(shots), total, PRECISION)
     if METRIC == "cosine":
-        total *= 1 / tl.load(row_pointers(QueryLengths + element_of(batch, 0) * Q, q, Q, 1, BLOCK_Q))
-        total *= 1 / tl.load(ShotLengths + element_of(batch, 1) * S + rows[None, :])
+        total *= 1 / tl.load(row_pointers(QueryLengths + element_of(batch, input_place("query")) * Q, q, Q, 1, BLOCK_Q))
+        total *= 1 / tl.load(ShotLengths + element_of(batch, input_place("shots")) * S + rows[None, :])
     return scale * total

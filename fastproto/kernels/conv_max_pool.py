@@ -31,6 +31,11 @@ from fastproto.kernels.tiles import tiles
 SHORTEST_PIECE = 8  # sentences, in the weight's gradient
 
 
+@triton.constexpr_function
+def _input(name: str) -> int:
+    return {"x": 0, "weight": 1, "bias": 2, "mask": 3, "segments": 4}[name]
+
+
 @triton.jit
 def _is_token(Mask: tl.tensor, t: tl.tensor, T: tl.tensor) -> tl.tensor:
     return kept(Mask, t, (t >= 0) & (t < T))
@@ -69,15 +74,15 @@ def _convolve_and_pool(
     d = filter_tile * BLOCK_D
     start = piece * piece_length
     filters = d + tl.arange(0, BLOCK_D)
-    X += element_of(batch, 0) * T * E
-    Weight = row_pointers(Weight + element_of(batch, 1) * D * W * E, d, D, W * E, BLOCK_D)
+    X += element_of(batch, _input("x")) * T * E
+    Weight = row_pointers(Weight + element_of(batch, _input("weight")) * D * W * E, d, D, W * E, BLOCK_D)
     bias = tl.zeros((BLOCK_D,), ACC)
     if Bias is not None:
-        bias = tl.load(Bias + element_of(batch, 2) * D + filters, filters < D).to(ACC)
+        bias = tl.load(Bias + element_of(batch, _input("bias")) * D + filters, filters < D).to(ACC)
     if Mask is not None:
-        Mask += element_of(batch, 3) * T
+        Mask += element_of(batch, _input("mask")) * T
     if Segments is not None:
-        Segments += element_of(batch, 4) * P * T
+        Segments += element_of(batch, _input("segments")) * P * T
 
     # After ReLU the states are ordered as their bits are, with NaN above all, so the maximum is taken of the bits.
     BITS: tl.constexpr = tl.int64 if ACC.primitive_bitwidth == 64 else tl.int32
@@ -117,7 +122,7 @@ def _token_gradient(
     """A product with the one-hot winners, since adding each filter to its own window would take atomics."""
     number, _, first, e = place_of_gradient(T, 1, E, BLOCK_T, BLOCK_E)
     batch = (number, middle, inner, varies)
-    Weight += element_of(batch, 1) * D * W * E
+    Weight += element_of(batch, _input("weight")) * D * W * E
     Grad += number.to(tl.int64) * P * D
     Winner += number.to(tl.int64) * P * D
     offsets = tl.arange(0, BLOCK_T)[:, None]
@@ -142,7 +147,7 @@ def _token_gradient(
             total = dot(one_hot, weight, total, PRECISION)
 
     if Mask is not None:
-        total = tl.where(_is_token(Mask + element_of(batch, 3) * T, first + offsets, T), total, 0)
+        total = tl.where(_is_token(Mask + element_of(batch, _input("mask")) * T, first + offsets, T), total, 0)
     store_gradient(GradX, number, 0, 1, first, T, e, total, E)
 
 
@@ -167,8 +172,10 @@ def _filter_gradients(
             winner = tl.load(Winner + places, filters < D, other=-1)
             grad = tl.load(Grad + places, winner >= 0, other=0.0).to(ACC)
             t = winner + shifts - (W - 1) // 2
-            keep = (winner >= 0) & _is_token(Mask if Mask is None else Mask + element_of(batch, 3) * T, t, T)
-            total += grad * load_columns(X + (element_of(batch, 0) * T + t) * E, e, E, BLOCK_E, keep).to(ACC)
+            keep = (winner >= 0) & _is_token(
+                Mask if Mask is None else Mask + element_of(batch, _input("mask")) * T, t, T
+            )
+            total += grad * load_columns(X + (element_of(batch, _input("x")) * T + t) * E, e, E, BLOCK_E, keep).to(ACC)
             grad_bias += grad
     store_gradient(GradWeight, piece, 0, 1, first, D * W, e, total, E)
     tl.store(GradBias + piece.to(tl.int64) * D + filters, grad_bias, (filters < D) & (shifts == 0) & flag(e == 0))

@@ -39,6 +39,11 @@ class Tokens(NamedTuple):
     keep: Any
 
 
+@triton.constexpr_function
+def _input(name: str) -> int:
+    return {"query": 0, "support": 1, "query_mask": 2, "support_mask": 3}[name]
+
+
 @triton.jit
 def _tokens(Mask: tl.tensor, element: tl.tensor, first: tl.tensor, T: tl.tensor, BLOCK: tl.constexpr) -> Tokens:
     offsets = tl.arange(0, BLOCK)[:, None]
@@ -139,8 +144,8 @@ def _attention(
 ) -> None:  # fmt: skip
     number, query_piece, support_piece, query_row, support_row = _place(query_pieces, support_pieces, Tq, Ts)
     batch = (number, middle, inner, varies)
-    Query += element_of(batch, 0) * Tq * D
-    Support += element_of(batch, 1) * Ts * D
+    Query += element_of(batch, _input("query")) * Tq * D
+    Support += element_of(batch, _input("support")) * Ts * D
     query_start = query_piece * query_piece_length
     support_start = support_piece * support_piece_length
     factor = tl.full((), scale, ACC)
@@ -148,8 +153,8 @@ def _attention(
         for s in tl.range(
             support_start, tl.minimum(Ts, support_start + support_piece_length), BLOCK_S, disable_licm=True
         ):
-            query = _tokens(QueryMask, element_of(batch, 2), q, Tq, BLOCK_Q)
-            support = _tokens(SupportMask, element_of(batch, 3), s, Ts, BLOCK_S)
+            query = _tokens(QueryMask, element_of(batch, _input("query_mask")), q, Tq, BLOCK_Q)
+            support = _tokens(SupportMask, element_of(batch, _input("support_mask")), s, Ts, BLOCK_S)
             products = _products(Support, support, Query, query, D, PRECISION, ACC, BLOCK_D)
             scores = _masked_scores(products, factor, support, query)
             _attend(
@@ -177,7 +182,7 @@ def _add_to_mean_pull(
 @triton.jit(do_not_specialize=SIZES)
 def _statistics(
     Query: tl.tensor, Support: tl.tensor, QueryMask: tl.tensor, SupportMask: tl.tensor,
-    QueryGrad: tl.tensor, SupportGrad: tl.tensor,
+    GradAttendedQuery: tl.tensor, GradAttendedSupport: tl.tensor,
     QueryMeans: tl.tensor, QueryStatistics: tl.tensor, SupportMeans: tl.tensor, SupportStatistics: tl.tensor,
     scale: tl.float64, middle: tl.tensor, inner: tl.tensor, varies: tl.tensor, Tq: tl.tensor, Ts: tl.tensor,
     query_pieces: tl.tensor, query_piece_length: tl.tensor, support_pieces: tl.tensor, support_piece_length: tl.tensor,
@@ -191,10 +196,10 @@ def _statistics(
     """
     number, query_piece, support_piece, query_row, support_row = _place(query_pieces, support_pieces, Tq, Ts)
     batch = (number, middle, inner, varies)
-    Query += element_of(batch, 0) * Tq * D
-    Support += element_of(batch, 1) * Ts * D
-    QueryGrad += number.to(tl.int64) * Tq * D
-    SupportGrad += number.to(tl.int64) * Ts * D
+    Query += element_of(batch, _input("query")) * Tq * D
+    Support += element_of(batch, _input("support")) * Ts * D
+    GradAttendedQuery += number.to(tl.int64) * Tq * D
+    GradAttendedSupport += number.to(tl.int64) * Ts * D
     query_start = query_piece * query_piece_length
     support_start = support_piece * support_piece_length
     factor = tl.full((), scale, ACC)
@@ -202,15 +207,15 @@ def _statistics(
         for s in tl.range(
             support_start, tl.minimum(Ts, support_start + support_piece_length), BLOCK_S, disable_licm=True
         ):
-            query = _tokens(QueryMask, element_of(batch, 2), q, Tq, BLOCK_Q)
-            support = _tokens(SupportMask, element_of(batch, 3), s, Ts, BLOCK_S)
+            query = _tokens(QueryMask, element_of(batch, _input("query_mask")), q, Tq, BLOCK_Q)
+            support = _tokens(SupportMask, element_of(batch, _input("support_mask")), s, Ts, BLOCK_S)
             products = _products(Support, support, Query, query, D, PRECISION, ACC, BLOCK_D)
             scores = _masked_scores(products, factor, support, query)
-            pulls = _products(SupportGrad, support, Query, query, D, PRECISION, ACC, BLOCK_D)
+            pulls = _products(GradAttendedSupport, support, Query, query, D, PRECISION, ACC, BLOCK_D)
             _add_to_mean_pull(
                 scores, pulls, support, SupportMeans + support_row, SupportStatistics + support_row * 2, q > query_start
             )
-            pulls = _products(Support, support, QueryGrad, query, D, PRECISION, ACC, BLOCK_D)
+            pulls = _products(Support, support, GradAttendedQuery, query, D, PRECISION, ACC, BLOCK_D)
             _add_to_mean_pull(
                 tl.trans(scores), tl.trans(pulls), query, QueryMeans + query_row, QueryStatistics + query_row * 2,
                 s > support_start,
@@ -233,23 +238,23 @@ def _softmax_backward(
 @triton.jit
 def _add_gradient(
     Gradient: tl.tensor, rows: Tokens, is_later: tl.tensor, grad_scores: tl.tensor, Other: tl.tensor,
-    weights: tl.tensor, OtherGrad: tl.tensor, columns: Tokens,
+    weights: tl.tensor, GradAttendedOther: tl.tensor, columns: Tokens,
     D: tl.constexpr, PRECISION: tl.constexpr, BLOCK_D: tl.constexpr,
 ) -> None:  # fmt: skip
     """A token acts through the scores, and as a value in the other side's result."""
     for d in range(0, D, BLOCK_D):
         total = load_columns(_rows(Gradient, rows, D), d, D, BLOCK_D, rows.keep & flag(is_later))
         other = load_columns(_rows(Other, columns, D), d, D, BLOCK_D, columns.keep)
-        other_grad = load_columns(_rows(OtherGrad, columns, D), d, D, BLOCK_D, columns.keep)
+        grad_attended_other = load_columns(_rows(GradAttendedOther, columns, D), d, D, BLOCK_D, columns.keep)
         own = dot(grad_scores, other, tl.zeros_like(total), PRECISION)
-        own = dot(weights, other_grad, own, PRECISION)
+        own = dot(weights, grad_attended_other, own, PRECISION)
         store_columns(_rows(Gradient, rows, D), d, tl.where(rows.keep, total + own, 0), D, rows.inside)
 
 
 @triton.jit(do_not_specialize=SIZES)
 def _gradients(
     Query: tl.tensor, Support: tl.tensor, QueryMask: tl.tensor, SupportMask: tl.tensor,
-    QueryGrad: tl.tensor, SupportGrad: tl.tensor,
+    GradAttendedQuery: tl.tensor, GradAttendedSupport: tl.tensor,
     QueryMeans: tl.tensor, QueryStatistics: tl.tensor, SupportMeans: tl.tensor, SupportStatistics: tl.tensor,
     GradQuery: tl.tensor, GradSupport: tl.tensor,
     scale: tl.float64, middle: tl.tensor, inner: tl.tensor, varies: tl.tensor, Tq: tl.tensor, Ts: tl.tensor,
@@ -257,14 +262,13 @@ def _gradients(
     D: tl.constexpr, PRECISION: tl.constexpr,
     ACC: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_OUT: tl.constexpr,
 ) -> None:  # fmt: skip
-    """QueryGrad is the gradient of the query's result, and GradQuery that of the query itself."""
     number, query_piece, support_piece, query_row, support_row = _place(query_pieces, support_pieces, Tq, Ts)
     batch = (number, middle, inner, varies)
     number = number.to(tl.int64)
-    Query += element_of(batch, 0) * Tq * D
-    Support += element_of(batch, 1) * Ts * D
-    QueryGrad += number * Tq * D
-    SupportGrad += number * Ts * D
+    Query += element_of(batch, _input("query")) * Tq * D
+    Support += element_of(batch, _input("support")) * Ts * D
+    GradAttendedQuery += number * Tq * D
+    GradAttendedSupport += number * Ts * D
     query_start = query_piece * query_piece_length
     support_start = support_piece * support_piece_length
     factor = tl.full((), scale, ACC)
@@ -272,15 +276,15 @@ def _gradients(
         for s in tl.range(
             support_start, tl.minimum(Ts, support_start + support_piece_length), BLOCK_S, disable_licm=True
         ):
-            query = _tokens(QueryMask, element_of(batch, 2), q, Tq, BLOCK_Q)
-            support = _tokens(SupportMask, element_of(batch, 3), s, Ts, BLOCK_S)
+            query = _tokens(QueryMask, element_of(batch, _input("query_mask")), q, Tq, BLOCK_Q)
+            support = _tokens(SupportMask, element_of(batch, _input("support_mask")), s, Ts, BLOCK_S)
             products = _products(Support, support, Query, query, D, PRECISION, ACC, BLOCK_D)
             scores = _masked_scores(products, factor, support, query)
-            pulls = _products(SupportGrad, support, Query, query, D, PRECISION, ACC, BLOCK_D)
+            pulls = _products(GradAttendedSupport, support, Query, query, D, PRECISION, ACC, BLOCK_D)
             support_weights, through_support = _softmax_backward(
                 scores, pulls, support, SupportMeans + number * Ts, SupportStatistics + number * Ts * 2
             )
-            pulls = _products(Support, support, QueryGrad, query, D, PRECISION, ACC, BLOCK_D)
+            pulls = _products(Support, support, GradAttendedQuery, query, D, PRECISION, ACC, BLOCK_D)
             query_weights, through_query = _softmax_backward(
                 tl.trans(scores), tl.trans(pulls), query, QueryMeans + number * Tq, QueryStatistics + number * Tq * 2
             )
@@ -288,12 +292,12 @@ def _gradients(
             if GradSupport is not None:
                 _add_gradient(
                     GradSupport + support_row * D, support, q > query_start, grad_scores, Query,
-                    tl.trans(query_weights), QueryGrad, query, D, PRECISION, BLOCK_OUT,
+                    tl.trans(query_weights), GradAttendedQuery, query, D, PRECISION, BLOCK_OUT,
                 )  # fmt: skip
             if GradQuery is not None:
                 _add_gradient(
                     GradQuery + query_row * D, query, s > support_start, tl.trans(grad_scores), Support,
-                    tl.trans(support_weights), SupportGrad, support, D, PRECISION, BLOCK_OUT,
+                    tl.trans(support_weights), GradAttendedSupport, support, D, PRECISION, BLOCK_OUT,
                 )  # fmt: skip
             tl.debug_barrier()
 
@@ -347,15 +351,15 @@ def _forward(
 
 def _backward(
     batch: Batch, needs: Sequence[bool], query: Tensor, support: Tensor, query_mask: Tensor | None,
-    support_mask: Tensor | None, query_grad: Tensor, support_grad: Tensor, scale: float,
+    support_mask: Tensor | None, grad_attended_query: Tensor, grad_attended_support: Tensor, scale: float,
 ) -> tuple[Tensor | None, ...]:  # fmt: skip
     Tq, D = query.shape[-2:]
     Ts = support.shape[-2]
-    dtype = query_grad.dtype
-    options = tiles("cross_attention_backward", query_grad)
+    dtype = grad_attended_query.dtype
+    options = tiles("cross_attention_backward", grad_attended_query)
     query_pieces, support_pieces = _rectangles(batch, Tq, Ts, options)
     grid = (batch.size * query_pieces.number * support_pieces.number,)
-    inputs = (*_operands(query, support, query_mask, support_mask, dtype), query_grad, support_grad)
+    inputs = (*_operands(query, support, query_mask, support_mask, dtype), grad_attended_query, grad_attended_support)
     sizes = (scale, *batch.layout, Tq, Ts, *query_pieces, *support_pieces, D, precision(dtype, MATMUL_SWITCH))
 
     wide = accumulator(dtype)

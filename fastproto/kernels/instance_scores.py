@@ -28,6 +28,11 @@ from fastproto.kernels.tiles import tiles
 SHORTEST_PIECE = 8  # rows of the other side, in backward
 
 
+@triton.constexpr_function
+def _input(name: str) -> int:
+    return {"query": 0, "support": 1}[name]
+
+
 @triton.jit(do_not_specialize=[*LAYOUT, "Q", "M"])
 def _scores(
     Query: tl.tensor, Shots: tl.tensor, Out: tl.tensor,
@@ -40,8 +45,8 @@ def _scores(
     batch = (number, middle, inner, varies)
     q = query_tile * BLOCK_Q
     m = shot_tile * BLOCK_M
-    Query += (element_of(batch, 0) * Q + q) * D
-    Shots = row_pointers(Shots + element_of(batch, 1) * M * D, m, M, D, BLOCK_M)
+    Query += (element_of(batch, _input("query")) * Q + q) * D
+    Shots = row_pointers(Shots + element_of(batch, _input("support")) * M * D, m, M, D, BLOCK_M)
 
     sums = (tl.zeros((BLOCK_M, BLOCK_D), ACC),) * BLOCK_Q
     for d in range(0, D, BLOCK_D):
@@ -65,7 +70,7 @@ def _gradient(
     pieces: tl.tensor, piece_length: tl.tensor, D: tl.constexpr, SIDE: tl.constexpr,
     ACC: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_D: tl.constexpr, UNROLL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program keeps a tile of one side in registers while its piece of the other goes by. SIDE 0 is the queries."""
+    """A program keeps a tile of one side in registers while its piece of the other goes by. SIDE is its place."""
     number, piece, first, d = place_of_gradient(rows, pieces, D, BLOCK_ROWS, BLOCK_D)
     batch = (number, middle, inner, varies)
     start = piece * piece_length
@@ -73,7 +78,7 @@ def _gradient(
     own = load_wide(Own, d, D, BLOCK_D, ACC)
     Other += (element_of(batch, 1 - SIDE) * others + start) * D
     Grad += number.to(tl.int64) * rows * others
-    if SIDE == 0:
+    if _input("query") == SIDE:
         Grad = row_pointers(Grad + start, first, rows, others.to(tl.int64), BLOCK_ROWS)
     else:
         Grad = row_pointers(Grad + start.to(tl.int64) * rows, first, rows, 1, BLOCK_ROWS)
@@ -83,8 +88,12 @@ def _gradient(
         other = load_wide(Other, d, D, BLOCK_D, ACC)
         total += tl.load(Grad) * other * tanh_slope(own * other)
         Other += D
-        Grad += 1 if SIDE == 0 else rows
+        Grad += 1 if _input("query") == SIDE else rows
     store_gradient(GradOwn, number, piece, pieces, first, rows, d, total, D)
+
+
+_QUERY = _input("query")
+_SUPPORT = _input("support")
 
 
 def _forward(batch: Batch, query: Tensor, support: Tensor, out: Tensor) -> None:
@@ -110,8 +119,8 @@ def _backward(
     batch: Batch, needs: Sequence[bool], query: Tensor, support: Tensor, grad: Tensor
 ) -> tuple[Tensor | None, Tensor | None]:
     Q, N, K = grad.shape[-3:]
-    grad_query = _gradient_of(batch, 0, query, support, grad, Q, N * K) if needs[0] else None
-    grad_support = _gradient_of(batch, 1, support, query, grad, N * K, Q) if needs[1] else None
+    grad_query = _gradient_of(batch, _QUERY, query, support, grad, Q, N * K) if needs[0] else None
+    grad_support = _gradient_of(batch, _SUPPORT, support, query, grad, N * K, Q) if needs[1] else None
     return grad_query, grad_support
 
 

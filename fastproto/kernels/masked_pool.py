@@ -22,6 +22,11 @@ from fastproto.reference import first_maximum
 SHORTEST_PIECE = 64  # tokens
 
 
+@triton.constexpr_function
+def _input(name: str) -> int:
+    return {"x": 0, "mask": 1}[name]
+
+
 @triton.jit(do_not_specialize=[*LAYOUT, "Mask", "T", "pieces", "piece_length"])
 def _pool(
     X: tl.tensor, Mask: tl.tensor, Out: tl.tensor, Partial: tl.tensor, Winner: tl.tensor, Count: tl.tensor,
@@ -36,9 +41,9 @@ def _pool(
     d = feature_tile * BLOCK_D
     start = piece * piece_length
     length = tl.minimum(piece_length, T - start)
-    X += (element_of(batch, 0) * T + start) * D
+    X += (element_of(batch, _input("x")) * T + start) * D
     if Mask is not None:
-        Mask += element_of(batch, 1) * T + start
+        Mask += element_of(batch, _input("mask")) * T + start
 
     top = tl.full((1, BLOCK_D), float("-inf"), ACC)
     winner = tl.full((1, BLOCK_D), -1, tl.int32)
@@ -95,7 +100,7 @@ def _spread(
     start = token_tile * BLOCK_T
     length = tl.minimum(BLOCK_T, T - start)
     if Mask is not None:
-        Mask += element_of((number, middle, inner, varies), 1) * T + start
+        Mask += element_of((number, middle, inner, varies), _input("mask")) * T + start
     number = number.to(tl.int64)
     Grad += number * (MAX + MEAN) * D
     GradX += (number * T + start) * D

@@ -33,6 +33,11 @@ from fastproto.kernels.tiles import tiles
 SHORTEST_PIECE = 4  # tiles of pairs, in the weights' gradient
 
 
+@triton.constexpr_function
+def _input(name: str) -> int:
+    return {"query": 0, "support": 1, "gap_weights": 2, "product_weights": 3, "query_terms": 4, "shot_terms": 5}[name]
+
+
 @triton.jit
 def _pairs(program: tl.tensor, Q: tl.tensor, M: tl.tensor, BLOCK_Q: tl.constexpr, BLOCK_M: tl.constexpr) -> tl.tuple:
     """A tile's element, first query and first shot; then each pair's offsets from them, and whether it exists."""
@@ -61,12 +66,12 @@ def _hidden_layer(
     tile, unit_tile = divide(tl.program_id(0), tl.cdiv(H, UNITS))
     number, q, m, query_offsets, shot_offsets, inside = _pairs(tile, Q, M, BLOCK_Q, BLOCK_M)
     batch = (number, middle, inner, varies)
-    Query = Query + (element_of(batch, 0) * Q + q) * D + query_offsets * D
-    Shots = Shots + (element_of(batch, 1) * M + m) * D + shot_offsets * D
-    GapWeights += element_of(batch, 2) * H * D
-    ProductWeights += element_of(batch, 3) * H * D
-    QueryTerms = QueryTerms + (element_of(batch, 4) * Q + q) * H + query_offsets * H
-    ShotTerms = ShotTerms + (element_of(batch, 5) * M + m) * H + shot_offsets * H
+    Query = Query + (element_of(batch, _input("query")) * Q + q) * D + query_offsets * D
+    Shots = Shots + (element_of(batch, _input("support")) * M + m) * D + shot_offsets * D
+    GapWeights += element_of(batch, _input("gap_weights")) * H * D
+    ProductWeights += element_of(batch, _input("product_weights")) * H * D
+    QueryTerms = QueryTerms + (element_of(batch, _input("query_terms")) * Q + q) * H + query_offsets * H
+    ShotTerms = ShotTerms + (element_of(batch, _input("shot_terms")) * M + m) * H + shot_offsets * H
     pair = (number.to(tl.int64) * Q + q + query_offsets) * M + m + shot_offsets
 
     scores = tl.zeros((BLOCK_Q * BLOCK_M, 1), ACC)
@@ -103,8 +108,8 @@ def _vector_gradients(
     number, q, m, query_offsets, shot_offsets, inside = _pairs(tile, Q, M, BLOCK_Q, BLOCK_M)
     batch = (number, middle, inner, varies)
     d = feature_tile * BLOCK_D
-    GapWeights += element_of(batch, 2) * H * D
-    ProductWeights += element_of(batch, 3) * H * D
+    GapWeights += element_of(batch, _input("gap_weights")) * H * D
+    ProductWeights += element_of(batch, _input("product_weights")) * H * D
     Slopes += ((number.to(tl.int64) * Q + q + query_offsets) * M + m + shot_offsets) * H
 
     grad_gaps = tl.zeros((BLOCK_Q * BLOCK_M, BLOCK_D), ACC)
@@ -117,8 +122,12 @@ def _vector_gradients(
         weights = load_columns(ProductWeights + rows, d, D, BLOCK_D, is_unit)
         grad_products = wide_dot(slopes, weights, grad_products, PRECISION)
 
-    query = load_columns(Query + (element_of(batch, 0) * Q + q) * D + query_offsets * D, d, D, BLOCK_D).to(ACC)
-    shots = load_columns(Shots + (element_of(batch, 1) * M + m) * D + shot_offsets * D, d, D, BLOCK_D).to(ACC)
+    query = load_columns(
+        Query + (element_of(batch, _input("query")) * Q + q) * D + query_offsets * D, d, D, BLOCK_D
+    ).to(ACC)
+    shots = load_columns(
+        Shots + (element_of(batch, _input("support")) * M + m) * D + shot_offsets * D, d, D, BLOCK_D
+    ).to(ACC)
     grad_gaps = tl.where(shots == query, 0, tl.where(shots < query, -grad_gaps, grad_gaps))
     if GradQuery is not None:
         terms = tl.reshape(tl.where(inside, grad_products * shots - grad_gaps, 0), (BLOCK_Q, BLOCK_M, BLOCK_D))
@@ -138,8 +147,8 @@ def _weight_gradients(
     """A program owns a tile of both blocks of the weight, and sums over its piece of the pairs."""
     number, piece, h, d = place_of_gradient(H, pieces, D, BLOCK_H, BLOCK_D)
     batch = (number, middle, inner, varies)
-    Query += element_of(batch, 0) * Q * D
-    Shots += element_of(batch, 1) * M * D
+    Query += element_of(batch, _input("query")) * Q * D
+    Shots += element_of(batch, _input("support")) * M * D
     Slopes += number.to(tl.int64) * Q * M * H
     start = piece * piece_length
 

@@ -31,6 +31,11 @@ FEW_SLOTS = 8
 MOST_SLOTS = 32
 
 
+@triton.constexpr_function
+def _input(name: str) -> int:
+    return {"query": 0, "prototypes": 1, "scores": 2}[name]
+
+
 @triton.jit(do_not_specialize=[*LAYOUT, "Q", "N", "k", "pieces", "piece_length"])
 def _search(
     Query: tl.tensor, Prototypes: tl.tensor, Scores: tl.tensor, Distances: tl.tensor, Indices: tl.tensor,
@@ -46,10 +51,10 @@ def _search(
     start = piece * piece_length
     length = tl.minimum(piece_length, N - start).to(tl.int32)
     inside = rows_inside(q, Q, BLOCK_Q)
-    Query = row_pointers(Query + element_of(batch, 0) * Q * D, q, Q, D, BLOCK_Q)
-    Prototypes += (element_of(batch, 1) * N + start) * D
+    Query = row_pointers(Query + element_of(batch, _input("query")) * Q * D, q, Q, D, BLOCK_Q)
+    Prototypes += (element_of(batch, _input("prototypes")) * N + start) * D
     if Scores is not None:
-        Scores += (element_of(batch, 2) * N + start) * D
+        Scores += (element_of(batch, _input("scores")) * N + start) * D
 
     # The list is not sorted. It starts with classes past the end, at an infinite distance.
     slots = tl.arange(0, SLOTS)[None, :]

@@ -23,6 +23,11 @@ from fastproto.reference import first_maximum
 SHORTEST_PIECE = tl.constexpr(64)  # rows
 
 
+@triton.constexpr_function
+def _input(name: str) -> int:
+    return {"x": 0, "labels": 1}[name]
+
+
 @triton.jit(do_not_specialize=[*LAYOUT, "Order", "Bounds", "S", "N", "pieces"])
 def _pool(
     X: tl.tensor, Order: tl.tensor, Bounds: tl.tensor, Out: tl.tensor, Partial: tl.tensor, Winner: tl.tensor,
@@ -35,12 +40,12 @@ def _pool(
     number, n = divide(rest, N)
     batch = (number, middle, inner, varies)
     d = feature_tile * BLOCK_D
-    Bounds += element_of(batch, 1) * (N + 1) + n
+    Bounds += element_of(batch, _input("labels")) * (N + 1) + n
     count = (tl.load(Bounds + 1) - tl.load(Bounds)).to(tl.int32)
     piece_length = tl.maximum(tl.cdiv(count, pieces), SHORTEST_PIECE)
     length = tl.minimum(piece_length, count - piece * piece_length)
-    Order += element_of(batch, 1) * S + tl.load(Bounds) + piece * piece_length
-    X += element_of(batch, 0) * S * D
+    Order += element_of(batch, _input("labels")) * S + tl.load(Bounds) + piece * piece_length
+    X += element_of(batch, _input("x")) * S * D
 
     top = tl.full((1, BLOCK_D), float("-inf"), ACC)
     winner = tl.full((1, BLOCK_D), -1, tl.int32)
@@ -87,7 +92,7 @@ def _spread(
     d = feature_tile * BLOCK_D
     start = row_tile * BLOCK_S
     length = tl.minimum(BLOCK_S, S - start)
-    Labels += element_of((number, middle, inner, varies), 1) * S + start
+    Labels += element_of((number, middle, inner, varies), _input("labels")) * S + start
     number = number.to(tl.int64)
     GradX += (number * S + start) * D
 

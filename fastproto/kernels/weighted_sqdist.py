@@ -30,6 +30,11 @@ SUMS = tl.constexpr(16)
 SHORTEST_PIECE = 16  # rows of the other side, in backward
 
 
+@triton.constexpr_function
+def _input(name: str) -> int:
+    return {"query": 0, "prototypes": 1, "scores": 2}[name]
+
+
 @triton.jit
 def add_term(sums: tl.tensor, query: tl.tensor, prototype: tl.tensor, scores: tl.tensor) -> tl.tensor:
     gap = query - prototype
@@ -89,10 +94,10 @@ def _distances(
     batch = (number, middle, inner, varies)
     q = query_tile * BLOCK_Q
     n = class_tile * BLOCK_N
-    Query += (element_of(batch, 0) * Q + q) * D
-    Prototypes = row_pointers(Prototypes + element_of(batch, 1) * N * D, n, N, D, BLOCK_N)
+    Query += (element_of(batch, _input("query")) * Q + q) * D
+    Prototypes = row_pointers(Prototypes + element_of(batch, _input("prototypes")) * N * D, n, N, D, BLOCK_N)
     if Scores is not None:
-        Scores = row_pointers(Scores + element_of(batch, 2) * N * D, n, N, D, BLOCK_N)
+        Scores = row_pointers(Scores + element_of(batch, _input("scores")) * N * D, n, N, D, BLOCK_N)
 
     columns = distance_columns(Query, Q - q, Prototypes, Scores, D, ACC, BLOCK_Q, UNROLL)
     Out += (number.to(tl.int64) * Q + q) * N + n + tl.arange(0, BLOCK_N)[:, None]
@@ -112,10 +117,12 @@ def _query_gradient(
     number, piece, q, d = place_of_gradient(Q, pieces, D, BLOCK_Q, BLOCK_D)
     batch = (number, middle, inner, varies)
     start = piece * piece_length
-    query = load_wide(row_pointers(Query + element_of(batch, 0) * Q * D, q, Q, D, BLOCK_Q), d, D, BLOCK_D, ACC)
-    Prototypes += (element_of(batch, 1) * N + start) * D
+    query = load_wide(
+        row_pointers(Query + element_of(batch, _input("query")) * Q * D, q, Q, D, BLOCK_Q), d, D, BLOCK_D, ACC
+    )
+    Prototypes += (element_of(batch, _input("prototypes")) * N + start) * D
     if Scores is not None:
-        Scores += (element_of(batch, 2) * N + start) * D
+        Scores += (element_of(batch, _input("scores")) * N + start) * D
     Grad = row_pointers(Grad + number.to(tl.int64) * Q * N + start, q, Q, N.to(tl.int64), BLOCK_Q)
 
     total = tl.zeros((BLOCK_Q, BLOCK_D), ACC)
@@ -142,8 +149,8 @@ def _class_gradients(
     number, piece, n, d = place_of_gradient(N, pieces, D, BLOCK_N, BLOCK_D)
     batch = (number, middle, inner, varies)
     start = piece * piece_length
-    Query += (element_of(batch, 0) * Q + start) * D
-    Prototypes = row_pointers(Prototypes + element_of(batch, 1) * N * D, n, N, D, BLOCK_N)
+    Query += (element_of(batch, _input("query")) * Q + start) * D
+    Prototypes = row_pointers(Prototypes + element_of(batch, _input("prototypes")) * N * D, n, N, D, BLOCK_N)
     prototypes = load_wide(Prototypes, d, D, BLOCK_D, ACC)
     Grad += (number.to(tl.int64) * Q + start) * N + n
     inside = rows_inside(n, N, BLOCK_N)
@@ -159,7 +166,7 @@ def _class_gradients(
         Grad += N
 
     if Scores is not None:
-        Scores = row_pointers(Scores + element_of(batch, 2) * N * D, n, N, D, BLOCK_N)
+        Scores = row_pointers(Scores + element_of(batch, _input("scores")) * N * D, n, N, D, BLOCK_N)
         gaps *= load_wide(Scores, d, D, BLOCK_D, ACC)
     if GradPrototypes is not None:
         store_gradient(GradPrototypes, number, piece, pieces, n, N, d, -2 * gaps, D)

@@ -28,6 +28,7 @@ def element_of(batch: tl.tuple, INPUT: tl.constexpr) -> tl.tensor:
     """Which of an input's own elements is read by an element of the batch, as int64.
 
     `batch` is that element's number, followed by `Batch.layout`. INPUT is the input's place among the op's arguments.
+    Each op names those places in a constexpr function, since Triton would check a global constant at every launch.
     """
     number, middle, inner, varies = batch
     rest, along_inner = divide(number, inner)
