@@ -29,7 +29,9 @@ struct Fourier {
         };
         for (Index i = 0; i < R; ++i) of_rows[m][i] = T(mix(i, {{1, 1}, {1, 0}, {0, 1}}));
         for (Index j = 0; j < K; ++j) of_taps[m][j] = T(mix(-j, {{1, 0}, {-1, 1}, {1, 1}}));
-        for (Index o = 0; o < K; ++o) back[o][m] = T(mix(K / 2 - o, {{1, -1}, {0, -1}, {-1, 0}}) * (real ? 1 : 2) / points);
+        for (Index o = 0; o < K; ++o) {
+          back[o][m] = T(mix(K / 2 - o, {{1, -1}, {0, -1}, {-1, 0}}) * (real ? 1 : 2) / points);
+        }
       }
     }
   }

@@ -6,7 +6,9 @@
 namespace fastproto::ISA {
 
 template <class T>
-INLINE T* scratch_array(Index count) { return static_cast<T*>(scratch(count * sizeof(T))); }
+INLINE T* scratch_array(Index count) {
+  return static_cast<T*>(scratch(count * sizeof(T)));
+}
 
 #if defined(__AVX2__)
 // load_row for four rows of a transposed view, whose columns are dense, in 4 × 4 blocks. Needs n >= 4.
@@ -33,7 +35,9 @@ struct Matrix {
   T* data;
 
   // An odd number of cache lines, so that a column spreads over all cache sets.
-  static INLINE Index stride_for(Index columns) { return (ceil_div(columns * sizeof(T), CACHE_LINE) | 1) * (CACHE_LINE / sizeof(T)); }
+  static INLINE Index stride_for(Index columns) {
+    return (ceil_div(columns * sizeof(T), CACHE_LINE) | 1) * (CACHE_LINE / sizeof(T));
+  }
 
   Matrix(Index rows, Index columns)
       : rows(rows), columns(columns), stride(stride_for(columns)), data(scratch_array<T>(rows * stride)) {}
@@ -57,7 +61,8 @@ struct Matrix {
   // `count` rows of this matrix, not copied.
   INLINE Matrix slice(Index first, Index count) const {
     Matrix part = *this;
-    part.data += first * stride, part.rows = count;
+    part.data += first * stride;
+    part.rows = count;
     return part;
   }
 
@@ -113,7 +118,10 @@ struct Kept {
 
   void read(const View& mask, Index n) {
     Index found = 0;
-    for (Index i = 0; i < n; ++i) at[found] = i, found += is_kept(mask, i);
+    for (Index i = 0; i < n; ++i) {
+      at[found] = i;
+      found += is_kept(mask, i);
+    }
     count = found;
   }
 

@@ -31,8 +31,8 @@ struct NearestShots {
   const Matrix<T> floors;  // what each of the k best scores is known to reach
 
   NearestShots(const Tile& tile, T factor)
-      : query(tile.operand[0]), support(tile.operand[1]), Q(tile.size['Q']), D(tile.size['D']), factor(factor),
-        floors(tile.size['K'], Q) {}
+      : query(tile.operand[QUERY]), support(tile.operand[SUPPORT]), Q(tile.size['Q']), D(tile.size['D']),
+        factor(factor), floors(tile.size['K'], Q) {}
 
   struct Range {
     Vec<T> lowest, highest;
@@ -46,7 +46,8 @@ struct NearestShots {
   }
 
   // Turns a block of products into squared distances, or into what `factor` makes -inf. `rows` lists the block's shots.
-  void measure(const Matrix<T>& block, const T* shot_squares, const Index* rows, const Best<T>& best, Index seen) const {
+  void measure(const Matrix<T>& block, const T* shot_squares, const Index* rows, const Best<T>& best,
+               Index seen) const {
     raise_floors(block, shot_squares, best, seen);
     const T* const floor = floors[floors.rows - 1];
     const Vec<T> out_of_reach = splat(factor < 0 ? INF<T> : -INF<T>);

@@ -1,9 +1,9 @@
 // The matrix product of a tile's working copies, for kernels that fuse one with other work.
 #pragma once
 
-#include "blocks/matrix.h"
 #include "simd/amx.h"
 #include "simd/dot_instructions.h"
+#include "blocks/matrix.h"
 
 namespace fastproto::ISA {
 
@@ -15,21 +15,27 @@ struct Factor {
 };
 
 template <class T>
-INLINE Factor<T> as_is(const Matrix<T>& m) { return {m.data, m.rows, m.columns, m.stride, 1}; }
+INLINE Factor<T> as_is(const Matrix<T>& m) {
+  return {m.data, m.rows, m.columns, m.stride, 1};
+}
 
 template <class T>
-INLINE Factor<T> transposed(const Matrix<T>& m) { return {m.data, m.columns, m.rows, 1, m.stride}; }
+INLINE Factor<T> transposed(const Matrix<T>& m) {
+  return {m.data, m.columns, m.rows, 1, m.stride};
+}
 
 // A right factor, as panels of two vectors' width and perhaps a last of one or three.
 template <class T>
 struct Panels {
   static constexpr Index WIDTH = 2 * LANES<T>;
   const Index columns, vectors = ceil_div(columns, LANES<T>);
-  const Index odd = vectors % 2 * min(vectors, 3), even = (vectors - odd) / 2;  // the last panel's vectors; the other panels
+  const Index odd = vectors % 2 * min(vectors, 3),
+              even = (vectors - odd) / 2;  // the last panel's vectors; the other panels
   const Index row_stride, odd_stride, panel_stride;
   T* const data;
 
-  Panels(const Matrix<T>& m) : columns(m.columns), row_stride(m.stride), odd_stride(m.stride), panel_stride(WIDTH), data(m.data) {}
+  Panels(const Matrix<T>& m)
+      : columns(m.columns), row_stride(m.stride), odd_stride(m.stride), panel_stride(WIDTH), data(m.data) {}
 
   // Room for panels that are each one run of memory, which pays for weights that many products read.
   Panels(Index depth, Index columns)
@@ -49,7 +55,8 @@ struct Panels {
     for (Index p = 0; p < even + (odd > 0); ++p) {
       const Index width = p < even ? min(WIDTH, columns - p * WIDTH) : columns - even * WIDTH;
       for (Index i = 0; i < width; ++i) read_column(buffer[i], p * WIDTH + i);
-      Matrix<T>(data + p * panel_stride, buffer.columns, width, p < even ? WIDTH : odd_stride).read(buffer.view().transposed());
+      Matrix<T>(data + p * panel_stride, buffer.columns, width, p < even ? WIDTH : odd_stride)
+          .read(buffer.view().transposed());
     }
   }
 
@@ -80,7 +87,8 @@ __attribute__((noinline)) void product_line(const Line<T>& line) {
   for (Index tile = 0; tile < line.tiles; ++tile) {
     const T *left = line.left + tile * line.left_step, *right = line.right + tile * line.right_step;
     Vec<T> total[R][V] = {};
-    _Pragma("GCC unroll 2") for (Index k = line.depth; k > 0; --k, left += TRANSPOSED ? left_stride : 1, right += right_stride) {
+    _Pragma("GCC unroll 2") for (Index k = line.depth; k > 0;
+                                 --k, left += TRANSPOSED ? left_stride : 1, right += right_stride) {
       Vec<T> b[V];
       UNROLL for (int j = 0; j < V; ++j) b[j] = pinned(load(right + j * LANES<T>));
       UNROLL for (int i = 0; i < R; ++i) {
@@ -104,7 +112,8 @@ __attribute__((noinline)) void product_line(const Line<T>& line) {
   }
 }
 
-// The rows of a tile, by its vectors. A last panel of an odd width takes three vectors, since one would be bound by loads.
+// The rows of a tile, by its vectors. A last panel of an odd width takes three vectors, since one would be bound by
+// loads.
 template <int V>
 constexpr int PRODUCT_ROWS = (V == 3 ? 4 : 6) * REGISTERS / 16;
 
@@ -120,11 +129,14 @@ void product_panels(Line<T> line, const Factor<T>& left, Index panels, Index pan
   const bool turned = left.depth_stride != 1;
   const Index tiles = ceil_div(left.rows, PRODUCT_ROWS<V>), rows = left.rows / tiles, taller = left.rows % tiles;
   if (line.depth <= 32) {  // the rows of `left` stay in L1 while the panels go by
-    line.tiles = panels, line.out_step = V * LANES<T>, line.right_step = panel_stride;
+    line.tiles = panels;
+    line.out_step = V * LANES<T>;
+    line.right_step = panel_stride;
     for (Index tile = 0; tile < tiles; ++tile) {
       const Index height = rows + (tile < taller);
       product_line_of<T, V, PAIRS>(height, turned, line);
-      line.out += height * line.out_stride, line.left += height * left.row_stride;
+      line.out += height * line.out_stride;
+      line.left += height * left.row_stride;
     }
     return;
   }
@@ -132,9 +144,11 @@ void product_panels(Line<T> line, const Factor<T>& left, Index panels, Index pan
     Line<T> part = line;
     for (Index height = rows + (taller > 0); height >= rows; --height) {
       part.tiles = height > rows ? taller : tiles - taller;
-      part.out_step = height * line.out_stride, part.left_step = height * left.row_stride;
+      part.out_step = height * line.out_stride;
+      part.left_step = height * left.row_stride;
       product_line_of<T, V, PAIRS>(height, turned, part);
-      part.out += part.tiles * part.out_step, part.left += part.tiles * part.left_step;
+      part.out += part.tiles * part.out_step;
+      part.left += part.tiles * part.left_step;
     }
   }
 }
@@ -149,18 +163,19 @@ inline void product_by_amx(const Matrix<float>& out, const Factor<float>& left, 
     if (row == 0 || rows < ROWS) amx::configure(rows);
     for (Index k = 0; k < left.depth; k += DEPTH) {
       const float* corner = left.data + row * left.row_stride + k * left.depth_stride;
-      amx::Block block = {out[row],   corner,          right.data + k * right.row_stride,
-                          out.stride, left.row_stride, right.row_stride,
-                          min(DEPTH, left.depth - k),  add || k > 0};
+      amx::Block block = {out[row],        corner,           right.data + k * right.row_stride, out.stride,
+                          left.row_stride, right.row_stride, min(DEPTH, left.depth - k),        add || k > 0};
       if (left.depth_stride != 1) {
         const Matrix<float> turned(const_cast<float*>(corner), block.depth, rows, left.depth_stride);
         Matrix<float>(upright, rows, block.depth, STRIDE).read(turned.view().transposed());
-        block.left = upright, block.left_stride = STRIDE;
+        block.left = upright;
+        block.left_stride = STRIDE;
       }
       for (Index panel = 0; panel < right.even; ++panel, block.out += WIDTH, block.right += right.panel_stride) {
         amx::multiply(block, rows, 2);
       }
-      block.right = right.odd_row(k), block.right_stride = right.odd_stride;
+      block.right = right.odd_row(k);
+      block.right_stride = right.odd_stride;
       for (Index vectors = right.odd; vectors > 0; vectors -= 2, block.out += WIDTH, block.right += WIDTH) {
         amx::multiply(block, rows, min(vectors, 2));
       }
@@ -172,26 +187,42 @@ inline void product_by_amx(const Matrix<float>& out, const Factor<float>& left, 
 
 // out = left · right, or out += left · right. With PAIRS, each element of a factor is a word of two bfloat16 numbers.
 template <class T, bool PAIRS = false>
-void product(const Matrix<T>& out, const Factor<T>& left, const std::common_type_t<Panels<T>>& right, bool add = false) {
+void product(const Matrix<T>& out, const Factor<T>& left, const std::common_type_t<Panels<T>>& right,
+             bool add = false) {
 #if defined(__AVX512F__) && defined(FASTPROTO_AMX)
   if constexpr (PAIRS) {
     if (has_matrix_unit()) return product_by_amx(out, left, right, add);
   }
 #endif
   const bool turned = left.depth_stride != 1;
-  const Index most = turned ? 128 : 256, depth = left.depth <= most ? most : ceil_div(left.depth, ceil_div(left.depth, most));
+  const Index most = turned ? 128 : 256,
+              depth = left.depth <= most ? most : ceil_div(left.depth, ceil_div(left.depth, most));
   for (Index k = 0; left.rows > 0 && k < left.depth; k += depth, add = true) {
-    Line<T> line = {out.data, left.data + k * left.depth_stride, right.data + k * right.row_stride, out.stride,
-                    turned ? left.depth_stride : left.row_stride, right.row_stride, min(depth, left.depth - k), 0, 0, 0, 0, add};
+    Line<T> line = {out.data,
+                    left.data + k * left.depth_stride,
+                    right.data + k * right.row_stride,
+                    out.stride,
+                    turned ? left.depth_stride : left.row_stride,
+                    right.row_stride,
+                    min(depth, left.depth - k),
+                    0,
+                    0,
+                    0,
+                    0,
+                    add};
     if (right.even) product_panels<T, 2, PAIRS>(line, left, right.even, right.panel_stride);
     if (!right.odd) continue;
-    line.out += right.even * Panels<T>::WIDTH, line.right = right.odd_row(k), line.right_stride = right.odd_stride;
+    line.out += right.even * Panels<T>::WIDTH;
+    line.right = right.odd_row(k);
+    line.right_stride = right.odd_stride;
     (right.odd == 3 ? product_panels<T, 3, PAIRS> : product_panels<T, 1, PAIRS>)(line, left, 1, 0);
   }
 }
 
 // to = fromᵀ, with its rows padded by zeros.
 template <class T>
-void transpose(const Matrix<T>& to, const Matrix<T>& from) { to.read(from.view().transposed()); }
+void transpose(const Matrix<T>& to, const Matrix<T>& from) {
+  to.read(from.view().transposed());
+}
 
 }  // namespace fastproto::ISA

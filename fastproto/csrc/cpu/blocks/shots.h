@@ -23,8 +23,11 @@ INLINE bool is_flat(const View& scores, Index K) { return scores.stride[1] == K 
 template <class T>
 void write_scores(const View& out, const Matrix<T>& scores, Index N, Index K) {
   for (Index q = 0; q < scores.rows; ++q) {
-    if (is_flat(out, K)) store_row(out[q][0], scores[q], N * K);
-    else for (Index n = 0; n < N; ++n) store_row(out[q][n], scores[q] + n * K, K);
+    if (is_flat(out, K)) {
+      store_row(out[q][0], scores[q], N * K);
+    } else {
+      for (Index n = 0; n < N; ++n) store_row(out[q][n], scores[q] + n * K, K);
+    }
   }
 }
 
@@ -32,8 +35,11 @@ template <class T>
 Matrix<T> read_scores(const View& view, Index Q, Index N, Index K) {
   const Matrix<T> scores(Q, N * K);
   for (Index q = 0; q < Q; ++q) {
-    if (is_flat(view, K)) convert_row(scores[q], view[q][0], N * K);
-    else for (Index n = 0; n < N; ++n) convert_row(scores[q] + n * K, view[q][n], K);
+    if (is_flat(view, K)) {
+      convert_row(scores[q], view[q][0], N * K);
+    } else {
+      for (Index n = 0; n < N; ++n) convert_row(scores[q] + n * K, view[q][n], K);
+    }
   }
   return scores;
 }

@@ -9,8 +9,10 @@ namespace fastproto::ISA::class_scores {
 // In the order of METRICS in reference/by_class.py.
 enum class Metric { DOT, COSINE, SQDIST };
 
-// The first three operands of every kernel are the queries, the shots, and the metric's number.
-INLINE Metric metric_of(const Tile& tile) { return Metric(integer_at(tile.operand[2], 0)); }
+// The first operands of every kernel. The third holds the metric's number.
+enum Input { QUERY, SUPPORT, METRIC, INPUTS };
+
+INLINE Metric metric_of(const Tile& tile) { return Metric(integer_at(tile.operand[METRIC], 0)); }
 
 // The sum over a row of term(total, d), which adds one vector. Rows are padded with zeros.
 template <class T, class Term>
@@ -63,7 +65,8 @@ INLINE void undo_normalising(T* gradient, const T* unit, T length, Index D) {
 // scores[s][q] = the similarity of shot s and query q, by a matrix product or, for distances, from the differences.
 // `columns` is the transpose of `queries`. A distance is not yet negated: see `factor_of`.
 template <class T>
-void similarities(const Matrix<T>& scores, const Matrix<T>& shots, const Matrix<T>& queries, const Panels<T>& columns, Metric metric) {
+void similarities(const Matrix<T>& scores, const Matrix<T>& shots, const Matrix<T>& queries, const Panels<T>& columns,
+                  Metric metric) {
   if (metric != Metric::SQDIST) return product(scores, as_is(shots), columns);
   for (Index s = 0; s < shots.rows; ++s) store(scores[s] + (queries.rows - 1) / LANES<T> * LANES<T>, Vec<T>{});
   weighted_sqdist::distances<T, false>(shots, queries, queries, scores);
@@ -71,6 +74,8 @@ void similarities(const Matrix<T>& scores, const Matrix<T>& shots, const Matrix<
 
 // What turns a product or a squared distance into a score.
 template <class T>
-INLINE T factor_of(const Tile& tile) { return T(metric_of(tile) == Metric::SQDIST ? -tile.scalar : tile.scalar); }
+INLINE T factor_of(const Tile& tile) {
+  return T(metric_of(tile) == Metric::SQDIST ? -tile.scalar : tile.scalar);
+}
 
 }  // namespace fastproto::ISA::class_scores

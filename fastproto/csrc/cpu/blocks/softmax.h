@@ -24,7 +24,10 @@ void softmax(T* weights, Index count) {
 template <class T>
 void through_softmax(T* grad, const T* weights, Index count) {
   double moment = 0, mass = 0;
-  for (Index i = 0; i < count; ++i) moment += weights[i] * (double(grad[i]) - grad[0]), mass += weights[i];
+  for (Index i = 0; i < count; ++i) {
+    moment += weights[i] * (double(grad[i]) - grad[0]);
+    mass += weights[i];
+  }
   const double mean = count ? grad[0] + moment / mass : 0;
   for (Index i = 0; i < count; ++i) grad[i] = T(weights[i] * (grad[i] - mean));
 }

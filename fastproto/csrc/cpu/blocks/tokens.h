@@ -11,9 +11,14 @@ namespace fastproto::ISA {
 // Tokens summed in T before the sum moves to double, so that its error does not grow with their number.
 constexpr Index RUN = 64;
 
-// The tokens are the tile's first operand, of shape T × D.
+// How the pooling kernels are tiled. A row of 4 KB stays in L1, and threads share it out in runs of four cache lines.
+constexpr double POOLING_CYCLES = 0.4;
+constexpr Cut POOLED_FEATURES = {'D', 1024, 4 * grains::VECTOR};
+
+// A tile's tokens, of shape T × D.
 template <class T>
 struct Tokens {
+  static constexpr int OPERAND = 0;  // they come first in every pooling kernel's signature
   static constexpr Index AHEAD = 4;  // tokens between a prefetch and its use
   const View x;
   const Index D, next_tile;
@@ -23,13 +28,15 @@ struct Tokens {
   double* const wide = Matrix<double>(1, D)[0];
 
   explicit Tokens(const Tile& tile)
-      : x(tile.operand[0]), D(tile.size['D']), next_tile(tile.next[0]), last(max(D - LANES<T>, 0)), buffer(Matrix<T>(1, D)[0]) {}
+      : x(tile.operand[OPERAND]), D(tile.size['D']), next_tile(tile.next[OPERAND]), last(max(D - LANES<T>, 0)),
+        buffer(Matrix<T>(1, D)[0]) {}
 
   // For token kept[i] of `count`: calls body(d, vector) for every d below `last`, and returns the vector at `last`.
   template <class Body>
   INLINE Vec<T> visit(const Index* kept, Index i, Index count, Body&& body) const {
     const View token = x[kept[i]];
-    const Index ahead = i + AHEAD < count ? kept[i + AHEAD] * x.stride[0] : next_tile + (i + AHEAD - count) * x.stride[0];
+    const Index ahead =
+        i + AHEAD < count ? kept[i + AHEAD] * x.stride[0] : next_tile + (i + AHEAD - count) * x.stride[0];
     const char* base = x.data;
     const auto run = [&](auto read) INLINE_LAMBDA {
       for (Index d = 0, end = last, step = x.stride[1]; d < end; d += LANES<T>) {
@@ -40,11 +47,13 @@ struct Tokens {
     };
     if constexpr (sizeof(T) == 4) {
       if (token.dtype == DType::BF16 && token.stride[0] == 2 && D >= LANES<T>) {
-        return run([row = reinterpret_cast<const BFloat16*>(token.data)](Index d) INLINE_LAMBDA { return load_widened(row + d); });
+        return run([row = reinterpret_cast<const BFloat16*>(token.data)](Index d)
+                       INLINE_LAMBDA { return load_widened(row + d); });
       }
     }
     const bool in_place = is_dense<T>(token) && D >= LANES<T>;
-    const T* row = in_place ? reinterpret_cast<const T*>(token.data) : (load_row(buffer, token, D), buffer);
+    if (!in_place) load_row(buffer, token, D);
+    const T* row = in_place ? reinterpret_cast<const T*>(token.data) : buffer;
     return run([row](Index d) INLINE_LAMBDA { return load(row + d); });
   }
 

@@ -16,15 +16,17 @@ struct Windows {
   Index first = 0, end = 0;  // the tokens whose windows are held
 
   Windows(const Sizes& size, Index pitch, Index capacity)
-      : length(size['T']), E(size['E']), W(size['W']), pitch(pitch), data(scratch_array<T>((capacity + W - 1) * pitch + LANES<T>)) {}
+      : length(size['T']), E(size['E']), W(size['W']), pitch(pitch),
+        data(scratch_array<T>((capacity + W - 1) * pitch + LANES<T>)) {}
 
   INLINE T* operator[](Index t) const { return data + (t - first) * pitch; }
   INLINE T* token(Index t) const { return (*this)[t + before]; }
   INLINE Factor<T> rows() const { return {data, end - first, W * pitch, pitch, 1}; }
 
   void clear(Index from, Index to) {
-    first = from, end = to;
-    __builtin_memset(data, 0, ((end - first + W - 1) * pitch + LANES<T>) * sizeof(T));
+    first = from;
+    end = to;
+    __builtin_memset(data, 0, ((end - first + W - 1) * pitch + LANES<T>)*sizeof(T));
   }
 
   void read(const View& x, const View& mask, Index from, Index to) {

@@ -10,9 +10,31 @@
 
 namespace fastproto::ISA::feature_scores {
 
-inline Tiling tiling(const Sizes&, double cycles) { return {cycles, {{'D', 1024, 24}}, 16}; }
-inline Tiling forward_tiling(const Sizes& size) { return tiling(size, 0.15); }
-inline Tiling backward_tiling(const Sizes& size) { return tiling(size, 0.45); }
+enum Input { SHOTS, FIRST_WEIGHT, FIRST_BIAS, SECOND_WEIGHT, SECOND_BIAS, LAST_WEIGHT, LAST_BIAS, KEYS, INPUTS };
+enum Forward { OUT = INPUTS };
+enum Backward {
+  GRAD_OUT = INPUTS,
+  GRAD_SHOTS,
+  GRAD_FIRST_WEIGHT,
+  GRAD_FIRST_BIAS,
+  GRAD_SECOND_WEIGHT,
+  GRAD_SECOND_BIAS,
+  GRAD_LAST_WEIGHT,
+  GRAD_LAST_BIAS
+};
+
+constexpr double FORWARD_CYCLES = 0.15;
+constexpr double BACKWARD_CYCLES = 0.45;  // forward again, and two more products for each of its own
+constexpr Index FORWARD_BLOCK = 4 * grains::ROWS, BACKWARD_BLOCK = 8 * grains::ROWS;  // features, the products' rows
+
+inline Tiling tiling(const Sizes&, double cycles) {
+  constexpr Index FEATURES = 1024;  // 4 KB a shot
+  constexpr Index CLASSES = 16;     // that share one copy of the weights
+  return {cycles, {{'D', FEATURES, FORWARD_BLOCK}}, CLASSES};
+}
+
+inline Tiling forward_tiling(const Sizes& size) { return tiling(size, FORWARD_CYCLES); }
+inline Tiling backward_tiling(const Sizes& size) { return tiling(size, BACKWARD_CYCLES); }
 
 // Matrices of one shape. Each is also one row of `flat`, so that a product can mix them.
 template <class T>
@@ -43,14 +65,16 @@ struct Network {
 
   Network(const Tile& tile, Index block)
       : tile(tile), K(tile.size['K']), R(K | 1), A(tile.size['A']), B(tile.size['B']), D(tile.size['D']), block(block),
-        fourier(K, R, tile.repeat[3]), spectrum(fourier.count, A, B), first_weights(tile.operand[1].transposed(), K, A),
-        last_weights(tile.operand[5].transposed(), K, B), first_bias(read_row<T>(tile.operand[2], A)),
-        second_bias(read_row<T>(tile.operand[4], B)), last_bias(read_row<T>(tile.operand[6], 1)), shots(K, D),
-        first(R, block, A), mixed(fourier.count, block, A), products(fourier.count, block, B), second(K, block, B),
+        fourier(K, R, tile.repeat[SECOND_WEIGHT]), spectrum(fourier.count, A, B),
+        first_weights(tile.operand[FIRST_WEIGHT].transposed(), K, A),
+        last_weights(tile.operand[LAST_WEIGHT].transposed(), K, B),
+        first_bias(read_row<T>(tile.operand[FIRST_BIAS], A)), second_bias(read_row<T>(tile.operand[SECOND_BIAS], B)),
+        last_bias(read_row<T>(tile.operand[LAST_BIAS], 1)), shots(K, D), first(R, block, A),
+        mixed(fourier.count, block, A), products(fourier.count, block, B), second(K, block, B),
         scores(Matrix<T>(1, D)[0]), dropout(tile.scalar) {
     const Stack<T> taps(K, A, B);
-    if (tile.repeat[3]) return;
-    for (Index j = 0; j < K; ++j) taps.layer(j, A).read(tap(tile.operand[3], j));
+    if (tile.repeat[SECOND_WEIGHT]) return;
+    for (Index j = 0; j < K; ++j) taps.layer(j, A).read(tap(tile.operand[SECOND_WEIGHT], j));
     product(spectrum.flat, as_is(fourier.of_taps), taps.flat);
   }
 
@@ -85,7 +109,9 @@ struct Network {
       }
     }
     product(mixed.first(rows), as_is(fourier.of_rows), first.first(rows));
-    for (Index m = 0; m < fourier.count; ++m) product(products.layer(m, rows), as_is(mixed.layer(m, rows)), spectrum.layer(m, A));
+    for (Index m = 0; m < fourier.count; ++m) {
+      product(products.layer(m, rows), as_is(mixed.layer(m, rows)), spectrum.layer(m, A));
+    }
     product(second.first(rows), as_is(fourier.back), products.first(rows));
     if (keys) finish<KEEP, true>(from, rows, keys);
     else finish<KEEP, false>(from, rows, keys);
@@ -119,19 +145,21 @@ struct Network {
 
 template <class T>
 void forward(const Tile& tile) {
-  const Network<T> net(tile, 24);
+  const Network<T> net(tile, FORWARD_BLOCK);
   for (Index b = 0; b < tile.count; ++b) {
-    net.shots.read(tile.at(0, b));
-    for (Index d = 0; d < net.D; d += net.block) net.template run<false>(d, min(net.block, net.D - d), tile.at(7, b));
+    net.shots.read(tile.at(SHOTS, b));
+    for (Index d = 0; d < net.D; d += net.block) {
+      net.template run<false>(d, min(net.block, net.D - d), tile.at(KEYS, b));
+    }
     for (Index d = 0; d < net.D; ++d) net.scores[d] = net.scores[d] < 0 ? 0 : net.scores[d];
-    store_row(tile.at(8, b), net.scores, net.D);
+    store_row(tile.at(OUT, b), net.scores, net.D);
   }
 }
 
 // Each layer's gradient takes the place of its values, once they have served.
 template <class T>
 void backward(const Tile& tile) {
-  const Network<T> net(tile, 48);
+  const Network<T> net(tile, BACKWARD_BLOCK);
   const Index K = net.K, A = net.A, B = net.B, D = net.D, M = net.fourier.count;
   const Stack<T> turned(M, B, A), grad_spectrum(M, A, B), grad_taps(K, A, B), grad_first(net.R, net.block, A);
   for (Index m = 0; m < M; ++m) transpose(turned.layer(m, B), net.spectrum.layer(m, A));
@@ -143,7 +171,7 @@ void backward(const Tile& tile) {
   T *grad_first_bias = share[2 * K], *grad_second_bias = share[2 * K + 1], *grad = Matrix<T>(1, D)[0];
   double grad_last_bias = 0;
   const Matrix<T> grad_shots(K, D);
-  const T scale = tile.operand[7] ? net.dropout.scale : 1;
+  const T scale = tile.operand[KEYS] ? net.dropout.scale : 1;
 
   const auto through_last = [&](Index from, Index rows) {
     for (Index d = from; d < from + rows; ++d) grad_last_bias += grad[d] = net.scores[d] <= 0 ? 0 : grad[d];
@@ -153,8 +181,10 @@ void backward(const Tile& tile) {
         const Vec<T> weight = scale * load(net.last_weights[o] + b);
         Vec<T> for_weight = {}, for_bias = {};
         for (Index d = 0; d < rows; ++d) {
-          const Vec<T> v = load(second[d] + b), g = splat(grad[from + d]), passed = v <= 0 ? Vec<T>{} : g * weight;
-          for_weight = fma(g, v, for_weight), for_bias += passed;
+          const Vec<T> value = load(second[d] + b), grad_score = splat(grad[from + d]),
+                       passed = value <= 0 ? Vec<T>{} : grad_score * weight;
+          for_weight = fma(grad_score, value, for_weight);
+          for_bias += passed;
           store(second[d] + b, passed);
         }
         store(grad_last_weights[o] + b, load(grad_last_weights[o] + b) + for_weight);
@@ -168,8 +198,9 @@ void backward(const Tile& tile) {
       for (Index a = 0; a < A; a += LANES<T>) {
         Vec<T> for_bias = {};
         for (Index d = 0; d < rows; ++d) {
-          const Vec<T> v = load(first[d] + a) <= 0 ? Vec<T>{} : load(passed[d] + a);
-          for_bias += v, store(passed[d] + a, v);
+          const Vec<T> grad_value = load(first[d] + a) <= 0 ? Vec<T>{} : load(passed[d] + a);
+          for_bias += grad_value;
+          store(passed[d] + a, grad_value);
         }
         store(grad_first_bias + a, load(grad_first_bias + a) + for_bias);
       }
@@ -182,8 +213,9 @@ void backward(const Tile& tile) {
           for (Index a = 0; a < passed.stride; a += LANES<T>) {
             Vec<T> for_weight = {};
             UNROLL for (int r = 0; r < G; ++r) {
-              const Vec<T> v = load(passed[d + r] + a);
-              total[r] = fma(v, load(weights + a), total[r]), for_weight = fma(v, splat(x[d + r]), for_weight);
+              const Vec<T> grad_value = load(passed[d + r] + a);
+              total[r] = fma(grad_value, load(weights + a), total[r]);
+              for_weight = fma(grad_value, splat(x[d + r]), for_weight);
             }
             store(for_weights + a, load(for_weights + a) + for_weight);
           }
@@ -196,12 +228,12 @@ void backward(const Tile& tile) {
   };
 
   for (Index b = 0; b < tile.count; ++b) {
-    net.shots.read(tile.at(0, b));
-    load_row(grad, tile.at(8, b), D);
+    net.shots.read(tile.at(SHOTS, b));
+    load_row(grad, tile.at(GRAD_OUT, b), D);
     grad_shots.clear();
     for (Index from = 0; from < D; from += net.block) {
       const Index rows = min(net.block, D - from);
-      net.template run<true>(from, rows, tile.at(7, b));
+      net.template run<true>(from, rows, tile.at(KEYS, b));
       through_last(from, rows);
       product(net.products.first(rows), transposed(net.fourier.back), net.second.first(rows));
       for (Index m = 0; m < M; ++m) {
@@ -216,15 +248,19 @@ void backward(const Tile& tile) {
       }
       share.clear();
     }
-    grad_shots.write(tile.at(9, b));
+    grad_shots.write(tile.at(GRAD_SHOTS, b));
   }
   for (Index k = 0; k < K; ++k) {
-    store_row(tile.operand[10].transposed()[k], sums[k], A), store_row(tile.operand[14].transposed()[k], sums[K + k], B);
+    store_row(tile.operand[GRAD_FIRST_WEIGHT].transposed()[k], sums[k], A);
+    store_row(tile.operand[GRAD_LAST_WEIGHT].transposed()[k], sums[K + k], B);
   }
-  store_row(tile.operand[11], sums[2 * K], A), store_row(tile.operand[13], sums[2 * K + 1], B);
+  store_row(tile.operand[GRAD_FIRST_BIAS], sums[2 * K], A);
+  store_row(tile.operand[GRAD_SECOND_BIAS], sums[2 * K + 1], B);
   product(grad_taps.flat, transposed(net.fourier.of_taps), grad_spectrum.flat);
-  for (Index j = 0; tile.operand[12] && j < K; ++j) grad_taps.layer(j, A).write(net.tap(tile.operand[12], j));
-  store_row(tile.operand[15], &grad_last_bias, 1);
+  for (Index j = 0; tile.operand[GRAD_SECOND_WEIGHT] && j < K; ++j) {
+    grad_taps.layer(j, A).write(net.tap(tile.operand[GRAD_SECOND_WEIGHT], j));
+  }
+  store_row(tile.operand[GRAD_LAST_BIAS], &grad_last_bias, 1);
 }
 
 constexpr Kernel FORWARD = {"feature_scores.forward", "KD *AK *A *BAK *B *BK *U D -> D", forward_tiling, forward<float>,

@@ -9,11 +9,32 @@
 
 namespace fastproto::ISA::word_attention {
 
-constexpr Index SENTENCES = 64;
-constexpr Index GROUP = 96;  // tokens, after which no further sentence joins the products
+enum Input { X, FILTERS, FILTER_BIAS, WEIGHT, BIAS, DIRECTION, MASK, INPUTS };
+enum Forward { OUT_SUM = INPUTS, OUT_MAX };
+enum Backward {
+  GRAD_SUM = INPUTS,
+  GRAD_MAX,
+  GRAD_X,
+  GRAD_FILTERS,
+  GRAD_FILTER_BIAS,
+  GRAD_WEIGHT,
+  GRAD_BIAS,
+  GRAD_DIRECTION
+};
 
-inline Tiling forward_tiling(const Sizes& size) { return {0.05 / size['H'] + 0.05 / (size['E'] * size['W']), {}, SENTENCES}; }
-inline Tiling backward_tiling(const Sizes& size) { return {4 * forward_tiling(size).cycles, {}, SENTENCES}; }
+constexpr Index SENTENCES = 64;  // in a tile, which share one copy of the weights
+constexpr Index GROUP = 96;      // tokens, after which no further sentence joins the products
+
+// The convolution does not depend on H, nor the attention's product on E and W.
+inline Tiling forward_tiling(const Sizes& size) {
+  constexpr double CYCLES = 0.05;  // of a product
+  return {CYCLES / size['H'] + CYCLES / (size['E'] * size['W']), {}, SENTENCES};
+}
+
+inline Tiling backward_tiling(const Sizes& size) {
+  constexpr int TIMES_FORWARD = 4;  // forward again, two more products for each of its own, and the pooling's gradient
+  return {TIMES_FORWARD * forward_tiling(size).cycles, {}, SENTENCES};
+}
 
 template <class T>
 struct Group {
@@ -28,18 +49,21 @@ struct Group {
   Index* const start;  // the first row of each of the tile's sentences, and the end of the last one read
 
   explicit Group(const Tile& tile)
-      : tile(tile), D(tile.size['D']), H(tile.size['H']), filters(filter_columns<T>(tile.operand[1], tile.size, tile.repeat[1])),
-        weight(tile.operand[3].transposed(), D, H, tile.repeat[3]), conv_bias(read_row<T>(tile.operand[2], D)),
-        bias(read_row<T>(tile.operand[4], H)), direction(read_row<T>(tile.operand[5], H)), sentence(tile.size, tile.size['E'], tile.size['T']),
+      : tile(tile), D(tile.size['D']), H(tile.size['H']),
+        filters(filter_columns<T>(tile.operand[FILTERS], tile.size, tile.repeat[FILTERS])),
+        weight(tile.operand[WEIGHT].transposed(), D, H, tile.repeat[WEIGHT]),
+        conv_bias(read_row<T>(tile.operand[FILTER_BIAS], D)), bias(read_row<T>(tile.operand[BIAS], H)),
+        direction(read_row<T>(tile.operand[DIRECTION], H)), sentence(tile.size, tile.size['E'], tile.size['T']),
         kept(sentence.length), windows(GROUP + sentence.length, sentence.W * sentence.E), states(windows.rows, D),
-        hidden(windows.rows, H), weights(Matrix<T>(1, sentence.length)[0]), start(scratch_array<Index>(SENTENCES + 1)) {}
+        hidden(windows.rows, H), weights(Matrix<T>(1, sentence.length)[0]), start(scratch_array<Index>(SENTENCES + 1)) {
+  }
 
   // Takes sentences from `first` through both products, and returns the one after them.
   Index read(Index first) {
     Index b = first, rows = start[first] = 0;
     for (; b < tile.count && rows < GROUP; start[++b] = rows) {
-      kept.read(tile.at(6, b), sentence.length);
-      sentence.read(tile.at(0, b), tile.at(6, b), 0, sentence.length);
+      kept.read(tile.at(MASK, b), sentence.length);
+      sentence.read(tile.at(X, b), tile.at(MASK, b), 0, sentence.length);
       for (Index i = 0; i < kept.count; ++i, ++rows) {
         fill(windows[rows], windows.columns, T(0));
         copy(windows[rows], sentence[kept[i]], windows.columns);
@@ -84,11 +108,14 @@ void forward(const Tile& tile) {
     for (Index d = 0; d < group.D; d += LANES<T>) {
       Vec<T> total = {}, top = {};
       for (Index i = 0; i < states.rows; ++i) {
-        total = fma(splat(group.weights[i]), load(states[i] + d), total), top = larger_or_nan(load(states[i] + d), top);
+        total = fma(splat(group.weights[i]), load(states[i] + d), total);
+        top = larger_or_nan(load(states[i] + d), top);
       }
-      store(out[0] + d, total), store(out[1] + d, top);
+      store(out[0] + d, total);
+      store(out[1] + d, top);
     }
-    store_row(tile.at(7, b), out[0], group.D), store_row(tile.at(8, b), out[1], group.D);
+    store_row(tile.at(OUT_SUM, b), out[0], group.D);
+    store_row(tile.at(OUT_MAX, b), out[1], group.D);
   }
 }
 
@@ -96,8 +123,10 @@ template <class T>
 void backward(const Tile& tile) {
   Group<T> group(tile);
   const Index D = group.D, H = group.H, width = group.windows.columns;
-  const Matrix<T> filter_matrix = filter_rows<T>(tile.operand[1], tile.size, group.sentence.pitch, tile.repeat[1]);
-  const Panels<T> filters(filter_matrix.view(), D, width, tile.repeat[1]), weight(tile.operand[3], H, D, tile.repeat[3]);
+  const Matrix<T> filter_matrix =
+      filter_rows<T>(tile.operand[FILTERS], tile.size, group.sentence.pitch, tile.repeat[FILTERS]);
+  const Panels<T> filters(filter_matrix.view(), D, width, tile.repeat[FILTERS]),
+      weight(tile.operand[WEIGHT], H, D, tile.repeat[WEIGHT]);
   const auto grad_filters = Matrix<T>::zeros(D, width), grad_weight = Matrix<T>::zeros(H, D);
   T *grad_conv_bias = Matrix<T>::zeros(1, D)[0], *grad_bias = Matrix<T>::zeros(1, H)[0];
   T *grad_direction = Matrix<T>::zeros(1, H)[0], *dots = Matrix<T>(1, group.sentence.length)[0];
@@ -107,7 +136,8 @@ void backward(const Tile& tile) {
   // Starts the gradient of sentence b's states, and turns its rows of `hidden` into their gradient.
   const auto through_pooling = [&](Index b) {
     const Matrix<T> states = group.attend(b), passed = grad_states.slice(group.start[b], states.rows);
-    load_row(grads[0], tile.at(7, b), D), load_row(grads[1], tile.at(8, b), D);
+    load_row(grads[0], tile.at(GRAD_SUM, b), D);
+    load_row(grads[1], tile.at(GRAD_MAX, b), D);
     for (Index d = 0; d < D; d += LANES<T>) {
       Vec<T> top = {}, owed = load(grads[1] + d);
       for (Index i = 0; i < states.rows; ++i) top = larger(load(states[i] + d), top);
@@ -128,9 +158,11 @@ void backward(const Tile& tile) {
       for (Index h = 0; h < H; h += LANES<T>) {
         Vec<T> x[1] = {load(hidden + h)}, slope[1] = {x[0]};
         const Vec<T> factor[1] = {dots[i] * load(group.direction + h)};
-        apply_tanh(x), times_tanh_slope(slope, factor);
+        apply_tanh(x);
+        times_tanh_slope(slope, factor);
         store(grad_direction + h, fma(splat(dots[i]), x[0], load(grad_direction + h)));
-        store(grad_bias + h, load(grad_bias + h) + slope[0]), store(hidden + h, slope[0]);
+        store(grad_bias + h, load(grad_bias + h) + slope[0]);
+        store(hidden + h, slope[0]);
       }
     }
   };
@@ -147,19 +179,20 @@ void backward(const Tile& tile) {
       add_row(grad_conv_bias, passed, D);
     }
     product(grad_filters, transposed(grad_states), group.windows, true);
-    if (!tile.operand[9]) continue;
+    if (!tile.operand[GRAD_X]) continue;
     product(group.windows, as_is(grad_states), filters);
     for (Index b = first; b < end; ++b) {
-      group.kept.read(tile.at(6, b), group.sentence.length);
+      group.kept.read(tile.at(MASK, b), group.sentence.length);
       group.sentence.clear(0, group.sentence.length);
       for (Index i = 0; i < group.kept.count; ++i) group.sentence.add(group.kept[i], group.windows[group.start[b] + i]);
-      group.sentence.write(tile.at(9, b), tile.at(6, b), 0, group.sentence.length);
+      group.sentence.write(tile.at(GRAD_X, b), tile.at(MASK, b), 0, group.sentence.length);
     }
   }
-  write_filter_rows(tile.operand[10], grad_filters, tile.size, group.sentence.pitch);
-  store_row(tile.operand[11], grad_conv_bias, D);
-  grad_weight.write(tile.operand[12]);
-  store_row(tile.operand[13], grad_bias, H), store_row(tile.operand[14], grad_direction, H);
+  write_filter_rows(tile.operand[GRAD_FILTERS], grad_filters, tile.size, group.sentence.pitch);
+  store_row(tile.operand[GRAD_FILTER_BIAS], grad_conv_bias, D);
+  grad_weight.write(tile.operand[GRAD_WEIGHT]);
+  store_row(tile.operand[GRAD_BIAS], grad_bias, H);
+  store_row(tile.operand[GRAD_DIRECTION], grad_direction, H);
 }
 
 constexpr Kernel FORWARD = {"word_attention.forward", "TE *DEW *D *HD *H *H T -> D D", forward_tiling, forward<float>,

@@ -6,7 +6,11 @@
 
 namespace fastproto::ISA::attention_pool {
 
-inline Tiling tiling(const Sizes&) { return {0.4, {{'D', 1024, 64}}}; }
+enum Input { X, LOGITS, MASK, INPUTS };
+enum Forward { OUT = INPUTS };
+enum Backward { GRAD_OUT = INPUTS, GRAD_X, GRAD_LOGITS };
+
+inline Tiling tiling(const Sizes&) { return {POOLING_CYCLES, {POOLED_FEATURES}}; }
 
 // The kept tokens' weights, in their order.
 template <class T>
@@ -21,8 +25,8 @@ T* weights_of(const View& logits, Index length, const Kept& kept) {
 template <class T>
 void forward(const Tile& tile) {
   const Tokens<T> tokens(tile);
-  const Kept kept(tile.operand[2], tile.size['T']);
-  const T* weights = weights_of<T>(tile.operand[1], tile.size['T'], kept);
+  const Kept kept(tile.operand[MASK], tile.size['T']);
+  const T* weights = weights_of<T>(tile.operand[LOGITS], tile.size['T'], kept);
   T* total = Matrix<T>(1, tokens.D)[0];
   tokens.sum_in_runs(kept.count, total, [&](Index first, Index count) INLINE_LAMBDA {
     Vec<T> last = {};
@@ -34,18 +38,18 @@ void forward(const Tile& tile) {
     }
     store(total + tokens.last, last);
   });
-  store_row(tile.operand[3], total, tokens.D);
+  store_row(tile.operand[OUT], total, tokens.D);
 }
 
 template <class T>
 void backward(const Tile& tile) {
-  const View &grad_x = tile.operand[4], &grad_logits = tile.operand[5];
+  const View &grad_x = tile.operand[GRAD_X], &grad_logits = tile.operand[GRAD_LOGITS];
   const Index length = tile.size['T'], D = tile.size['D'];
-  const Kept kept(tile.operand[2], length);
-  const T* weights = weights_of<T>(tile.operand[1], length, kept);
+  const Kept kept(tile.operand[MASK], length);
+  const T* weights = weights_of<T>(tile.operand[LOGITS], length, kept);
   const Matrix<T> rows = Matrix<T>::zeros(3, D);
   T *grad = rows[0], *row = rows[1], *zeros = rows[2];
-  load_row(grad, tile.operand[3], D);
+  load_row(grad, tile.operand[GRAD_OUT], D);
 
   if (grad_logits) {
     const Tokens<T> tokens(tile);
@@ -54,7 +58,8 @@ void backward(const Tile& tile) {
     T *dots = Matrix<T>(1, length)[0], *spread = Matrix<T>::zeros(1, length)[0];
     for (Index i = 0; i < kept.count; ++i) {
       Vec<T> dot = {};
-      const Vec<T> last = tokens.visit(kept.at, i, kept.count, [&](Index d, Vec<T> v) INLINE_LAMBDA { dot += v * load(grad + d); });
+      const Vec<T> last =
+          tokens.visit(kept.at, i, kept.count, [&](Index d, Vec<T> v) INLINE_LAMBDA { dot += v * load(grad + d); });
       dots[i] = sum(counted ? dot : fma(last, load(grad + tokens.last), dot));
     }
     through_softmax(dots, weights, kept.count);

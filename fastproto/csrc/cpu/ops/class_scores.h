@@ -8,21 +8,28 @@
 
 namespace fastproto::ISA::class_scores {
 
+// The operands after the metric are the order of the rows, where each class starts and ends in it, and K slots.
+// Backward's part of the output, which may be absent, has K numbers for each class and query.
+enum Forward { ORDER = INPUTS, STARTS, ENDS, SLOTS, OUT, OUT_SAVED };
+
 constexpr Index SHOTS = 96;  // in a block
 
-// The packed queries take up to 2 MB, and the lists of their best shots up to 1 MB.
 inline Tiling forward_tiling(const Sizes& size) {
-  const Index most = min((1 << 19) / size['D'], (1 << 17) / size['K']);
-  const Index queries = max(32, min(512, most / 32 * 32));
-  return {0.05 / (size['N'] * size['K']), {{'Q', queries, 32}, {'N', 256, 1}}};
+  constexpr double CYCLES = 0.05;                      // of a product, which does not depend on N and K
+  constexpr Index PACKED = 1 << 19, LISTED = 1 << 17;  // 2 MB of packed queries, and 1 MB for their best shots
+  constexpr Index MOST_QUERIES = 512, CLASSES = 256;   // 512 KB of results
+  const Index most = min(PACKED / size['D'], LISTED / size['K']);
+  const Index queries = max(grains::PANEL, min(MOST_QUERIES, most / grains::PANEL * grains::PANEL));
+  return {CYCLES / (size['N'] * size['K']), {{'Q', queries, grains::PANEL}, {'N', CLASSES, grains::ANY}}};
 }
 
 template <class T, class Reduction>
 void forward(const Tile& tile) {
   constexpr bool PICKS = std::is_same_v<Reduction, Best<T>>;
-  const View &query = tile.operand[0], &support = tile.operand[1], &starts = tile.operand[4], &ends = tile.operand[5];
-  const View &out = tile.operand[7], &saved = tile.operand[8];
-  const Index* const order = reinterpret_cast<const Index*>(tile.operand[3].data);
+  const View &query = tile.operand[QUERY], &support = tile.operand[SUPPORT], &starts = tile.operand[STARTS],
+             &ends = tile.operand[ENDS];
+  const View &out = tile.operand[OUT], &saved = tile.operand[OUT_SAVED];
+  const Index* const order = reinterpret_cast<const Index*>(tile.operand[ORDER].data);
   const Index Q = tile.size['Q'], N = tile.size['N'], D = tile.size['D'];
   const Metric metric = metric_of(tile);
   const bool screens = PICKS && metric == Metric::SQDIST;
@@ -37,8 +44,8 @@ void forward(const Tile& tile) {
     read_compared(to, row, D, metric);
     return screens ? centre_row(to, nearest.centre, D) : T(0);
   };
-  if (!tile.repeat[0] && by_rows) queries.read(query);
-  if (!tile.repeat[0] && !by_rows) {
+  if (!tile.repeat[QUERY] && by_rows) queries.read(query);
+  if (!tile.repeat[QUERY] && !by_rows) {
     fill(nearest.query_squares, Q, T(0));
     columns.read_columns(queries, [&](T* to, Index q) { nearest.query_squares[q] = read(to, query[q]); });
   }
@@ -73,8 +80,6 @@ void forward(const Tile& tile) {
   }
 }
 
-// The operands after the metric are the order of the rows, where each class starts and ends in it, and K slots.
-// Backward's part of the output, which may be absent, has K numbers for each class and query.
 constexpr Kernel BEST = {"class_scores.best", "QD SD M S N N K -> QN NKQ", forward_tiling, forward<float, Best<float>>,
                          forward<double, Best<double>>};
 constexpr Kernel LOGSUMEXP = {"class_scores.logsumexp", "QD SD M S N N K -> QN NKQ", forward_tiling,

@@ -9,6 +9,14 @@
 
 namespace fastproto::ISA::class_scores {
 
+// SAVED is forward's OUT_SAVED. The kernel for the queries of the k best takes no labels.
+enum Backward { SAVED = INPUTS, GRAD_OUT, LABELS };
+enum BestQueryGradient { BEST_GRAD_QUERY = GRAD_OUT + 1 };
+enum BestShotGradient { ROW_NUMBERS = LABELS + 1, BEST_GRAD_SUPPORT };
+enum LogSumExpGradients { GRAD_QUERY = LABELS + 1, GRAD_SUPPORT };
+
+constexpr double GATHERING_CYCLES = 0.5;  // for a winning pair; they are divided by S, since no other shot is read
+
 // The gradients of some rows, as sums over their partners on the other side.
 template <class T>
 struct Gathered {
@@ -19,7 +27,8 @@ struct Gathered {
   T* const lengths;
 
   Gathered(const Tile& tile, Index rows)
-      : D(tile.size['D']), metric(metric_of(tile)), scale(T(tile.scalar)), own(rows, D), totals(rows, D), lengths(scratch_array<T>(rows)) {}
+      : D(tile.size['D']), metric(metric_of(tile)), scale(T(tile.scalar)), own(rows, D), totals(rows, D),
+        lengths(scratch_array<T>(rows)) {}
 
   void start(Index i, const View& row) const {
     if (metric != Metric::DOT) lengths[i] = read_compared(own[i], row, D, metric);
@@ -45,13 +54,17 @@ struct Gathered {
   }
 };
 
-inline Tiling query_tiling(const Sizes& size) { return {0.5 / size['S'], {{'Q', 16, 8}, {'N', 256, 16}}}; }
+inline Tiling query_tiling(const Sizes& size) {
+  constexpr Index QUERIES = 16, CLASSES = 256;  // 16 KB of the result's gradient
+  return {GATHERING_CYCLES / size['S'], {{'Q', QUERIES, QUERIES / 2}, {'N', CLASSES, grains::VECTOR}}};
+}
 
 template <class T>
 void best_query_gradient(const Tile& tile) {
-  const View &query = tile.operand[0], &support = tile.operand[1], &winners = tile.operand[3], &out = tile.operand[5];
+  const View &query = tile.operand[QUERY], &support = tile.operand[SUPPORT], &winners = tile.operand[SAVED],
+             &out = tile.operand[BEST_GRAD_QUERY];
   const Index Q = tile.size['Q'], N = tile.size['N'];
-  const Matrix<T> grad(tile.operand[4], Q, N);
+  const Matrix<T> grad(tile.operand[GRAD_OUT], Q, N);
   const Gathered<T> gradients(tile, Q);
   for (Index q = 0; q < Q; ++q) gradients.start(q, query[q]);
   for (Index n = 0; n < N; ++n) {
@@ -66,16 +79,19 @@ void best_query_gradient(const Tile& tile) {
 }
 
 inline Tiling shot_tiling(const Sizes& size) {
-  const Index shots = max(16, min(1024, (1 << 17) / size['D']));
-  return {0.5 / size['S'], {{'S', shots, 16}, {'Q', 4096, 32}}};
+  constexpr Index NUMBERS = 1 << 17, MOST_SHOTS = 1024;  // 1 MB for the shots and their gradients
+  constexpr Index QUERIES = 4096;                        // 16 KB of one class's gradients
+  const Index shots = max(grains::VECTOR, min(MOST_SHOTS, NUMBERS / size['D']));
+  return {GATHERING_CYCLES / size['S'], {{'S', shots, grains::VECTOR}, {'Q', QUERIES, grains::PANEL}}};
 }
 
 // A tile's shots are a run of the rows as they came. It looks for them among the winners of their own classes.
 template <class T>
 void best_shot_gradient(const Tile& tile) {
-  const View &query = tile.operand[0], &support = tile.operand[1], &winners = tile.operand[3], &labels = tile.operand[5];
-  const View& out = tile.operand[7];
-  const Index Q = tile.size['Q'], S = tile.size['S'], first_row = integer_at(tile.operand[6], 0);
+  const View &query = tile.operand[QUERY], &support = tile.operand[SUPPORT], &winners = tile.operand[SAVED],
+             &labels = tile.operand[LABELS];
+  const View& out = tile.operand[BEST_GRAD_SUPPORT];
+  const Index Q = tile.size['Q'], S = tile.size['S'], first_row = integer_at(tile.operand[ROW_NUMBERS], 0);
   const Gathered<T> gradients(tile, S);
   T* const grad = Matrix<T>(1, Q)[0];
   bool* const has_won = scratch_array<bool>(S);
@@ -89,7 +105,7 @@ void best_shot_gradient(const Tile& tile) {
     const Index n = integer_at(labels, s);
     if (n < 0 || is_done[n]) continue;
     is_done[n] = true;
-    load_row(grad, tile.operand[4].transposed()[n], Q);
+    load_row(grad, tile.operand[GRAD_OUT].transposed()[n], Q);
     for (Index slot = 0; slot < tile.size['K']; ++slot) {
       const Index* const rows = reinterpret_cast<const Index*>(winners[n][slot].data);
       for (Index q = 0; q < Q; ++q) {
@@ -110,14 +126,16 @@ void best_shot_gradient(const Tile& tile) {
 }
 
 inline Tiling logsumexp_tiling(const Sizes& size) {
-  const Index rows = max(32, min(256, (1 << 18) / size['D'] / 32 * 32));
-  return {0.15 / (size['N'] * size['K']), {{'Q', rows, 32}, {'S', rows, 16}}};
+  constexpr double CYCLES = 0.15;                      // of three products, which do not depend on N and K
+  constexpr Index NUMBERS = 1 << 18, MOST_ROWS = 256;  // 1 MB for each copy of a side
+  const Index rows = max(grains::PANEL, min(MOST_ROWS, NUMBERS / size['D'] / grains::PANEL * grains::PANEL));
+  return {CYCLES / (size['N'] * size['K']), {{'Q', rows, grains::PANEL}, {'S', rows, grains::VECTOR}}};
 }
 
 // Turns the unscaled scores of a tile's kept shots into the gradients of those scores.
 template <class T>
 void weigh_pairs(const Tile& tile, const Matrix<T>& scores, const Kept& kept) {
-  const View &statistics = tile.operand[3], &labels = tile.operand[5];
+  const View &statistics = tile.operand[SAVED], &labels = tile.operand[LABELS];
   const Index Q = tile.size['Q'];
   const T factor = factor_of<T>(tile);
   const Matrix<T> of_class(3, Q);
@@ -126,7 +144,7 @@ void weigh_pairs(const Tile& tile, const Matrix<T>& scores, const Kept& kept) {
     if (const Index n = integer_at(labels, kept[i]); n != held) {
       held = n;
       of_class.slice(0, 2).read(statistics[n]);
-      load_row(grad, tile.operand[4].transposed()[n], Q);
+      load_row(grad, tile.operand[GRAD_OUT].transposed()[n], Q);
       for (Index q = 0; q < Q; q += LANES<T>) store(grad + q, factor * load(grad + q) / load(total + q));
     }
     for (Index q = 0; q < Q; q += LANES<T>) {
@@ -138,13 +156,14 @@ void weigh_pairs(const Tile& tile, const Matrix<T>& scores, const Kept& kept) {
 
 template <class T>
 void logsumexp_gradients(const Tile& tile) {
-  const View &query = tile.operand[0], &support = tile.operand[1], &for_query = tile.operand[6], &for_support = tile.operand[7];
+  const View &query = tile.operand[QUERY], &support = tile.operand[SUPPORT], &for_query = tile.operand[GRAD_QUERY],
+             &for_support = tile.operand[GRAD_SUPPORT];
   const Index Q = tile.size['Q'], S = tile.size['S'], D = tile.size['D'];
   const Metric metric = metric_of(tile);
   const Matrix<T> queries(Q, D), grad_queries(Q, D);
   const Panels<T> columns(D, Q), query_rows(Q, D);
   T* const query_lengths = scratch_array<T>(Q);
-  if (!tile.repeat[0]) {
+  if (!tile.repeat[QUERY]) {
     for (Index q = 0; q < Q; ++q) query_lengths[q] = read_compared(queries[q], query[q], D, metric);
     columns.read(queries.view().transposed(), 0, D);
     query_rows.read(queries.view(), 0, Q);
@@ -152,7 +171,7 @@ void logsumexp_gradients(const Tile& tile) {
 
   Kept kept(S);
   for (Index s = 0; s < S; ++s) {
-    if (integer_at(tile.operand[5], s) >= 0) kept.at[kept.count++] = s;
+    if (integer_at(tile.operand[LABELS], s) >= 0) kept.at[kept.count++] = s;
   }
   const Matrix<T> shots = Matrix<T>(S, D).slice(0, kept.count), grad_shots = Matrix<T>(S, D).slice(0, kept.count);
   const Matrix<T> weights = Matrix<T>(S, Q).slice(0, kept.count);
@@ -177,12 +196,11 @@ void logsumexp_gradients(const Tile& tile) {
   kept.scatter(for_support, S, grad_shots, Matrix<T>::zeros(1, D)[0]);
 }
 
-// The operands after the metric are what forward saved, the result's gradient, the labels, and the rows' numbers.
 constexpr Kernel BEST_QUERY_GRADIENT = {"class_scores.best_query_gradient", "QD SD M NKQ QN -> QD", query_tiling,
                                         best_query_gradient<float>, best_query_gradient<double>};
 constexpr Kernel BEST_SHOT_GRADIENT = {"class_scores.best_shot_gradient", "QD SD M NKQ QN S S -> SD", shot_tiling,
                                        best_shot_gradient<float>, best_shot_gradient<double>};
-constexpr Kernel LOGSUMEXP_GRADIENTS = {"class_scores.logsumexp_gradients", "QD SD M NKQ QN S -> QD SD", logsumexp_tiling,
-                                        logsumexp_gradients<float>, logsumexp_gradients<double>};
+constexpr Kernel LOGSUMEXP_GRADIENTS = {"class_scores.logsumexp_gradients", "QD SD M NKQ QN S -> QD SD",
+                                        logsumexp_tiling, logsumexp_gradients<float>, logsumexp_gradients<double>};
 
 }  // namespace fastproto::ISA::class_scores

@@ -9,18 +9,30 @@
 
 namespace fastproto::ISA::conv_max_pool {
 
-constexpr Index BLOCK = 48;  // tokens whose states are held at once
+enum Input { X, WEIGHT, BIAS, MASK, SEGMENTS, INPUTS };
+enum Forward { OUT = INPUTS, OUT_WINNERS };
+enum Backward { GRAD_OUT = INPUTS, WINNERS, GRAD_X, GRAD_WEIGHT, GRAD_BIAS };
+
+constexpr Index BLOCK = 48;      // tokens whose states are held at once
 constexpr Index STRETCH = 1024;  // and whose gradients are
 
-// The weights of a tile take about 256 KB.
 inline Tiling tiling(const Sizes& size, double cycles, Index grain, bool fine) {
-  return {cycles, {{'D', min(256, round_up(ceil_div(1 << 16, size['E'] * size['W']), 32)), grain}}, 256, fine};
+  constexpr Index WEIGHTS = 1 << 16, MOST_FILTERS = 256;  // about 256 KB
+  constexpr Index SENTENCES = 256;                        // that share one copy of the weights
+  const Index filters = min(MOST_FILTERS, round_up(ceil_div(WEIGHTS, size['E'] * size['W']), grains::PANEL));
+  return {cycles, {{'D', filters, grain}}, SENTENCES, fine};
 }
 
-inline Tiling forward_tiling(const Sizes& size) { return tiling(size, 0.05 / size['P'], 32, true); }
+inline Tiling forward_tiling(const Sizes& size) {
+  constexpr double CYCLES = 0.05;  // of a product, which all P segments share
+  return tiling(size, CYCLES / size['P'], grains::PANEL, FINE);
+}
 
 // Threads do not share out the filters, since each would need a copy of the gradient of x.
-inline Tiling backward_tiling(const Sizes& size) { return tiling(size, 0.5 / size['T'], size['D'], false); }
+inline Tiling backward_tiling(const Sizes& size) {
+  constexpr double CYCLES = 0.5;  // at the one token in T that won
+  return tiling(size, CYCLES / size['T'], size['D'], COARSE);
+}
 
 // Raises one segment's maxima by the rows of `states` that `members` lists. The first row is that of token `first`.
 template <class T, class Position>
@@ -54,16 +66,16 @@ template <class T>
 void forward(const Tile& tile) {
   using Position = Lane<Bits<Vec<T>>>;
   const Index D = tile.size['D'], P = tile.size['P'];
-  const Panels<T> filters = filter_columns<T>(tile.operand[1], tile.size, tile.repeat[1]);
-  const T* bias = read_row<T>(tile.operand[2], D);
+  const Panels<T> filters = filter_columns<T>(tile.operand[WEIGHT], tile.size, tile.repeat[WEIGHT]);
+  const T* bias = read_row<T>(tile.operand[BIAS], D);
   Windows<T> windows(tile.size, tile.size['E'], BLOCK);
   const Matrix<T> states(BLOCK, D), top(P, D);
   const Matrix<Position> winner(P, D);
   Kept kept(windows.length), members(BLOCK);
 
   for (Index b = 0; b < tile.count; ++b) {
-    const View segments = tile.at(4, b);
-    kept.read(tile.at(3, b), windows.length);
+    const View segments = tile.at(SEGMENTS, b);
+    kept.read(tile.at(MASK, b), windows.length);
     if (segments) keep_pooled(kept, segments, P);
     for (Index p = 0; p < P; ++p) {
       fill(top[p], D, -INF<T>);
@@ -71,7 +83,7 @@ void forward(const Tile& tile) {
     }
     for (Index i = 0, end = 0; i < kept.count; i = end) {
       while (end < kept.count && kept[end] < kept[i] + BLOCK) ++end;
-      windows.read(tile.at(0, b), tile.at(3, b), kept[i], kept[end - 1] + 1);
+      windows.read(tile.at(X, b), tile.at(MASK, b), kept[i], kept[end - 1] + 1);
       product(states, windows.rows(), filters);
       for (Index p = 0; p < P; ++p) {
         members.count = 0;
@@ -88,8 +100,8 @@ void forward(const Tile& tile) {
         store(top[p] + d, relu(v));
         store(winner[p] + d, load(winner[p] + d) | (v <= 0));
       }
-      store_row(tile.at(5, b)[p], top[p], D);
-      const View winners = tile.at(6, b)[p];
+      store_row(tile.at(OUT, b)[p], top[p], D);
+      const View winners = tile.at(OUT_WINNERS, b)[p];
       for (Index d = 0; d < D; ++d) store_position(winners, d, winner[p][d]);
     }
   }
@@ -127,7 +139,8 @@ struct Winners {
   Term<T>* const terms = scratch_array<Term<T>>(P * D);
   Index* const bounds;
 
-  Winners(const Sizes& size, Index most_windows) : P(size['P']), D(size['D']), bounds(scratch_array<Index>(most_windows + 2)) {}
+  Winners(const Sizes& size, Index most_windows)
+      : P(size['P']), D(size['D']), bounds(scratch_array<Index>(most_windows + 2)) {}
 
   void read(const View& gradients, const View& winners) const {
     grad.read(gradients);
@@ -154,7 +167,8 @@ struct Winners {
   // Each window gets the filters that it won. A counting sort brings those together, and puts all others first.
   void add_to_windows(const Windows<T>& grad_windows, const Matrix<T>& filters) const {
     const Index first = grad_windows.first, count = grad_windows.end - first;
-    const auto group_of = [=](Index t) INLINE_LAMBDA { return uint64_t(t - first) < uint64_t(count) ? t - first + 1 : 0; };
+    const auto group_of = [=](Index t)
+                              INLINE_LAMBDA { return uint64_t(t - first) < uint64_t(count) ? t - first + 1 : 0; };
     for (Index group = 0; group <= count + 1; ++group) bounds[group] = 0;
     for (Index i = 0; i < P * D; ++i) ++bounds[group_of(token[i]) + 1];
     for (Index group = 1; group <= count; ++group) bounds[group] += bounds[group - 1];
@@ -171,8 +185,8 @@ struct Winners {
 template <class T>
 void backward(const Tile& tile) {
   const Index D = tile.size['D'], pitch = round_up(tile.size['E'], LANES<T>);
-  const bool for_x = bool(tile.operand[7]), for_weight = bool(tile.operand[8]);
-  const Matrix<T> filters = filter_rows<T>(tile.operand[1], tile.size, pitch, tile.repeat[1]);
+  const bool for_x = bool(tile.operand[GRAD_X]), for_weight = bool(tile.operand[GRAD_WEIGHT]);
+  const Matrix<T> filters = filter_rows<T>(tile.operand[WEIGHT], tile.size, pitch, tile.repeat[WEIGHT]);
   const auto grad_filters = Matrix<T>::zeros(D, filters.columns);
   const Index length = tile.size['T'], reach = tile.size['W'] / 2, most_windows = min(length, STRETCH + 2 * reach);
   Windows<T> windows(tile.size, pitch, min(length, STRETCH)), grad_windows(tile.size, pitch, most_windows);
@@ -180,24 +194,25 @@ void backward(const Tile& tile) {
   T* const grad_bias = Matrix<T>::zeros(1, D)[0];
 
   for (Index b = 0; b < tile.count; ++b) {
-    const View mask = tile.at(3, b);
-    winners.read(tile.at(5, b), tile.at(6, b));
+    const View mask = tile.at(MASK, b);
+    winners.read(tile.at(GRAD_OUT, b), tile.at(WINNERS, b));
     for (Index first = 0; first < length; first += STRETCH) {
       const Index end = min(first + STRETCH, length);
-      windows.read(tile.at(0, b), mask, first, end);
+      windows.read(tile.at(X, b), mask, first, end);
       winners.add_to_filters(grad_filters, grad_bias, windows, for_weight);
       if (!for_x) continue;
       grad_windows.clear(max(first - reach, 0), min(end + reach, length));
       winners.add_to_windows(grad_windows, filters);
-      grad_windows.write(tile.at(7, b), mask, first, end);
+      grad_windows.write(tile.at(GRAD_X, b), mask, first, end);
     }
   }
-  write_filter_rows(tile.operand[8], grad_filters, tile.size, pitch);
-  store_row(tile.operand[9], grad_bias, D);
+  write_filter_rows(tile.operand[GRAD_WEIGHT], grad_filters, tile.size, pitch);
+  store_row(tile.operand[GRAD_BIAS], grad_bias, D);
 }
 
-constexpr Kernel FORWARD = {"conv_max_pool.forward", "TE *DEW *D T PT -> PD PD", forward_tiling, forward<float>, forward<double>};
-constexpr Kernel BACKWARD = {"conv_max_pool.backward", "TE *DEW *D T PT PD PD -> TE *DEW *D", backward_tiling, backward<float>,
-                             backward<double>};
+constexpr Kernel FORWARD = {"conv_max_pool.forward", "TE *DEW *D T PT -> PD PD", forward_tiling, forward<float>,
+                            forward<double>};
+constexpr Kernel BACKWARD = {"conv_max_pool.backward", "TE *DEW *D T PT PD PD -> TE *DEW *D", backward_tiling,
+                             backward<float>, backward<double>};
 
 }  // namespace fastproto::ISA::conv_max_pool

@@ -9,8 +9,19 @@
 
 namespace fastproto::ISA::cross_attention {
 
-inline Tiling forward_tiling(const Sizes&) { return {0.2, {}}; }
-inline Tiling backward_tiling(const Sizes&) { return {0.4, {}}; }
+enum Backward { GRAD_OUT_QUERY = INPUTS, GRAD_OUT_SUPPORT, GRAD_QUERY, GRAD_SUPPORT };
+// Where backward's passes are made apart, the first gives each side's statistics, and the second takes them.
+enum Apart { QUERY_STATISTICS = GRAD_QUERY, SUPPORT_STATISTICS, LATER_GRAD_QUERY, LATER_GRAD_SUPPORT };
+constexpr int NO_OUTPUTS = -1;
+
+constexpr double FORWARD_CYCLES = 0.2, BACKWARD_CYCLES = 0.4;  // for three products, and for seven
+
+inline Tiling forward_tiling(const Sizes&) { return {FORWARD_CYCLES, {}}; }
+inline Tiling backward_tiling(const Sizes&) { return {BACKWARD_CYCLES, {}}; }
+
+// The size of one side's block.
+constexpr Index BLOCK_NUMBERS = 110'000, MOST_TOKENS = 192;  // about 440 KB
+constexpr Index TOKEN_GRAIN = 48;                            // a multiple of both grains::ROWS and grains::VECTOR
 
 // One of the two sequences, and the block of it that is packed.
 template <class T>
@@ -26,13 +37,17 @@ struct Side {
   Matrix<T> tokens, grads, result;
 
   Side(const Tile& tile, int which, bool backward, int outputs)
-      : x(tile.operand[which]), grad(backward ? tile.operand[4 + which] : View{}),
-        out(outputs < 0 ? View{} : tile.operand[outputs + which]),
-        length(tile.size["AB"[which]]), kept(tile.operand[2 + which], length),
-        capacity(min(max(kept.count, 1), min(192, round_up(ceil_div(110'000, tile.size['D']), 48)))),
-        tokens(capacity, tile.size['D']), grads(backward ? capacity : 0, tile.size['D']), result(capacity, tile.size['D']) {
+      : x(tile.operand[which]), grad(backward ? tile.operand[GRAD_OUT_QUERY + which] : View{}),
+        out(outputs < 0 ? View{} : tile.operand[outputs + which]), length(tile.size["AB"[which]]),
+        kept(tile.operand[QUERY_MASK + which], length),
+        capacity(
+            min(max(kept.count, 1), min(MOST_TOKENS, round_up(ceil_div(BLOCK_NUMBERS, tile.size['D']), TOKEN_GRAIN)))),
+        tokens(capacity, tile.size['D']), grads(backward ? capacity : 0, tile.size['D']),
+        result(capacity, tile.size['D']) {
     const Matrix<T> statistics = Matrix<T>::zeros(3, length);
-    top = statistics[0], total = statistics[1], mean = statistics[2];
+    top = statistics[0];
+    total = statistics[1];
+    mean = statistics[2];
     fill(top, length, -INF<T>);
   }
 
@@ -54,13 +69,21 @@ struct Side {
   void write_statistics(const View& view) const {
     const Matrix<T> all = Matrix<T>::zeros(3, length);
     fill(all[0], length, -INF<T>);
-    for (Index i = 0; i < kept.count; ++i) all[0][kept[i]] = top[i], all[1][kept[i]] = total[i], all[2][kept[i]] = mean[i];
+    for (Index i = 0; i < kept.count; ++i) {
+      all[0][kept[i]] = top[i];
+      all[1][kept[i]] = total[i];
+      all[2][kept[i]] = mean[i];
+    }
     all.write(view);
   }
 
   void read_statistics(const View& view) const {
     const Matrix<T> all(view, 3, length);
-    for (Index i = 0; i < kept.count; ++i) top[i] = all[0][kept[i]], total[i] = all[1][kept[i]], mean[i] = all[2][kept[i]];
+    for (Index i = 0; i < kept.count; ++i) {
+      top[i] = all[0][kept[i]];
+      total[i] = all[1][kept[i]];
+      mean[i] = all[2][kept[i]];
+    }
   }
 
   void write_zeros(bool kept_too) const {
@@ -88,15 +111,18 @@ struct Block {
       : down(down), across(across), scale(scale),
         whole(both_passes && down.kept.count <= down.capacity && across.kept.count <= across.capacity),
         multiplier(in_pairs, max(down.capacity, across.capacity), max(down.capacity, down.tokens.columns)),
-        turned(down.tokens.columns, across.capacity),
-        turned_grads(BACKWARD ? turned.rows : 0, across.capacity), scores(down.capacity, across.capacity),
-        down_weights(scores.rows, scores.columns), across_weights(scores.rows, scores.columns),
-        down_grads(BACKWARD ? scores.rows : 0, scores.columns), across_grads(down_grads.rows, scores.columns) {}
+        turned(down.tokens.columns, across.capacity), turned_grads(BACKWARD ? turned.rows : 0, across.capacity),
+        scores(down.capacity, across.capacity), down_weights(scores.rows, scores.columns),
+        across_weights(scores.rows, scores.columns), down_grads(BACKWARD ? scores.rows : 0, scores.columns),
+        across_grads(down_grads.rows, scores.columns) {}
 
   template <class Body>
   void for_each(Body&& body) {
     for (Index column = 0; column < across.kept.count; column += across.capacity) {
-      for (Index row = 0; row < down.kept.count; row += down.capacity) seek(row, column), body();
+      for (Index row = 0; row < down.kept.count; row += down.capacity) {
+        seek(row, column);
+        body();
+      }
     }
   }
 
@@ -104,14 +130,20 @@ struct Block {
     const bool new_columns = across.seek(column), new_rows = down.seek(row);
     if (!new_columns && !new_rows) return;
     Matrix<T>* const all[] = {&scores, &down_weights, &across_weights, &down_grads, &across_grads};
-    for (Matrix<T>* matrix : all) matrix->rows = down.tokens.rows, matrix->columns = across.tokens.rows;
+    for (Matrix<T>* matrix : all) {
+      matrix->rows = down.tokens.rows;
+      matrix->columns = across.tokens.rows;
+    }
     if (new_columns) {
       turned.columns = turned_grads.columns = across.tokens.rows;
       transpose(turned, across.tokens);
       if (BACKWARD) transpose(turned_grads, across.grads);
     }
     multiplier.times(scores, down.tokens, turned);
-    if (BACKWARD) multiplier.times(down_grads, down.grads, turned), multiplier.times(across_grads, down.tokens, turned_grads);
+    if (BACKWARD) {
+      multiplier.times(down_grads, down.grads, turned);
+      multiplier.times(across_grads, down.tokens, turned_grads);
+    }
     const Index last = (scores.columns - 1) / LANES<T> * LANES<T>;
     const Bits<Vec<T>> inside = first_lanes<T>(scores.columns - last);
     for (Index i = 0; i < scores.rows; ++i) {
@@ -124,8 +156,8 @@ struct Block {
   // Takes `count` vectors of this block, `step` apart from `first`, into a running softmax. `top_of` and `sum_of`
   // finish a reduction: across the lanes for a row, and not at all for columns, which have a lane each.
   template <class Top, class Sum>
-  INLINE void absorb(Vec<T>& top, Vec<T>& total, Vec<T>& mean, T* weights, const Matrix<T>& grads, Index first, Index step,
-                     Index count, Top top_of, Sum sum_of) const {
+  INLINE void absorb(Vec<T>& top, Vec<T>& total, Vec<T>& mean, T* weights, const Matrix<T>& grads, Index first,
+                     Index step, Index count, Top top_of, Sum sum_of) const {
     const Index end = first + count * step;
     Vec<T> high = top, added = {};
     for (Index at = first; at < end; at += step) high = larger(load(scores.data + at), high);
@@ -135,11 +167,14 @@ struct Block {
       added += load(weights + at);
     }
     const Vec<T> earlier = whole ? Vec<T>{} : total * exp_nonpositive(top - high), earlier_mean = mean;
-    top = high, total = earlier + sum_of(added);
+    top = high;
+    total = earlier + sum_of(added);
     // The second round removes the first one's rounding, which the scores' gradient would magnify where it cancels.
     for (int round = 0; BACKWARD && round < 2; ++round) {
       Vec<T> moment = {};
-      for (Index at = first; at < end; at += step) moment = fma(load(weights + at), load(grads.data + at) - mean, moment);
+      for (Index at = first; at < end; at += step) {
+        moment = fma(load(weights + at), load(grads.data + at) - mean, moment);
+      }
       mean += fma(earlier, earlier_mean - mean, sum_of(moment)) / total;
     }
   }
@@ -148,15 +183,21 @@ struct Block {
   void accumulate() const {
     for (Index i = 0, at = down.first; i < scores.rows; ++i, ++at) {
       Vec<T> top = splat(down.top[at]), total = splat(down.total[at]), mean = splat(down.mean[at]);
-      absorb(top, total, mean, down_weights.data, down_grads, i * scores.stride, LANES<T>, ceil_div(scores.columns, LANES<T>),
-             [](Vec<T> v) { return splat(largest(v)); }, [](Vec<T> v) { return splat(sum(v)); });
-      down.top[at] = top[0], down.total[at] = total[0], down.mean[at] = mean[0];
+      absorb(
+          top, total, mean, down_weights.data, down_grads, i * scores.stride, LANES<T>,
+          ceil_div(scores.columns, LANES<T>), [](Vec<T> v) { return splat(largest(v)); },
+          [](Vec<T> v) { return splat(sum(v)); });
+      down.top[at] = top[0];
+      down.total[at] = total[0];
+      down.mean[at] = mean[0];
     }
     const auto as_it_is = [](Vec<T> v) { return v; };
     for (Index j = 0, at = across.first; j < scores.columns; j += LANES<T>, at += LANES<T>) {
       Vec<T> top = load(across.top + at), total = load(across.total + at), mean = load(across.mean + at);
       absorb(top, total, mean, across_weights.data, across_grads, j, scores.stride, scores.rows, as_it_is, as_it_is);
-      store(across.top + at, top), store(across.total + at, total), store(across.mean + at, mean);
+      store(across.top + at, top);
+      store(across.total + at, total);
+      store(across.mean + at, mean);
     }
   }
 
@@ -169,7 +210,8 @@ struct Block {
         const Vec<T> along_row = (whole ? load(down_weights[i] + j) : exp_nonpositive(score - top)) / total;
         const Vec<T> along_column =
             (whole ? load(across_weights[i] + j) : exp_nonpositive(score - load(across.top + at))) / column_total;
-        store(down_weights[i] + j, along_row), store(across_weights[i] + j, along_column);
+        store(down_weights[i] + j, along_row);
+        store(across_weights[i] + j, along_column);
         if (!BACKWARD) continue;
         const Vec<T> column_part = along_column * (load(across_grads[i] + j) - load(across.mean + at));
         store(scores[i] + j, scale * fma(along_row, load(down_grads[i] + j) - mean, column_part));
@@ -180,23 +222,35 @@ struct Block {
 
 enum class Passes { BOTH, FIRST, SECOND };
 
-// With one pass alone, operands 6 and 7 take or give the two sides' statistics.
 template <class T, bool BACKWARD, Passes PASSES = Passes::BOTH>
 void in_two_passes(const Tile& tile) {
-  const int outputs = !BACKWARD ? 4 : PASSES == Passes::BOTH ? 6 : PASSES == Passes::SECOND ? 8 : -1;
-  Side<T> query(tile, 0, BACKWARD, outputs), support(tile, 1, BACKWARD, outputs);
+  const int outputs = !BACKWARD                  ? OUT_QUERY
+                      : PASSES == Passes::BOTH   ? GRAD_QUERY
+                      : PASSES == Passes::SECOND ? LATER_GRAD_QUERY
+                                                 : NO_OUTPUTS;
+  Side<T> query(tile, QUERY, BACKWARD, outputs), support(tile, SUPPORT, BACKWARD, outputs);
   const bool empty = query.kept.count == 0 || support.kept.count == 0, longer = query.kept.count > support.kept.count;
-  query.write_zeros(empty), support.write_zeros(empty);
+  query.write_zeros(empty);
+  support.write_zeros(empty);
   Side<T>&down = longer ? query : support, &across = longer ? support : query;
   // Passes that are made apart must round the scores alike, however their tiles are cut.
   const bool is_long_enough = PASSES != Passes::BOTH || across.kept.count > LANES<T>;
-  const bool in_pairs = BACKWARD && is_long_enough && is_for_matrix_unit(tile, 0, 1, 4, 5);
+  const bool in_pairs =
+      BACKWARD && is_long_enough && is_for_matrix_unit(tile, QUERY, SUPPORT, GRAD_OUT_QUERY, GRAD_OUT_SUPPORT);
   constexpr int PARTS = 2;  // of the scores' gradient, whose product cancels far from the origin
   Block<T, BACKWARD> block(down, across, T(tile.scalar), PASSES == Passes::BOTH, in_pairs);
   const Multiplier<T>& multiplier = block.multiplier;
-  if (PASSES == Passes::SECOND) query.read_statistics(tile.operand[6]), support.read_statistics(tile.operand[7]);
-  else block.for_each([&] { block.accumulate(); });
-  if (PASSES == Passes::FIRST) return query.write_statistics(tile.operand[6]), support.write_statistics(tile.operand[7]);
+  if (PASSES == Passes::SECOND) {
+    query.read_statistics(tile.operand[QUERY_STATISTICS]);
+    support.read_statistics(tile.operand[SUPPORT_STATISTICS]);
+  } else {
+    block.for_each([&] { block.accumulate(); });
+  }
+  if (PASSES == Passes::FIRST) {
+    query.write_statistics(tile.operand[QUERY_STATISTICS]);
+    support.write_statistics(tile.operand[SUPPORT_STATISTICS]);
+    return;
+  }
   block.for_each([&] {
     block.weigh();
     if (down.out) {
@@ -205,7 +259,8 @@ void in_two_passes(const Tile& tile) {
       down.write(across.first > 0);
     }
     if (across.out) {
-      multiplier.transposed_times(across.result, BACKWARD ? block.scores : block.across_weights, down.tokens, down.first > 0, PARTS);
+      multiplier.transposed_times(across.result, BACKWARD ? block.scores : block.across_weights, down.tokens,
+                                  down.first > 0, PARTS);
       if (BACKWARD) multiplier.transposed_times(across.result, block.down_weights, down.grads, true);
       if (down.first + down.tokens.rows == down.kept.count) across.write(false);
     }
@@ -225,12 +280,19 @@ constexpr Kernel BACKWARD = {"cross_attention.backward", "AD BD A B AD BD -> AD 
 
 // For a few long pairs, the threads share out the first sequence. ops/cross_attention.py merges what they find.
 template <class T>
-void piece(const Tile& tile) { sweep<T>(tile, tile.operand[6]); }
+void piece(const Tile& tile) {
+  sweep<T>(tile, tile.operand[OUT_SOFTMAX]);
+}
 
 // Threads that share out one side each have a copy of the other's gradient. Tiles let the scheduler keep those small.
-inline Tiling gradients_tiling(const Sizes&) { return {0.1, {{'B', 960, 48}, {'A', 960, 48}}, 1, false}; }
+inline Tiling gradients_tiling(const Sizes&) {
+  constexpr double CYCLES = 0.1;  // the three statistics are an axis too, and multiply this
+  constexpr Index TOKENS = 5 * MOST_TOKENS;
+  return {CYCLES, {{'B', TOKENS, TOKEN_GRAIN}, {'A', TOKENS, TOKEN_GRAIN}}, ONE_ELEMENT, COARSE};
+}
 
-constexpr Kernel PIECE = {"cross_attention.piece", "AD BD A B -> AD BD SB", forward_tiling, piece<float>, piece<double>};
+constexpr Kernel PIECE = {"cross_attention.piece", "AD BD A B -> AD BD SB", forward_tiling, piece<float>,
+                          piece<double>};
 constexpr Kernel STATISTICS = {"cross_attention.statistics", "AD BD A B AD BD -> SA SB", forward_tiling,
                                in_two_passes<float, true, Passes::FIRST>, in_two_passes<double, true, Passes::FIRST>};
 constexpr Kernel GRADIENTS = {"cross_attention.gradients", "AD BD A B AD BD SA SB -> AD BD", gradients_tiling,

@@ -11,6 +11,10 @@
 
 namespace fastproto::ISA::cross_attention {
 
+// Operands come in pairs, the query's first. `which` is QUERY or SUPPORT, and so picks one of any pair.
+enum Input { QUERY, SUPPORT, QUERY_MASK, SUPPORT_MASK, INPUTS };
+enum Forward { OUT_QUERY = INPUTS, OUT_SUPPORT, OUT_SOFTMAX };  // only `piece` has the last
+
 constexpr Index BLOCK_TOKENS = 264, CHUNK_TOKENS = 256;
 constexpr Index MOST_PACKED = 1 << 21;  // numbers of the shorter sequence; beyond that, two passes keep memory bounded
 
@@ -23,8 +27,9 @@ struct Sequence {
   T *const top, *const total;
 
   Sequence(const Tile& tile, int which)
-      : x(tile.operand[which]), out(tile.operand[4 + which]), length(tile.size["AB"[which]]), D(tile.size['D']),
-        kept(tile.operand[2 + which], length), top(Matrix<T>(1, length)[0]), total(Matrix<T>::zeros(1, length)[0]) {
+      : x(tile.operand[which]), out(tile.operand[OUT_QUERY + which]), length(tile.size["AB"[which]]), D(tile.size['D']),
+        kept(tile.operand[QUERY_MASK + which], length), top(Matrix<T>(1, length)[0]),
+        total(Matrix<T>::zeros(1, length)[0]) {
     fill(top, length, -INF<T>);
   }
 
@@ -63,11 +68,11 @@ template <class T, bool PAIRS>
 class Sweep {
  public:
   Sweep(const Sequence<T>& down, const Sequence<T>& across, T scale, const T* zeros)
-      : down(down), across(across), scale(scale), zeros(zeros), D(down.D),
-        rows(min(down.kept.count, BLOCK_TOKENS)),
+      : down(down), across(across), scale(scale), zeros(zeros), D(down.D), rows(min(down.kept.count, BLOCK_TOKENS)),
         columns(min(across.kept.count, CHUNK_TOKENS)), tokens(max(rows, columns), D), gathered(rows, D),
         scores(rows, columns), row_weights(rows, columns), factors(Matrix<T>(1, max(rows, columns))[0]),
-        paired_features(Pack::room(tokens.rows, Pack::depth(D))), paired_tokens(Pack::room(Pack::depth(tokens.rows), D)),
+        paired_features(Pack::room(tokens.rows, Pack::depth(D))),
+        paired_tokens(Pack::room(Pack::depth(tokens.rows), D)),
         paired_weights(Pack::room(max(rows, Pack::depth(rows)), max(columns, Pack::depth(columns)))) {}
 
   void run() const {
@@ -77,7 +82,8 @@ class Sweep {
     for (Index first = 0; first < down.kept.count; first += rows) {
       const Matrix<T> block = tokens.slice(0, min(rows, down.kept.count - first));
       down.read(block, first);
-      const Matrix<T> as_left = Pack::along_rows(block, paired_features), as_right = Pack::down_columns(block, paired_tokens);
+      const Matrix<T> as_left = Pack::along_rows(block, paired_features),
+                      as_right = Pack::down_columns(block, paired_tokens);
       for (Index c = 0; c < chunk_count; ++c) attend(as_left, as_right, first, chunks[c]);
       down.write(gathered.slice(0, block.rows), first, zeros);
     }
@@ -136,10 +142,12 @@ class Sweep {
       store(row + last, tail);
       for (Index j = 0; j < last; j += LANES<T>) {
         const Vec<T> score = times * load(row + j);
-        store(row + j, score), high = larger(score, high);
+        store(row + j, score);
+        high = larger(score, high);
       }
       const T highest = largest(high);
-      factors[i] = top[i] - highest, top[i] = highest;
+      factors[i] = top[i] - highest;
+      top[i] = highest;
     }
     for (Index i = block.rows; i % LANES<T>; ++i) factors[i] = 0;
     for (Index i = 0; i < block.rows; i += LANES<T>) store(factors + i, exp_nonpositive(load(factors + i)));
@@ -150,7 +158,8 @@ class Sweep {
       Vec<T> added = {};
       for (Index j = 0; j <= last; j += LANES<T>) {
         const Vec<T> weight = exp_nonpositive(load(from + j) - highest);
-        store(to + j, weight), added += weight;
+        store(to + j, weight);
+        added += weight;
       }
       total[i] = total[i] * factors[i] + sum(added);
     }
@@ -171,13 +180,16 @@ class Sweep {
       for (T* at = begin; at != end; at += stride) {
         UNROLL for (int v = 0; v < V; ++v) {
           const Vec<T> weight = exp_nonpositive(load(at + v * LANES<T>) - high[v]);
-          store(at + v * LANES<T>, weight), added[v] += weight;
+          store(at + v * LANES<T>, weight);
+          added[v] += weight;
         }
       }
       UNROLL for (int v = 0; v < V; ++v) {
         const Index at = j + v * LANES<T>;
         const Vec<T> factor = exp_nonpositive(load(top + at) - high[v]);
-        store(factors + at, factor), store(top + at, high[v]), store(total + at, fma(load(total + at), factor, added[v]));
+        store(factors + at, factor);
+        store(top + at, high[v]);
+        store(total + at, fma(load(total + at), factor, added[v]));
       }
     });
   }
@@ -189,7 +201,8 @@ void write_softmax(const View& out, const Sequence<T>& sequence) {
   const Matrix<T> both = Matrix<T>::zeros(2, sequence.length);
   fill(both[0], sequence.length, -INF<T>);
   for (Index i = 0; i < sequence.kept.count; ++i) {
-    both[0][sequence.kept[i]] = sequence.top[i], both[1][sequence.kept[i]] = sequence.total[i];
+    both[0][sequence.kept[i]] = sequence.top[i];
+    both[1][sequence.kept[i]] = sequence.total[i];
   }
   both.write(out);
 }
@@ -197,14 +210,16 @@ void write_softmax(const View& out, const Sequence<T>& sequence) {
 // `softmax` is where that goes for the second sequence, or is absent.
 template <class T>
 void sweep(const Tile& tile, const View& softmax) {
-  const Sequence<T> query(tile, 0), support(tile, 1);
+  const Sequence<T> query(tile, QUERY), support(tile, SUPPORT);
   const T* zeros = Matrix<T>::zeros(1, query.D)[0];
   const bool is_query_longer = query.kept.count > support.kept.count;
   const Sequence<T>&down = is_query_longer ? query : support, &across = is_query_longer ? support : query;
   const bool are_bfloat16 = query.x.dtype == DType::BF16 && support.x.dtype == DType::BF16 && sizeof(T) == 4;
   if (across.kept.count == 0) {
-    query.write_zeros(0, query.length, zeros), support.write_zeros(0, support.length, zeros);
-  } else if (are_bfloat16 && across.kept.count > LANES<T> && query.D > LANES<T> && (extensions().bfloat16_dots || has_matrix_unit())) {
+    query.write_zeros(0, query.length, zeros);
+    support.write_zeros(0, support.length, zeros);
+  } else if (are_bfloat16 && across.kept.count > LANES<T> && query.D > LANES<T> &&
+             (extensions().bfloat16_dots || has_matrix_unit())) {
     Sweep<T, sizeof(T) == 4>(down, across, T(tile.scalar), zeros).run();
   } else {
     Sweep<T, false>(down, across, T(tile.scalar), zeros).run();

@@ -5,7 +5,12 @@
 
 namespace fastproto::ISA::fma_loop {
 
-inline Tiling tiling(const Sizes&) { return {1e9, {}}; }
+enum Operand { OUT };
+
+inline Tiling tiling(const Sizes&) {
+  constexpr double CYCLES = 1e9;  // so many that every batch element gets a thread
+  return {CYCLES, {}};
+}
 
 // Runs `scalar` rounds, and writes the number of floating-point operations done, then the chains' sum.
 template <class T>
@@ -19,7 +24,7 @@ void run(const Tile& tile) {
   }
   T result[2] = {T(tile.scalar * CHAINS * LANES<T> * 2), 0};
   UNROLL for (int i = 0; i < CHAINS; ++i) result[1] += sum(chain[i]);
-  store_row(tile.operand[0], result, min(2, tile.size['R']));
+  store_row(tile.operand[OUT], result, min(2, tile.size['R']));
 }
 
 constexpr Kernel KERNEL = {"fma_loop", "-> R", tiling, run<float>, run<double>};

@@ -7,7 +7,11 @@
 
 namespace fastproto::ISA::masked_pool {
 
-inline Tiling tiling(const Sizes&) { return {0.4, {{'D', 1024, 64}}}; }
+enum Input { X, MASK, INPUTS };
+enum Forward { OUT_MAX = INPUTS, OUT_MEAN };
+enum Backward { GRAD_MAX = INPUTS, GRAD_MEAN, GRAD_X };
+
+inline Tiling tiling(const Sizes&) { return {POOLING_CYCLES, {POOLED_FEATURES}}; }
 
 // Raises `top` to the maximum of the `count` tokens listed in `kept`, and sets `total` to their sum.
 template <class T, bool MAX, bool SUM>
@@ -19,7 +23,8 @@ void reduce(const Tokens<T>& tokens, const Index* kept, Index count, T* top, T* 
       if (MAX) store(top + d, larger_or_nan(v, load(top + d)));
       if (SUM) store(total + d, v + load(total + d));
     });
-    last_top = larger_or_nan(last, last_top), last_total += last;
+    last_top = larger_or_nan(last, last_top);
+    last_total += last;
   }
   if (MAX) store(top + tokens.last, last_top);
   if (SUM) store(total + tokens.last, last_total);
@@ -85,16 +90,16 @@ struct Pool {
 
 template <class T>
 void forward(const Tile& tile) {
-  const Kept kept(tile.operand[1], tile.size['T']);
-  Pool<T>(tile).forward(kept, max(kept.count, 1), tile.operand[2], tile.operand[3]);
+  const Kept kept(tile.operand[MASK], tile.size['T']);
+  Pool<T>(tile).forward(kept, max(kept.count, 1), tile.operand[OUT_MAX], tile.operand[OUT_MEAN]);
 }
 
 template <class T>
 void backward(const Tile& tile) {
-  const View &mask = tile.operand[1], &grad_x = tile.operand[4];
+  const View &mask = tile.operand[MASK], &grad_x = tile.operand[GRAD_X];
   const Kept kept(mask, tile.size['T']);
   const Pool<T> pool(tile);
-  pool.backward(kept, max(kept.count, 1), tile.operand[2], tile.operand[3], grad_x);
+  pool.backward(kept, max(kept.count, 1), tile.operand[GRAD_MAX], tile.operand[GRAD_MEAN], grad_x);
   for (Index t = 0; t < tile.size['T']; ++t) {
     if (!is_kept(mask, t)) pool.write_zeros(grad_x[t]);
   }

@@ -4,29 +4,50 @@
 // cache, multiplied, and gone.
 #pragma once
 
-#include "blocks/shots.h"
 #include "simd/bfloat16_pairs.h"
+#include "blocks/shots.h"
 #include "simd/vec_math.h"
 
 namespace fastproto::ISA::multi_cross_scores {
 
+enum Input { QUERY, SUPPORT, GAP_WEIGHTS, PRODUCT_WEIGHTS, QUERY_TERMS, SHOT_TERMS, INPUTS };
+enum Forward { OUT = INPUTS };
+enum Backward {
+  GRAD_OUT = INPUTS,
+  GRAD_QUERY,
+  GRAD_SUPPORT,
+  GRAD_GAP_WEIGHTS,
+  GRAD_PRODUCT_WEIGHTS,
+  GRAD_QUERY_TERMS,
+  GRAD_SHOT_TERMS
+};
+
 constexpr Index CHUNK = 120;  // pairs
 
-// The weights of a tile take about 512 KB, whatever D is.
+constexpr double FORWARD_CYCLES = 0.15;   // for two products
+constexpr double BACKWARD_CYCLES = 0.45;  // for six
+
 inline Tiling tiling(const Sizes& size, double cycles) {
-  const Index hidden = min(256, round_up(ceil_div(1 << 16, size['D']), 32));
-  return {cycles, {{'H', hidden, 16}, {'N', max(120 / size['K'], 1), 1}, {'K', 120, 6}, {'Q', 64, 1}}};
+  constexpr Index WEIGHTS = 1 << 16, MOST_HIDDEN = 256;  // both weights take about 512 KB, whatever D is
+  constexpr Index SHOTS = CHUNK, QUERIES = 64;           // one query's pairs fit in a chunk
+  const Index hidden = min(MOST_HIDDEN, round_up(ceil_div(WEIGHTS, size['D']), grains::PANEL));
+  return {cycles,
+          {{'H', hidden, grains::VECTOR},
+           {'N', max(SHOTS / size['K'], 1), grains::ANY},
+           {'K', SHOTS, grains::ROWS},
+           {'Q', QUERIES, grains::ANY}}};
 }
 
-inline Tiling forward_tiling(const Sizes& size) { return tiling(size, 0.15); }
-inline Tiling backward_tiling(const Sizes& size) { return tiling(size, 0.45); }
+inline Tiling forward_tiling(const Sizes& size) { return tiling(size, FORWARD_CYCLES); }
+inline Tiling backward_tiling(const Sizes& size) { return tiling(size, BACKWARD_CYCLES); }
 
 // The scores are float32, so the features must not be rounded. These many bfloat16 numbers hold each exactly.
 constexpr int GAP_PARTS = 3, PRODUCT_PARTS = 2;
 
 template <class T>
 Multiplier<T> multiplier_for(const Tile& tile) {
-  return {is_for_matrix_unit(tile, 0, 1, 2, 3), CHUNK, max(tile.size['D'], tile.size['H'])};
+  return {is_for_matrix_unit(tile, QUERY, SUPPORT, GAP_WEIGHTS, PRODUCT_WEIGHTS), CHUNK,
+          max(tile.size['D'], tile.size['H'])};
 }
 
 template <class T>
@@ -39,17 +60,23 @@ struct Pairs {
 
   Pairs(const Tile& tile, const Multiplier<T>& multiplier)
       : Q(tile.size['Q']), N(tile.size['N']), K(tile.size['K']), D(tile.size['D']), H(tile.size['H']),
-        multiplier(multiplier), gap_weights(multiplier.panels_of(tile.operand[2].transposed(), D, H, tile.repeat[2])),
-        product_weights(multiplier.panels_of(tile.operand[3].transposed(), D, H, tile.repeat[3])), query(tile.operand[0], Q, D),
-        shots(read_shots<T>(tile.operand[1], N, K, D)), query_terms(tile.operand[4], Q, H),
-        shot_terms(read_shots<T>(tile.operand[5], N, K, H)), gaps(CHUNK, D), products(CHUNK, D), hidden(CHUNK, H) {}
+        multiplier(multiplier),
+        gap_weights(multiplier.panels_of(tile.operand[GAP_WEIGHTS].transposed(), D, H, tile.repeat[GAP_WEIGHTS])),
+        product_weights(
+            multiplier.panels_of(tile.operand[PRODUCT_WEIGHTS].transposed(), D, H, tile.repeat[PRODUCT_WEIGHTS])),
+        query(tile.operand[QUERY], Q, D), shots(read_shots<T>(tile.operand[SUPPORT], N, K, D)),
+        query_terms(tile.operand[QUERY_TERMS], Q, H), shot_terms(read_shots<T>(tile.operand[SHOT_TERMS], N, K, H)),
+        gaps(CHUNK, D), products(CHUNK, D), hidden(CHUNK, H) {}
 
   // Calls body(row, q, m) for each pair of the chunk that starts at pair `first`.
   template <class Body>
   INLINE void each(Index first, Body&& body) const {
     for (Index row = 0, q = first / shots.rows, m = first % shots.rows; row < hidden.rows; ++row) {
       body(row, q, m);
-      if (++m == shots.rows) m = 0, ++q;
+      if (++m == shots.rows) {
+        m = 0;
+        ++q;
+      }
     }
   }
 
@@ -57,13 +84,14 @@ struct Pairs {
   void project(Index first) {
     gaps.rows = products.rows = hidden.rows = min(CHUNK, Q * shots.rows - first);
     each(first, [&](Index row, Index q, Index m) INLINE_LAMBDA {
-      const T *x = query[q], *s = shots[m], *u = query_terms[q], *v = shot_terms[m];
+      const T *query_row = query[q], *shot_row = shots[m], *query_term = query_terms[q], *shot_term = shot_terms[m];
       T *gap = gaps[row], *both = products[row], *start = hidden[row];
       for (Index d = 0, end = D; d < end; d += LANES<T>) {
-        const Vec<T> a = load(s + d), b = load(x + d);
-        store(gap + d, abs(a - b)), store(both + d, a * b);
+        const Vec<T> of_shot = load(shot_row + d), of_query = load(query_row + d);
+        store(gap + d, abs(of_shot - of_query));
+        store(both + d, of_shot * of_query);
       }
-      for (Index h = 0, end = H; h < end; h += LANES<T>) store(start + h, load(u + h) + load(v + h));
+      for (Index h = 0, end = H; h < end; h += LANES<T>) store(start + h, load(query_term + h) + load(shot_term + h));
     });
     multiplier.times_panels(hidden, gaps, gap_weights, true, GAP_PARTS);
     multiplier.times_panels(hidden, products, product_weights, true, PRODUCT_PARTS);
@@ -87,31 +115,36 @@ void forward(const Tile& tile) {
       scores[q][m] = TANH_SCALE<T> * sum(total[0]);
     });
   }
-  write_scores(tile.operand[6], scores, pairs.N, pairs.K);
+  write_scores(tile.operand[OUT], scores, pairs.N, pairs.K);
 }
 
 template <class T>
 void backward(const Tile& tile) {
   const Index Q = tile.size['Q'], N = tile.size['N'], K = tile.size['K'], D = tile.size['D'], H = tile.size['H'];
   const Multiplier<T> multiplier = multiplier_for<T>(tile);
-  const Panels<T> gap_weights = multiplier.panels_of(tile.operand[2], H, D, tile.repeat[2]);
-  const Panels<T> product_weights = multiplier.panels_of(tile.operand[3], H, D, tile.repeat[3]);
+  const Panels<T> gap_weights = multiplier.panels_of(tile.operand[GAP_WEIGHTS], H, D, tile.repeat[GAP_WEIGHTS]);
+  const Panels<T> product_weights =
+      multiplier.panels_of(tile.operand[PRODUCT_WEIGHTS], H, D, tile.repeat[PRODUCT_WEIGHTS]);
   Pairs<T> pairs(tile, multiplier);
-  const View* outputs = tile.operand + 7;
-  const bool for_vectors = outputs[0] || outputs[1], for_weights = outputs[2] || outputs[3];
-  const Matrix<T> grad = read_scores<T>(tile.operand[6], Q, N, K), grad_gap_weights(H, D), grad_product_weights(H, D);
+  const View* gradients = tile.operand + GRAD_QUERY;  // in the order of the inputs
+  const bool for_vectors = gradients[QUERY] || gradients[SUPPORT],
+             for_weights = gradients[GAP_WEIGHTS] || gradients[PRODUCT_WEIGHTS];
+  const Matrix<T> grad = read_scores<T>(tile.operand[GRAD_OUT], Q, N, K), grad_gap_weights(H, D),
+                  grad_product_weights(H, D);
   const auto grad_query = Matrix<T>::zeros(Q, D), grad_shots = Matrix<T>::zeros(N * K, D);
   const auto grad_query_terms = Matrix<T>::zeros(Q, H), grad_shot_terms = Matrix<T>::zeros(N * K, H);
 
   for (Index first = 0; first < Q * N * K; first += CHUNK) {
     pairs.project(first);
     pairs.each(first, [&](Index row, Index q, Index m) INLINE_LAMBDA {
-      T *hidden = pairs.hidden[row], *du = grad_query_terms[q], *dv = grad_shot_terms[m];
-      const Vec<T> g[1] = {splat(grad[q][m])};
+      T *hidden = pairs.hidden[row], *grad_query_term = grad_query_terms[q], *grad_shot_term = grad_shot_terms[m];
+      const Vec<T> grad_pair[1] = {splat(grad[q][m])};
       for (Index h = 0; h < H; h += LANES<T>) {
-        Vec<T> x[1] = {load(hidden + h)};
-        times_tanh_slope(x, g);
-        store(hidden + h, x[0]), store(du + h, load(du + h) + x[0]), store(dv + h, load(dv + h) + x[0]);
+        Vec<T> slope[1] = {load(hidden + h)};
+        times_tanh_slope(slope, grad_pair);
+        store(hidden + h, slope[0]);
+        store(grad_query_term + h, load(grad_query_term + h) + slope[0]);
+        store(grad_shot_term + h, load(grad_shot_term + h) + slope[0]);
       }
     });
     if (for_weights) {
@@ -123,21 +156,23 @@ void backward(const Tile& tile) {
     multiplier.times_panels(pairs.gaps, pairs.hidden, gap_weights);
     multiplier.times_panels(pairs.products, pairs.hidden, product_weights);
     pairs.each(first, [&](Index row, Index q, Index m) INLINE_LAMBDA {
-      const T *xs = pairs.query[q], *ss = pairs.shots[m], *gaps = pairs.gaps[row], *products = pairs.products[row];
-      T *dq = grad_query[q], *ds = grad_shots[m];
+      const T *query_row = pairs.query[q], *shot_row = pairs.shots[m], *gaps = pairs.gaps[row],
+              *products = pairs.products[row];
+      T *grad_query_row = grad_query[q], *grad_shot_row = grad_shots[m];
       for (Index d = 0; d < D; d += LANES<T>) {
-        const Vec<T> x = load(xs + d), s = load(ss + d), both = load(products + d);
-        const Vec<T> gap = s == x ? Vec<T>{} : times_sign(load(gaps + d), s - x);
-        store(dq + d, load(dq + d) + fma(both, s, -gap)), store(ds + d, load(ds + d) + fma(both, x, gap));
+        const Vec<T> of_query = load(query_row + d), of_shot = load(shot_row + d), both = load(products + d);
+        const Vec<T> gap = of_shot == of_query ? Vec<T>{} : times_sign(load(gaps + d), of_shot - of_query);
+        store(grad_query_row + d, load(grad_query_row + d) + fma(both, of_shot, -gap));
+        store(grad_shot_row + d, load(grad_shot_row + d) + fma(both, of_query, gap));
       }
     });
   }
-  grad_query.write(outputs[0]);
-  write_shots(outputs[1], grad_shots, K);
-  grad_gap_weights.write(outputs[2]);
-  grad_product_weights.write(outputs[3]);
-  grad_query_terms.write(outputs[4]);
-  write_shots(outputs[5], grad_shot_terms, K);
+  grad_query.write(gradients[QUERY]);
+  write_shots(gradients[SUPPORT], grad_shots, K);
+  grad_gap_weights.write(gradients[GAP_WEIGHTS]);
+  grad_product_weights.write(gradients[PRODUCT_WEIGHTS]);
+  grad_query_terms.write(gradients[QUERY_TERMS]);
+  write_shots(gradients[SHOT_TERMS], grad_shot_terms, K);
 }
 
 constexpr Kernel FORWARD = {"multi_cross_scores.forward", "QD NKD HD HD QH NKH -> QNK", forward_tiling, forward<float>,

@@ -5,14 +5,19 @@
 
 namespace fastproto::ISA::sort_rows {
 
-inline Tiling tiling(const Sizes&) { return {0.01, {}}; }
+enum Operand { LABELS, ORDER, BOUNDS };
+
+inline Tiling tiling(const Sizes&) {
+  constexpr double CYCLES = 0.01;  // small, since the work grows as S + G and not as their product
+  return {CYCLES, {}};
+}
 
 // Class n has the rows order[bounds[n]] to order[bounds[n + 1] - 1], in their own order. The dropped rows come first.
 // A label that is too large is sorted as a dropped one; the caller has already refused it.
 inline void run(const Tile& tile) {
-  const View& labels = tile.operand[0];
-  Index* const order = reinterpret_cast<Index*>(tile.operand[1].data);
-  Index* const bounds = reinterpret_cast<Index*>(tile.operand[2].data);
+  const View& labels = tile.operand[LABELS];
+  Index* const order = reinterpret_cast<Index*>(tile.operand[ORDER].data);
+  Index* const bounds = reinterpret_cast<Index*>(tile.operand[BOUNDS].data);
   const Index S = tile.size['S'], groups = tile.size['G'];
   const auto group_of = [&](Index row) INLINE_LAMBDA {
     const Index label = integer_at(labels, row);

@@ -8,16 +8,32 @@
 
 namespace fastproto::ISA::weighted_sqdist {
 
-constexpr Index FEATURES = 1024;
+enum Input { QUERY, PROTOTYPES, SCORES, INPUTS };
+enum Forward { OUT = INPUTS };
+enum Backward { GRAD_OUT = INPUTS, GRAD_QUERY, GRAD_PROTOTYPES, GRAD_SCORES };
+
+constexpr Index FEATURES = 1024;  // in a tile of forward
 
 // A block of classes stays in L2 while a few queries at a time go through L1. D is always cut at the same places,
 // so a distance has the same bits in any batch.
 inline Tiling forward_tiling(const Sizes& size) {
-  const Index shrink = ceil_div(min(size['D'], FEATURES), 256);
-  return {0.2, {{'N', 128 / shrink / 4 * 4, 4}, {'Q', 16 / shrink / 4 * 4, 4}, {'D', FEATURES, FEATURES}}, 1, false};
+  constexpr double CYCLES = 0.2;
+  constexpr Index CLASSES = 128, QUERIES = 16, SHORT_ROW = 256;  // 256 KB and 16 KB; longer rows come in fewer
+  const Index shrink = ceil_div(min(size['D'], FEATURES), SHORT_ROW);
+  const Index classes = CLASSES / shrink / grains::GROUP * grains::GROUP;
+  const Index queries = QUERIES / shrink / grains::GROUP * grains::GROUP;
+  return {CYCLES,
+          {{'N', classes, grains::GROUP}, {'Q', queries, grains::GROUP}, {'D', FEATURES, FEATURES}},
+          ONE_ELEMENT,
+          COARSE};
 }
 
-inline Tiling backward_tiling(const Sizes&) { return {0.35, {{'N', 96, 6}, {'Q', 128, 4}, {'D', 256, 16}}}; }
+inline Tiling backward_tiling(const Sizes&) {
+  constexpr double CYCLES = 0.35;
+  constexpr Index CLASSES = 96, QUERIES = 128, SHORT_ROW = 256;  // 640 KB with the scores and the gradients
+  constexpr Index CLASS_GROUP = 6;                               // whose gradients stay in registers
+  return {CYCLES, {{'N', CLASSES, CLASS_GROUP}, {'Q', QUERIES, grains::GROUP}, {'D', SHORT_ROW, grains::VECTOR}}};
+}
 
 template <class T, bool WEIGHTED>
 void distances(const Matrix<T>& query, const Matrix<T>& prototypes, const Matrix<T>& scores, const Matrix<T>& out) {
@@ -27,19 +43,19 @@ void distances(const Matrix<T>& query, const Matrix<T>& prototypes, const Matrix
   in_groups<REGISTERS / 8>(prototypes.rows, [&](auto classes, Index n) INLINE_LAMBDA {
     in_groups<4>(query.rows, [&](auto queries, Index q) INLINE_LAMBDA {
       constexpr int RN = classes, RQ = queries;
-      const T *qs = query[q], *cs = prototypes[n], *zs = scores[n];
+      const T *query_rows = query[q], *prototype_rows = prototypes[n], *score_rows = scores[n];
       Vec<T> total[RN][RQ] = {};
       for (Index d = 0; d < D; d += LANES<T>) {
-        Vec<T> c[RN], z[RN];
+        Vec<T> prototype[RN], score[RN];
         UNROLL for (int j = 0; j < RN; ++j) {
-          c[j] = pinned(load(cs + j * stride + d));
-          if (WEIGHTED) z[j] = pinned(load(zs + j * stride + d));
+          prototype[j] = pinned(load(prototype_rows + j * stride + d));
+          if (WEIGHTED) score[j] = pinned(load(score_rows + j * stride + d));
         }
         UNROLL for (int i = 0; i < RQ; ++i) {
-          const Vec<T> x = pinned(load(qs + i * stride + d));
+          const Vec<T> x = pinned(load(query_rows + i * stride + d));
           UNROLL for (int j = 0; j < RN; ++j) {
-            const Vec<T> difference = x - c[j];
-            if (WEIGHTED) total[j][i] = fma(fma(difference, difference, zero), z[j], total[j][i]);
+            const Vec<T> difference = x - prototype[j];
+            if (WEIGHTED) total[j][i] = fma(fma(difference, difference, zero), score[j], total[j][i]);
             else total[j][i] = fma(difference, difference, total[j][i]);
           }
         }
@@ -56,10 +72,11 @@ void distances(const Matrix<T>& query, const Matrix<T>& prototypes, const Matrix
 template <class T>
 void forward(const Tile& tile) {
   const Index Q = tile.size['Q'], N = tile.size['N'], D = tile.size['D'];
-  const Matrix<T> prototypes(tile.operand[1], N, D, tile.repeat[1]), scores(tile.operand[2], N, D, tile.repeat[2]);
-  const Matrix<T> query(tile.operand[0], Q, D), out(Q, N);
-  (tile.operand[2] ? distances<T, true> : distances<T, false>)(query, prototypes, scores, out);
-  out.write(tile.operand[3]);
+  const Matrix<T> prototypes(tile.operand[PROTOTYPES], N, D, tile.repeat[PROTOTYPES]),
+      scores(tile.operand[SCORES], N, D, tile.repeat[SCORES]);
+  const Matrix<T> query(tile.operand[QUERY], Q, D), out(Q, N);
+  (tile.operand[SCORES] ? distances<T, true> : distances<T, false>)(query, prototypes, scores, out);
+  out.write(tile.operand[OUT]);
 }
 
 // One vector of features at a time: a few classes' gradients stay in registers while the queries go by.
@@ -69,30 +86,39 @@ void gradients(const Matrix<T>& query, const Matrix<T>& prototypes, const Matrix
   const Index Q = query.rows, N = prototypes.rows, D = query.columns;
   Vec<T>* column = scratch_array<Vec<T>>(2 * Q);  // each query's vector, then its gradient
   for (Index d = 0; d < D; d += LANES<T>) {
-    for (Index q = 0; q < Q; ++q) column[2 * q] = load(query[q] + d), column[2 * q + 1] = Vec<T>{};
+    for (Index q = 0; q < Q; ++q) {
+      column[2 * q] = load(query[q] + d);
+      column[2 * q + 1] = Vec<T>{};
+    }
     in_groups<(WEIGHTED ? 3 : 6) * REGISTERS / 16>(N, [&](auto classes, Index n) INLINE_LAMBDA {
       constexpr int R = classes;
-      Vec<T> c[R], z[R], pull[R] = {}, spread[R] = {};
-      UNROLL for (int j = 0; j < R; ++j) c[j] = load(prototypes[n + j] + d), z[j] = WEIGHTED ? load(scores[n + j] + d) : c[j];
-      const T* gs = grad[0] + n;
+      Vec<T> prototype[R], score[R], for_prototype[R] = {}, for_score[R] = {};
+      UNROLL for (int j = 0; j < R; ++j) {
+        prototype[j] = load(prototypes[n + j] + d);
+        score[j] = WEIGHTED ? load(scores[n + j] + d) : prototype[j];
+      }
+      const T* grad_row = grad[0] + n;
       const Index stride = grad.stride;
-      _Pragma("GCC unroll 2") for (Vec<T>*at = column, *end = column + 2 * Q; at != end; at += 2, gs += stride) {
+      _Pragma("GCC unroll 2") for (Vec<T>* at = column, *end = column + 2 * Q; at != end; at += 2, grad_row += stride) {
         const Vec<T> x = at[0];
-        Vec<T> dq = at[1];
+        Vec<T> for_query = at[1];
         UNROLL for (int j = 0; j < R; ++j) {
-          const Vec<T> difference = x - c[j], g = splat(gs[j]);
+          const Vec<T> difference = x - prototype[j], grad_pair = splat(grad_row[j]);
           if (WEIGHTED) {
-            const Vec<T> scaled = g * difference;
-            dq = fma(scaled, z[j], dq), pull[j] += scaled, spread[j] = fma(scaled, difference, spread[j]);
+            const Vec<T> scaled = grad_pair * difference;
+            for_query = fma(scaled, score[j], for_query);
+            for_prototype[j] += scaled;
+            for_score[j] = fma(scaled, difference, for_score[j]);
           } else {
-            dq = fma(g, difference, dq), pull[j] = fma(g, difference, pull[j]);
+            for_query = fma(grad_pair, difference, for_query);
+            for_prototype[j] = fma(grad_pair, difference, for_prototype[j]);
           }
         }
-        at[1] = dq;
+        at[1] = for_query;
       }
       UNROLL for (int j = 0; j < R; ++j) {
-        store(grad_prototypes[n + j] + d, -2 * (WEIGHTED ? z[j] * pull[j] : pull[j]));
-        if (WEIGHTED) store(grad_scores[n + j] + d, spread[j]);
+        store(grad_prototypes[n + j] + d, -2 * (WEIGHTED ? score[j] * for_prototype[j] : for_prototype[j]));
+        if (WEIGHTED) store(grad_scores[n + j] + d, for_score[j]);
       }
     });
     for (Index q = 0; q < Q; ++q) store(grad_query[q] + d, 2 * column[2 * q + 1]);
@@ -102,16 +128,19 @@ void gradients(const Matrix<T>& query, const Matrix<T>& prototypes, const Matrix
 template <class T>
 void backward(const Tile& tile) {
   const Index Q = tile.size['Q'], N = tile.size['N'], D = tile.size['D'];
-  const Matrix<T> prototypes(tile.operand[1], N, D, tile.repeat[1]), scores(tile.operand[2], N, D, tile.repeat[2]);
-  const Matrix<T> query(tile.operand[0], Q, D), grad(tile.operand[3], Q, N);
+  const Matrix<T> prototypes(tile.operand[PROTOTYPES], N, D, tile.repeat[PROTOTYPES]),
+      scores(tile.operand[SCORES], N, D, tile.repeat[SCORES]);
+  const Matrix<T> query(tile.operand[QUERY], Q, D), grad(tile.operand[GRAD_OUT], Q, N);
   const Matrix<T> grad_query(Q, D), grad_prototypes(N, D), grad_scores(N, D);
-  (tile.operand[2] ? gradients<T, true> : gradients<T, false>)(query, prototypes, scores, grad, grad_query, grad_prototypes, grad_scores);
-  grad_query.write(tile.operand[4]);
-  grad_prototypes.write(tile.operand[5]);
-  grad_scores.write(tile.operand[6]);
+  (tile.operand[SCORES] ? gradients<T, true> : gradients<T, false>)(query, prototypes, scores, grad, grad_query,
+                                                                    grad_prototypes, grad_scores);
+  grad_query.write(tile.operand[GRAD_QUERY]);
+  grad_prototypes.write(tile.operand[GRAD_PROTOTYPES]);
+  grad_scores.write(tile.operand[GRAD_SCORES]);
 }
 
-constexpr Kernel FORWARD = {"weighted_sqdist.forward", "QD ND ND -> QN", forward_tiling, forward<float>, forward<double>};
+constexpr Kernel FORWARD = {"weighted_sqdist.forward", "QD ND ND -> QN", forward_tiling, forward<float>,
+                            forward<double>};
 constexpr Kernel BACKWARD = {"weighted_sqdist.backward", "QD ND ND QN -> QD ND ND", backward_tiling, backward<float>,
                              backward<double>};
 

@@ -2,6 +2,9 @@
 //
 // A kernel is a serial function over one tile: a bounded block of one batch element, or of a few that share their
 // weights. Leading dimensions, broadcasting, threads and the summing of gradients belong to the scheduler (schedule.h).
+//
+// Each op names its operands in enums, in the order of its signatures. `Input` has those that both passes take, and
+// ends with their number, INPUTS. `Forward` and `Backward` go on from there.
 #pragma once
 
 #include <cstddef>
@@ -80,12 +83,28 @@ struct Cut {
   Index tile, grain;
 };
 
+// The grains that many cuts share. They do not depend on the instruction set, so that all builds cut alike.
+namespace grains {
+constexpr Index ANY = 1;
+constexpr Index GROUP = 4;    // the rows that a kernel without a matrix product takes through its registers together
+constexpr Index ROWS = 6;     // the rows of a product's register tile, where there are 16 registers
+constexpr Index VECTOR = 16;  // the floats in the widest vector, and in a cache line
+constexpr Index PANEL = 32;   // two such vectors, which are the columns of a product's panel
+}  // namespace grains
+
+// For the last two fields of a `Tiling`.
+constexpr Index ONE_ELEMENT = 1;
+constexpr bool FINE = true, COARSE = false;
+
+// A tiling's numbers are set by hand. Its cycles are an estimate, which only has to be of the right order. Its tile
+// sizes are round numbers that keep the working copies in the cache, and their comments count those copies' bytes in
+// float32.
 struct Tiling {
   double cycles;  // rough cost of one point of the product of all axes, to judge how many threads pay
   Cut cuts[4];    // outermost loop first; axes that are not listed stay whole
   // The most batch elements in a tile. They share the operands that the signature marks with *, and no other output.
-  Index batch = 1;
-  bool fine = true;  // whether a thread's work may be cut into smaller parts; not if each part rereads much
+  Index batch = ONE_ELEMENT;
+  bool fine = FINE;  // whether a thread's work may be cut into smaller parts; not if each part rereads much
 };
 
 struct Kernel {

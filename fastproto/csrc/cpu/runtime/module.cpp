@@ -96,7 +96,9 @@ struct WithoutGil {
 };
 
 void describe(PyObject* object, Tensor& tensor) {
-  tensor.data = nullptr, tensor.dtype = DType::F32, tensor.dims = 0;
+  tensor.data = nullptr;
+  tensor.dtype = DType::F32;
+  tensor.dims = 0;
   if (object == Py_None) return;
   const Object shape(PyObject_GetAttr(object, SHAPE)), stride(PyObject_CallMethodObjArgs(object, STRIDE, nullptr));
   tensor.data = static_cast<char*>(PyLong_AsVoidPtr(Object(PyObject_CallMethodObjArgs(object, DATA_PTR, nullptr))));
@@ -130,8 +132,9 @@ PyObject* run(PyObject*, PyObject* const* args, Py_ssize_t count) {
     const int threads = int(PyLong_AsLong(args[2]));
     const double scalar = PyFloat_AsDouble(args[3]);
     if (PyErr_Occurred()) return nullptr;
-    if (set >= sizeof INSTRUCTION_SETS / sizeof *INSTRUCTION_SETS || !INSTRUCTION_SETS[set].supported())
+    if (set >= sizeof INSTRUCTION_SETS / sizeof *INSTRUCTION_SETS || !INSTRUCTION_SETS[set].supported()) {
       throw std::invalid_argument("this CPU lacks that instruction set");
+    }
     const Library& library = *INSTRUCTION_SETS[set].library;
     if (index >= size_t(library.count)) throw std::invalid_argument("no such kernel");
 
@@ -168,8 +171,8 @@ PyObject* use_extensions(PyObject*, PyObject* args) {
   if (!PyArg_ParseTuple(args, "pp", &real, &imitated)) return nullptr;
   real_extensions = real ? extensions_of_cpu() : Extensions{};
   imitated_extensions = {bool(imitated), bool(imitated), bool(imitated)};
-  return Py_BuildValue("NNN", PyBool_FromLong(real_extensions.byte_dots), PyBool_FromLong(real_extensions.bfloat16_dots),
-                       PyBool_FromLong(real_extensions.matrix_unit));
+  return Py_BuildValue("NNN", PyBool_FromLong(real_extensions.byte_dots),
+                       PyBool_FromLong(real_extensions.bfloat16_dots), PyBool_FromLong(real_extensions.matrix_unit));
 }
 
 template <class Item, class Filter>
@@ -199,20 +202,24 @@ PyMethodDef METHODS[] = {
      "Takes the arguments of run, runs nothing, and estimates the gain from the threads."},
     {"configure", configure, METH_VARARGS, "configure(address of torch_parallel_for or 0, {dtype: code})"},
     {"use_extensions", use_extensions, METH_VARARGS,
-     "use_extensions(real, imitated) -> whether AVX-512 now uses (byte dots, bfloat16 dots, AMX). Imitation is for tests."},
+     "use_extensions(real, imitated) -> whether AVX-512 now uses (byte dots, bfloat16 dots, AMX). Imitation is for "
+     "tests."},
     {"instruction_sets", instruction_sets, METH_NOARGS, "The instruction sets that this CPU can run, slowest first."},
     {"kernels", kernels, METH_NOARGS, "The names of the kernels."},
     {nullptr, nullptr, 0, nullptr},
 };
 
-PyModuleDef MODULE = {PyModuleDef_HEAD_INIT, "fastproto._cpu", nullptr, -1, METHODS, nullptr, nullptr, nullptr, nullptr};
+PyModuleDef MODULE = {
+    PyModuleDef_HEAD_INIT, "fastproto._cpu", nullptr, -1, METHODS, nullptr, nullptr, nullptr, nullptr};
 
 }  // namespace
 }  // namespace fastproto
 
 PyMODINIT_FUNC PyInit__cpu() {
   using namespace fastproto;
-  DATA_PTR = PyUnicode_InternFromString("data_ptr"), DTYPE = PyUnicode_InternFromString("dtype");
-  SHAPE = PyUnicode_InternFromString("shape"), STRIDE = PyUnicode_InternFromString("stride");
+  DATA_PTR = PyUnicode_InternFromString("data_ptr");
+  DTYPE = PyUnicode_InternFromString("dtype");
+  SHAPE = PyUnicode_InternFromString("shape");
+  STRIDE = PyUnicode_InternFromString("stride");
   return DATA_PTR && DTYPE && SHAPE && STRIDE ? PyModule_Create(&MODULE) : nullptr;
 }

@@ -15,8 +15,7 @@ void require(bool condition, const char* message) {
 }  // namespace
 
 Problem::Problem(const Library& library, const Kernel& kernel, const Tensor* tensors, int count, double scalar)
-    : library(&library), scalar(scalar), wide(false), operand_count(0), first_output(0), axis_count(0),
-      batch_axis(-1) {
+    : library(&library), scalar(scalar), wide(false), operand_count(0), first_output(0), axis_count(0), batch_axis(-1) {
   std::string_view letters[MAX_OPERANDS];
   bool shared[MAX_OPERANDS];
   for (const char* word = kernel.signature; *word;) {
@@ -52,7 +51,8 @@ Problem::Problem(const Library& library, const Kernel& kernel, const Tensor* ten
     for (int i = 0; i < count; ++i) {
       const int dim = tensors[i].dims - operands[i].core_dims - back;
       if (!tensors[i].data || dim < 0 || tensors[i].size[dim] == 1) continue;
-      require(tensors[i].size[dim] > 0 && (axis.size == 1 || axis.size == tensors[i].size[dim]), "operands do not broadcast");
+      require(tensors[i].size[dim] > 0 && (axis.size == 1 || axis.size == tensors[i].size[dim]),
+              "operands do not broadcast");
       axis.size = tensors[i].size[dim];
       axis.stride[i] = tensors[i].stride[dim] * size_of(tensors[i].dtype);
     }
@@ -61,16 +61,25 @@ Problem::Problem(const Library& library, const Kernel& kernel, const Tensor* ten
     Axis& outer = axes[std::max(axis_count - 1, 0)];
     bool even = axis_count > 0;
     for (int i = 0; i < count; ++i) even &= outer.stride[i] == axis.size * axis.stride[i];
-    if (even) axis.size *= outer.size, outer = axis;
-    else ++axis_count;
+    if (even) {
+      axis.size *= outer.size;
+      outer = axis;
+    } else {
+      ++axis_count;
+    }
   }
 
   const Tiling tiling = kernel.tiling(sizes);
   if (tiling.batch > 1 && axis_count > 0) {
     Axis& axis = axes[axis_count - 1];
     bool fits = true;
-    for (int i = 0; i < count; ++i) fits &= shared[i] ? !axis.stride[i] : i < first_output || !tensors[i].data || axis.stride[i];
-    if (fits) batch_axis = axis_count - 1, axis.tile = tiling.batch;
+    for (int i = 0; i < count; ++i) {
+      fits &= shared[i] ? !axis.stride[i] : i < first_output || !tensors[i].data || axis.stride[i];
+    }
+    if (fits) {
+      batch_axis = axis_count - 1;
+      axis.tile = tiling.batch;
+    }
   }
   int position[26];
   std::fill_n(position, 26, -1);
@@ -89,7 +98,8 @@ Problem::Problem(const Library& library, const Kernel& kernel, const Tensor* ten
       axes[axis].stride[i] = tensors[i].stride[tensors[i].dims - operands[i].core_dims + j] * size_of(tensors[i].dtype);
     }
   }
-  cycles = tiling.cycles, fine = tiling.fine;
+  cycles = tiling.cycles;
+  fine = tiling.fine;
   run = wide ? kernel.run_double : kernel.run_float;
 }
 

@@ -25,7 +25,7 @@ struct Axis {
 struct Operand {
   char* data;
   DType dtype;
-  bool add;                 // the output already holds a part of its sum
+  bool add;  // the output already holds a part of its sum
   int core_dims;
   int core[MAX_CORE_DIMS];  // the axis of each trailing dimension
 };

@@ -54,7 +54,10 @@ void walk(const Problem& problem) {
   for (int a = 0; a < problem.axis_count; ++a) {
     const Axis& axis = problem.axes[a];
     if (axis.letter) tile.size.extent[axis.letter - 'A'] = axis.size;
-    if (axis.size > axis.tile) at[loop_count] = 0, loops[loop_count++] = a;
+    if (axis.size > axis.tile) {
+      at[loop_count] = 0;
+      loops[loop_count++] = a;
+    }
   }
   for (int i = 0; i < operands; ++i) {
     const Operand& operand = problem.operands[i];
@@ -69,14 +72,18 @@ void walk(const Problem& problem) {
     const bool in_place = rewind_scratch() && moved >= 0;
     for (int i = 0; i < operands; ++i) {
       View& view = tile.operand[i];
-      view.data = problem.operands[i].data, view.add = problem.operands[i].add, tile.repeat[i] = in_place;
+      view.data = problem.operands[i].data;
+      view.add = problem.operands[i].add;
+      tile.repeat[i] = in_place;
       for (int l = 0; l < loop_count; ++l) {
         const Axis& axis = problem.axes[loops[l]];
         view.data += at[l] * axis.stride[i];
         view.add |= at[l] > 0 && axis.stride[i] == 0;
         const int* core = problem.operands[i].core;
         const int* core_end = core + problem.operands[i].core_dims;
-        if (l >= moved && (axis.stride[i] != 0 || std::find(core, core_end, loops[l]) != core_end)) tile.repeat[i] = false;
+        if (l >= moved && (axis.stride[i] != 0 || std::find(core, core_end, loops[l]) != core_end)) {
+          tile.repeat[i] = false;
+        }
       }
     }
     for (int l = 0; l < loop_count; ++l) {
@@ -135,7 +142,11 @@ Split split_into(const Problem& problem, Index parts) {
       split.pieces[a] = min(before * factor, ceil_div(problem.axes[a].size, problem.axes[a].grain));
       // An inner axis must win clearly: cutting it breaks up runs of memory.
       const double estimate = cost(problem, split);
-      if (estimate < (best < 0 ? 1 : 0.9) * best_cost) best = a, best_pieces = split.pieces[a], best_cost = estimate;
+      if (estimate < (best < 0 ? 1 : 0.9) * best_cost) {
+        best = a;
+        best_pieces = split.pieces[a];
+        best_cost = estimate;
+      }
       split.pieces[a] = before;
     }
     if (best >= 0) split.pieces[best] = best_pieces;
@@ -165,8 +176,12 @@ std::vector<Stage> choose_stages(const Problem& problem, const Split& split) {
     Index terms = 1;
     for (int a = 0; a < problem.axis_count; ++a) {
       const Axis& axis = problem.axes[a];
-      if (axis.stride[i]) stage.elements *= axis.size;
-      else stage.copies *= split.pieces[a], terms *= ceil_div(largest_piece(axis, split.pieces[a]), axis.tile);
+      if (axis.stride[i]) {
+        stage.elements *= axis.size;
+      } else {
+        stage.copies *= split.pieces[a];
+        terms *= ceil_div(largest_piece(axis, split.pieces[a]), axis.tile);
+      }
     }
     if (stage.copies == 1 && terms <= (size_of(output.dtype) == 2 ? 1 : FLOAT_TERMS)) continue;
     stage.operand = i;
@@ -193,7 +208,8 @@ Split choose_split(const Problem& problem, int threads) {
     bool whole_tiles = true;  // smaller tiles would read their operands more often
     for (int i = 0; i < problem.axis_count; ++i) {
       const Axis& axis = problem.axes[i];
-      whole_tiles &= fine.pieces[i] <= coarse.pieces[i] || axis.size >= fine.pieces[i] * axis.tile / (i == problem.batch_axis ? 2 : 1);
+      whole_tiles &= fine.pieces[i] <= coarse.pieces[i] ||
+                     axis.size >= fine.pieces[i] * axis.tile / (i == problem.batch_axis ? 2 : 1);
     }
     if (!whole_tiles || staged_bytes(fine) > max(staged_bytes(coarse), STAGING_BYTES / 16)) continue;
     if (cost(problem, fine) * fine.parts < 1.1 * whole * coarse.parts) return fine;
@@ -205,18 +221,24 @@ Split choose_split(const Problem& problem, int threads) {
 void redirect(Problem& problem, Stage& stage) {
   stage.memory.reset(new char[stage.bytes()]);
   const int i = stage.operand;
-  problem.operands[i].data = stage.memory.get(), problem.operands[i].dtype = stage.dtype, problem.operands[i].add = false;
+  problem.operands[i].data = stage.memory.get();
+  problem.operands[i].dtype = stage.dtype;
+  problem.operands[i].add = false;
   problem.axes[stage.row_axis].stride[i] = size_of(stage.dtype);
   Index stride = size_of(stage.dtype) * problem.axes[stage.row_axis].size;
   for (int a = problem.axis_count - 1; a >= 0; --a) {
     Axis& axis = problem.axes[a];
-    if (a != stage.row_axis && axis.stride[i]) axis.stride[i] = stride, stride *= axis.size;
+    if (a != stage.row_axis && axis.stride[i]) {
+      axis.stride[i] = stride;
+      stride *= axis.size;
+    }
   }
 }
 
 // Adds up one of `shares` runs of a stage's rows, and stores it in the real output.
 template <class T>
-void merge(const Problem& problem, const Stage& stage, Index share, Index shares, void (*store)(View, const T*, Index)) {
+void merge(const Problem& problem, const Stage& stage, Index share, Index shares,
+           void (*store)(View, const T*, Index)) {
   const int i = stage.operand;
   const Operand& output = problem.operands[i];
   const Index length = problem.axes[stage.row_axis].size, rows = stage.elements / length;
@@ -229,7 +251,10 @@ void merge(const Problem& problem, const Stage& stage, Index share, Index shares
     Index rest = row;
     for (int a = problem.axis_count - 1; a >= 0; --a) {
       const Axis& axis = problem.axes[a];
-      if (a != stage.row_axis && axis.stride[i]) view.data += rest % axis.size * axis.stride[i], rest /= axis.size;
+      if (a != stage.row_axis && axis.stride[i]) {
+        view.data += rest % axis.size * axis.stride[i];
+        rest /= axis.size;
+      }
     }
     store(view, total, length);
   }

@@ -24,24 +24,25 @@ thread_local Arena arena;
 }  // namespace
 
 void* scratch(size_t bytes) {
-  Arena& a = arena;
+  Arena& own = arena;
   bytes = round_up(bytes, CACHE_LINE) + STAGGER;
-  if (a.used + bytes > a.capacity) {
-    const size_t capacity = max(USUAL_BYTES, 2 * (a.used + bytes));
-    a.blocks.push_back(std::unique_ptr<char[]>(new char[capacity + CACHE_LINE]));
-    char* block = a.blocks.back().get();
-    a.start = block + (-reinterpret_cast<uintptr_t>(block) & (CACHE_LINE - 1));
-    a.capacity = capacity, a.used = 0;
+  if (own.used + bytes > own.capacity) {
+    const size_t capacity = max(USUAL_BYTES, 2 * (own.used + bytes));
+    own.blocks.push_back(std::unique_ptr<char[]>(new char[capacity + CACHE_LINE]));
+    char* block = own.blocks.back().get();
+    own.start = block + (-reinterpret_cast<uintptr_t>(block) & (CACHE_LINE - 1));
+    own.capacity = capacity;
+    own.used = 0;
   }
-  a.used += bytes;
-  return a.start + a.used - bytes;
+  own.used += bytes;
+  return own.start + own.used - bytes;
 }
 
 bool rewind_scratch() {
-  Arena& a = arena;
-  a.used = 0;
-  if (a.blocks.size() <= 1) return true;
-  a.blocks.erase(a.blocks.begin(), a.blocks.end() - 1);
+  Arena& own = arena;
+  own.used = 0;
+  if (own.blocks.size() <= 1) return true;
+  own.blocks.erase(own.blocks.begin(), own.blocks.end() - 1);
   return false;
 }
 

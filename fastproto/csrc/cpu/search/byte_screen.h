@@ -17,9 +17,9 @@ class ByteScreen {
   ByteScreen(const Matrix<float>& query, const float* centre, Index capacity)
       : Q(query.rows), D(query.columns), words(quantise::words_for(D)), centre(centre),
         run(extensions().byte_dots ? 256 : quantise::RUN / 4), runs(ceil_div(words, run)),
-        panels(scratch_array<int32_t>(round_up(Q, WIDTH) * words)), starts(Matrix<int32_t>::zeros(runs, round_up(Q, WIDTH))),
-        of_queries(Matrix<float>::zeros(quantise::FACTS, Q)), codes(capacity, words),
-        facts(scratch_array<quantise::Facts>(capacity)), raw(Matrix<float>(1, D)[0]) {
+        panels(scratch_array<int32_t>(round_up(Q, WIDTH) * words)),
+        starts(Matrix<int32_t>::zeros(runs, round_up(Q, WIDTH))), of_queries(Matrix<float>::zeros(quantise::FACTS, Q)),
+        codes(capacity, words), facts(scratch_array<quantise::Facts>(capacity)), raw(Matrix<float>(1, D)[0]) {
     __builtin_memset(panels, 0, round_up(Q, WIDTH) * words * sizeof *panels);
     for (Index q = 0; q < Q; ++q) add_query(query[q], q);
     __builtin_memset(codes.data, 128, capacity * codes.stride * sizeof *codes.data);
@@ -69,16 +69,21 @@ class ByteScreen {
 
   void add_query(const float* x, Index q) const {
     const bool whole_words = extensions().byte_dots;
-    const auto& limits = Q < FEW ? quantise::QUERY_FOR_ROWS : whole_words ? quantise::QUERY : quantise::QUERY_FOR_HALVES;
+    const auto& limits = Q < FEW       ? quantise::QUERY_FOR_ROWS
+                         : whole_words ? quantise::QUERY
+                                       : quantise::QUERY_FOR_HALVES;
     const quantise::Facts found = quantise::row(x, centre, D, limits, codes[0]);
-    of_queries[0][q] = found.step, of_queries[1][q] = found.error;
-    of_queries[2][q] = found.norm, of_queries[3][q] = found.square;
+    of_queries[0][q] = found.step;
+    of_queries[1][q] = found.error;
+    of_queries[2][q] = found.norm;
+    of_queries[3][q] = found.square;
     const int8_t* bytes = reinterpret_cast<const int8_t*>(codes[0]);
     for (Index first = 0; first < words; first += run) {
       int32_t low = 0, high = 0;
       for (Index w = first; w < min(words, first + run); ++w) {
         panels[Q < FEW ? q * words + w : (q / WIDTH * words + w) * WIDTH + q % WIDTH] = codes[0][w];
-        low -= 128 * (bytes[4 * w] + bytes[4 * w + 1]), high -= 128 * (bytes[4 * w + 2] + bytes[4 * w + 3]);
+        low -= 128 * (bytes[4 * w] + bytes[4 * w + 1]);
+        high -= 128 * (bytes[4 * w + 2] + bytes[4 * w + 3]);
       }
       starts[first / run][q] = whole_words || Q < FEW ? low + high : int32_t(uint16_t(low) | uint32_t(high) << 16);
     }
@@ -88,9 +93,10 @@ class ByteScreen {
     if (Q < FEW) return one_by_one(left, stride, count, dots);
     for (Index q = 0; q < Q; q += WIDTH) {
       for (Index first = 0; first < words; first += run) {
-        (extensions().byte_dots ? down_a_panel<true> : down_a_panel<false>)(
-            dots[0] + q, dots.stride, left + first, stride, count, panels + q * words + first * WIDTH,
-            min(run, words - first), starts[first / run] + q, first > 0);
+        (extensions().byte_dots ? down_a_panel<true>
+                                : down_a_panel<false>)(dots[0] + q, dots.stride, left + first, stride, count,
+                                                       panels + q * words + first * WIDTH, min(run, words - first),
+                                                       starts[first / run] + q, first > 0);
       }
     }
   }
@@ -122,13 +128,16 @@ class ByteScreen {
   // One run of words, for a panel of queries and all rows. Not inlined, so that the registers are its own.
   template <bool WHOLE_WORDS>
   __attribute__((noinline)) static void down_a_panel(float* out, Index out_stride, const int32_t* left, Index stride,
-                                                     Index rows, const int32_t* panel, Index depth, const int32_t* start,
-                                                     bool add) {
+                                                     Index rows, const int32_t* panel, Index depth,
+                                                     const int32_t* start, bool add) {
     using Total = std::conditional_t<WHOLE_WORDS, Words, Shorts>;
     constexpr int L = LANES<int32_t>;
     for (; rows > 0; rows -= TILE_ROWS, out += TILE_ROWS * out_stride, left += TILE_ROWS * stride) {
       Total total[TILE_ROWS][2];
-      UNROLL for (int i = 0; i < TILE_ROWS; ++i) total[i][0] = Total(load(start)), total[i][1] = Total(load(start + L));
+      UNROLL for (int i = 0; i < TILE_ROWS; ++i) {
+        total[i][0] = Total(load(start));
+        total[i][1] = Total(load(start + L));
+      }
       const int32_t *a = left, *b = panel;
       _Pragma("GCC unroll 2") for (Index w = depth; w > 0; --w, ++a, b += WIDTH) {
         const Words queries[2] = {pinned(load(b)), pinned(load(b + L))};

@@ -4,20 +4,29 @@
 // could enter the query's list. The screen of bytes is the faster, and that of a plain product the tighter.
 #pragma once
 
-#include "ops/weighted_sqdist.h"
 #include "search/byte_screen.h"
 #include "search/product_screen.h"
+#include "ops/weighted_sqdist.h"
 
 namespace fastproto::ISA::nearest_prototypes {
 
-constexpr Index BLOCK = 96;  // prototypes that are screened together
+enum Input { QUERY, PROTOTYPES, INPUTS };
+enum Forward { SCORES = INPUTS, SLOTS, OUTPUTS };
+enum Quantised { QUANTISED_SLOTS = INPUTS, CENTRE, CODES, FACTS, QUANTISED_OUTPUTS };
+enum Output { DISTANCES, INDICES };  // counted from where a kernel's outputs start
+
+constexpr Index BLOCK = 96;          // prototypes that are screened together
 constexpr Index PAIRS_A_SCORE = 16;  // that a plain product screens in the time of one exact distance
 // With fewer, quantising does not pay.
 constexpr Index LEAST_QUERIES = 64, LEAST_PROTOTYPES = 2048, LEAST_FEATURES = 64;
 
 // The prototypes are read once a tile, so a tile takes as many queries as 1.5 MB holds.
 inline Tiling tiling(const Sizes& size) {
-  return {0.07 / size['K'], {{'Q', min(960, round_up(ceil_div(360'000, size['D'] + 3 * size['K']), 32)), 32}}, 1, false};
+  constexpr double CYCLES = 0.07;  // a little more than a bare product's, which does not depend on K
+  constexpr Index NUMBERS = 360'000, MOST_QUERIES = 30 * grains::PANEL;
+  constexpr Index ENTRY = 3;  // numbers in an entry of a query's list
+  const Index queries = min(MOST_QUERIES, round_up(ceil_div(NUMBERS, size['D'] + ENTRY * size['K']), grains::PANEL));
+  return {CYCLES / size['K'], {{'Q', queries, grains::PANEL}}, ONE_ELEMENT, COARSE};
 }
 
 // One query's k best so far, as a heap with the worst on top. NaN counts as −inf, and a later class loses a tie.
@@ -49,7 +58,7 @@ class Search {
   const Matrix<T> bounds;  // of a block of prototypes; a screen first puts its dots here
 
   explicit Search(const Tile& tile)
-      : Q(tile.size['Q']), N(tile.size['N']), D(tile.size['D']), k(tile.size['K']), query(tile.operand[0], Q, D),
+      : Q(tile.size['Q']), N(tile.size['N']), D(tile.size['D']), k(tile.size['K']), query(tile.operand[QUERY], Q, D),
         bounds(BLOCK, round_up(Q, 2 * LANES<T>)), tile(tile), raw(2, D), one(1, 1), worst(Matrix<T>(1, Q)[0]),
         entries(scratch_array<Entry>(Q * k)), open(scratch_array<Place>(BLOCK * ceil_div(Q, LANES<T>) + 1)) {
     for (Index i = 0; i < Q * k; ++i) entries[i] = {INF<T>, INF<T>, N};
@@ -77,8 +86,10 @@ class Search {
       const auto look = [&](Index q, Bits<Vec<T>> lanes) INLINE_LAMBDA {
         const Vec<T> bound = bounds_at(q, load(row + q));
         lanes &= is_open(bound, load(limits + q));
-        store(row + q, bound), pairs -= lanes;
-        *next = {int16_t(i), int16_t(q)}, next += any(lanes);
+        store(row + q, bound);
+        pairs -= lanes;
+        *next = {int16_t(i), int16_t(q)};
+        next += any(lanes);
       };
       for (Index q = 0; q < last; q += LANES<T>) look(q, everywhere);
       look(last, inside);
@@ -106,7 +117,8 @@ class Search {
     for (Index q = 0; q < Q; ++q) {
       const Best<T> best = {entries + q * k};
       for (Index j = k - 1; j >= 0; --j) {
-        sorted[j] = best.heap[0].distance, store_position(indices[q], j, best.heap[0].n);
+        sorted[j] = best.heap[0].distance;
+        store_position(indices[q], j, best.heap[0].n);
         best.replace_worst(Entry(best.heap[j]), j);
       }
       store_row(distances[q], sorted, k);
@@ -129,8 +141,8 @@ class Search {
   static INLINE Bits<Vec<T>> is_open(Vec<T> bound, Vec<T> limit) { return ~((bound > limit) & (bound < INF<T>)); }
 
   void load_prototype(Index n) const {
-    load_row(raw[0], tile.operand[1][n], D);
-    if (WEIGHTED) load_row(raw[1], tile.operand[2][n], D);
+    load_row(raw[0], tile.operand[PROTOTYPES][n], D);
+    if (WEIGHTED) load_row(raw[1], tile.operand[SCORES][n], D);
   }
 
   void score(Index q, Index n) const {
@@ -153,11 +165,11 @@ void by_product(const Tile& tile) {
   const ProductScreen<T, WEIGHTED> screen(search.query, search.mean_query(), min(search.N, BLOCK));
   for (Index first = 0; first < search.N; first += BLOCK) {
     const Index count = min(BLOCK, search.N - first);
-    screen.multiply(tile.operand[1].from(first), tile.operand[2].from(first), count, search.bounds);
+    screen.multiply(tile.operand[PROTOTYPES].from(first), tile.operand[SCORES].from(first), count, search.bounds);
     search.find_open(screen, count);
     search.score_open(first);
   }
-  search.write(tile.operand[4], tile.operand[5]);
+  search.write(tile.operand[OUTPUTS + DISTANCES], tile.operand[OUTPUTS + INDICES]);
 }
 
 // Where bytes leave too many pairs open, the plain product takes over, for twice as many blocks each time.
@@ -171,7 +183,7 @@ inline void by_bytes(const Tile& tile, const View& centre, const View& codes, co
   Index pause = 0, next_pause = 1;
   for (Index first = 0; first < search.N; first += BLOCK) {
     const Index count = min(BLOCK, search.N - first);
-    const View prototypes = tile.operand[1].from(first);
+    const View prototypes = tile.operand[PROTOTYPES].from(first);
     if (pause == 0) {
       if (codes) bytes.multiply(codes.from(first), facts.from(first), count, search.bounds);
       else bytes.multiply(prototypes, count, search.bounds);
@@ -186,20 +198,25 @@ inline void by_bytes(const Tile& tile, const View& centre, const View& codes, co
     }
     search.score_open(first);
   }
-  search.write(outputs[0], outputs[1]);
+  search.write(outputs[DISTANCES], outputs[INDICES]);
 }
 
 template <class T>
 void forward(const Tile& tile) {
-  if (tile.operand[2]) return by_product<T, true>(tile);
+  if (tile.operand[SCORES]) return by_product<T, true>(tile);
   const bool has_fast_bytes = VECTOR_BYTES > 16 || extensions().byte_dots;
-  const bool is_large = tile.size['Q'] >= LEAST_QUERIES && tile.size['N'] >= LEAST_PROTOTYPES && tile.size['D'] >= LEAST_FEATURES;
-  if (sizeof(T) == 4 && has_fast_bytes && is_large) return by_bytes(tile, View{}, View{}, View{}, tile.operand + 4);
+  const bool is_large =
+      tile.size['Q'] >= LEAST_QUERIES && tile.size['N'] >= LEAST_PROTOTYPES && tile.size['D'] >= LEAST_FEATURES;
+  if (sizeof(T) == 4 && has_fast_bytes && is_large) {
+    return by_bytes(tile, View{}, View{}, View{}, tile.operand + OUTPUTS);
+  }
   by_product<T, false>(tile);
 }
 
 // With what the kernel `quantise` made of the prototypes.
-inline void quantised(const Tile& tile) { by_bytes(tile, tile.operand[3], tile.operand[4], tile.operand[5], tile.operand + 6); }
+inline void quantised(const Tile& tile) {
+  by_bytes(tile, tile.operand[CENTRE], tile.operand[CODES], tile.operand[FACTS], tile.operand + QUANTISED_OUTPUTS);
+}
 
 inline Tiling quantised_tiling(const Sizes& size) {
   Tiling result = tiling(size);
@@ -207,7 +224,9 @@ inline Tiling quantised_tiling(const Sizes& size) {
   return result;
 }
 
-constexpr Kernel FORWARD = {"nearest_prototypes.forward", "QD ND ND K -> QK QK", tiling, forward<float>, forward<double>};
-constexpr Kernel QUANTISED = {"nearest_prototypes.quantised", "QD ND K D NW NF -> QK QK", quantised_tiling, quantised, quantised};
+constexpr Kernel FORWARD = {"nearest_prototypes.forward", "QD ND ND K -> QK QK", tiling, forward<float>,
+                            forward<double>};
+constexpr Kernel QUANTISED = {"nearest_prototypes.quantised", "QD ND K D NW NF -> QK QK", quantised_tiling, quantised,
+                              quantised};
 
 }  // namespace fastproto::ISA::nearest_prototypes

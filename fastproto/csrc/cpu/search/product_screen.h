@@ -21,7 +21,8 @@ class ProductScreen {
       Vec<T> total = {};
       for (Index d = 0; d < D; d += LANES<T>) {
         const Vec<T> x = load(query[q] + d) - load(centre + d);
-        store(centred[q] + d, -2 * x), total = fma(x, x, total);
+        store(centred[q] + d, -2 * x);
+        total = fma(x, x, total);
         if (WEIGHTED) store(centred[q] + width + d, x * x);
       }
       if (!WEIGHTED) of_queries[q] = (1 - margin) * sum(total);
@@ -36,10 +37,14 @@ class ProductScreen {
       if (WEIGHTED) load_row(raw[1], scores[i], D);
       Vec<T> total = {}, weight = splat(T(1));
       for (Index d = 0; d < D; d += LANES<T>) {
-        const Vec<T> c = load(raw[0] + d) - load(centre + d), z = WEIGHTED ? load(raw[1] + d) : splat(T(1));
-        const Vec<T> lowered = z - margin * abs(z);
-        store(block[i] + d, z * c), total = fma(lowered * c, c, total);
-        if (WEIGHTED) store(block[i] + width + d, lowered), weight += abs(z);
+        const Vec<T> prototype = load(raw[0] + d) - load(centre + d), score = WEIGHTED ? load(raw[1] + d) : splat(T(1));
+        const Vec<T> lowered = score - margin * abs(score);
+        store(block[i] + d, score * prototype);
+        total = fma(lowered * prototype, prototype, total);
+        if (WEIGHTED) {
+          store(block[i] + width + d, lowered);
+          weight += abs(score);
+        }
       }
       of_prototypes[i] = sum(total) - TINY * sum(weight);  // underflow loses less than that
     }
@@ -48,7 +53,8 @@ class ProductScreen {
 
   // For prototype i of the block, a function from a vector of queries and their dots to their bounds.
   INLINE auto bounds_of(Index i) const {
-    return [own = of_queries, other = of_prototypes[i]](Index q, Vec<T> dots) INLINE_LAMBDA { return dots + (load(own + q) + other); };
+    return [own = of_queries, other = of_prototypes[i]](Index q, Vec<T> dots)
+               INLINE_LAMBDA { return dots + (load(own + q) + other); };
   }
 
  private:

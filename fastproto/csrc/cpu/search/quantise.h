@@ -1,8 +1,8 @@
 // A vector as bytes: x = step · codes + e, with a bound on the norm of e.
 #pragma once
 
-#include "blocks/matrix.h"
 #include "simd/dot_instructions.h"
+#include "blocks/matrix.h"
 
 namespace fastproto::ISA::quantise {
 
@@ -38,11 +38,13 @@ inline Facts row(const float* x, const float* centre, Index D, const Limits& lim
     V squares = {};
     for (Index d = first; d < min(D, first + RUN); d += LANES<float>) {
       const V centred = load(x + d) - load(centre + d);
-      top = larger(abs(centred), top), squares = fma(centred, centred, squares);
+      top = larger(abs(centred), top);
+      squares = fma(centred, centred, squares);
     }
     const auto by_byte = fold(squares);
     const float low = by_byte[0] + by_byte[1], high = by_byte[2] + by_byte[3];
-    square += low + high, largest_half = larger(larger(low, high), largest_half);
+    square += low + high;
+    largest_half = larger(larger(low, high), largest_half);
   }
   // Rounding adds at most √64 / 2 to the norm of a half.
   float step = larger(largest(top) / limits.code, __builtin_sqrtf(largest_half) / (limits.half_norm - 4.5f));
@@ -75,17 +77,23 @@ inline Facts row(const float* x, const float* centre, Index D, const Limits& lim
   return {step, error, __builtin_sqrtf(square + underflow) * (1 + margin) + error, (1 - margin) * square - underflow};
 }
 
-inline Tiling tiling(const Sizes& size) { return {2.0 / (size['W'] * size['F']), {{'N', 256, 1}}}; }
+enum Operand { PROTOTYPES, CENTRE, OUT_CODES, OUT_FACTS };
+
+inline Tiling tiling(const Sizes& size) {
+  constexpr double CYCLES = 2;  // for each number; the outputs' axes W and F add no work
+  constexpr Index ROWS = 256;   // that share one copy of the centre
+  return {CYCLES / (size['W'] * size['F']), {{'N', ROWS, grains::ANY}}};
+}
 
 // The outputs are dense, of int32 and float32.
 inline void prototypes(const Tile& tile) {
   const Index D = tile.size['D'];
-  const float* centre = read_row<float>(tile.operand[1], D);
+  const float* centre = read_row<float>(tile.operand[CENTRE], D);
   float* x = Matrix<float>(1, D)[0];
   for (Index n = 0; n < tile.size['N']; ++n) {
-    load_row(x, tile.operand[0][n], D);
-    int32_t* words = reinterpret_cast<int32_t*>(tile.operand[2][n].data);
-    *reinterpret_cast<Facts*>(tile.operand[3][n].data) = row(x, centre, D, PROTOTYPE, words);
+    load_row(x, tile.operand[PROTOTYPES][n], D);
+    int32_t* words = reinterpret_cast<int32_t*>(tile.operand[OUT_CODES][n].data);
+    *reinterpret_cast<Facts*>(tile.operand[OUT_FACTS][n].data) = row(x, centre, D, PROTOTYPE, words);
   }
 }
 

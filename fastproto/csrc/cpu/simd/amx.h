@@ -1,8 +1,8 @@
 // The product of bfloat16 pairs on Intel's matrix unit, AMX.
 //
 // It has eight tile registers of 16 rows by 16 words. Here 0 to 3 hold a block of sums that is two tiles high and two
-// wide, 4 and 5 the left factor, and 6 and 7 the right one. The instructions are written in assembly, so that the AVX-512
-// build serves CPUs with and without them.
+// wide, 4 and 5 the left factor, and 6 and 7 the right one. The instructions are written in assembly, so that the
+// AVX-512 build serves CPUs with and without them.
 #pragma once
 
 #include "blocks/matrix.h"
@@ -71,8 +71,14 @@ INLINE void multiply(const Block& block) {
     load_tile<4>(left, left_stride);
     load_tile<6>(right, right_stride);
     add_product<0, 4, 6>();
-    if (IS_WIDE) load_tile<7>(right + SIDE, right_stride), add_product<1, 4, 7>();
-    if (IS_TALL) load_tile<5>(left + SIDE * left_stride, left_stride), add_product<2, 5, 6>();
+    if (IS_WIDE) {
+      load_tile<7>(right + SIDE, right_stride);
+      add_product<1, 4, 7>();
+    }
+    if (IS_TALL) {
+      load_tile<5>(left + SIDE * left_stride, left_stride);
+      add_product<2, 5, 6>();
+    }
     if (IS_TALL && IS_WIDE) add_product<3, 5, 7>();
   }
 

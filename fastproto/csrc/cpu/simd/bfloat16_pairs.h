@@ -1,12 +1,13 @@
 // Turns working copies in float32 into the factors of a bfloat16 product, whose words each hold two numbers.
 #pragma once
 
-#include "blocks/product.h"
 #include "simd/dot_instructions.h"
+#include "blocks/product.h"
 
 namespace fastproto::ISA {
 
-// What is left of x when its nearest bfloat16 number has been taken from it so many times. Three such parts hold any float32.
+// What is left of x when its nearest bfloat16 number has been taken from it so many times. Three such parts hold any
+// float32.
 INLINE Vec<float> after_parts(Vec<float> x, int taken) {
   for (; taken > 0; --taken) {
     const Vec<float> part = paired(Vec<float>{}, x);
@@ -52,7 +53,8 @@ struct Packing {
       for (Index i = 0; i < half; ++i) {
         T* to = room[i];
         for (Index j = 0; j < columns; j += LANES<T>) {
-          const auto at = [&](Index row) INLINE_LAMBDA { return row < rows ? after_parts(load(m[row] + j), part) : Vec<T>{}; };
+          const auto at = [&](Index row)
+                              INLINE_LAMBDA { return row < rows ? after_parts(load(m[row] + j), part) : Vec<T>{}; };
           store(to + j, paired(at(i), at(i + half)));
         }
       }
@@ -61,8 +63,9 @@ struct Packing {
   }
 };
 
-// Products that are plain, or with `in_pairs` rounded to bfloat16 and packed as they come. That pays only with a matrix unit.
-// `parts` is how many bfloat16 numbers stand for each number of the left factor; each part costs one more product.
+// Products that are plain, or with `in_pairs` rounded to bfloat16 and packed as they come. That pays only with a matrix
+// unit. `parts` is how many bfloat16 numbers stand for each number of the left factor; each part costs one more
+// product.
 template <class T>
 class Multiplier {
  public:
@@ -80,7 +83,8 @@ class Multiplier {
   }
 
   // out = left · right, or out += left · right, where `right` is from `panels_of`.
-  void times_panels(const Matrix<T>& out, const Matrix<T>& left, const Panels<T>& right, bool add = false, int parts = 1) const {
+  void times_panels(const Matrix<T>& out, const Matrix<T>& left, const Panels<T>& right, bool add = false,
+                    int parts = 1) const {
     if (!in_pairs) return product(out, as_is(left), right, add);
     const Matrix<T> room = shaped(left_room, Pack::depth(left.columns));
     for (int part = 0; part < parts; ++part) {
@@ -88,12 +92,14 @@ class Multiplier {
     }
   }
 
-  void times(const Matrix<T>& out, const Matrix<T>& left, const Matrix<T>& right, bool add = false, int parts = 1) const {
+  void times(const Matrix<T>& out, const Matrix<T>& left, const Matrix<T>& right, bool add = false,
+             int parts = 1) const {
     times_panels(out, left, as_right(right), add, parts);
   }
 
   // The same with leftᵀ.
-  void transposed_times(const Matrix<T>& out, const Matrix<T>& left, const Matrix<T>& right, bool add = false, int parts = 1) const {
+  void transposed_times(const Matrix<T>& out, const Matrix<T>& left, const Matrix<T>& right, bool add = false,
+                        int parts = 1) const {
     if (!in_pairs) return product(out, transposed(left), right, add);
     const Matrix<T> room = shaped(left_room, left.columns), packed = as_right(right);
     for (int part = 0; part < parts; ++part) {
@@ -109,13 +115,16 @@ class Multiplier {
 
   static Matrix<T> shaped(T* room, Index columns) { return {room, 0, columns, Matrix<T>::stride_for(columns)}; }
 
-  Matrix<T> as_right(const Matrix<T>& m) const { return in_pairs ? Pack::down_columns(m, shaped(right_room, m.columns)) : m; }
+  Matrix<T> as_right(const Matrix<T>& m) const {
+    return in_pairs ? Pack::down_columns(m, shaped(right_room, m.columns)) : m;
+  }
 };
 
 // Whether a `Multiplier` gains by pairs for these operands of the tile.
 template <class... Positions>
 INLINE bool is_for_matrix_unit(const Tile& tile, Positions... operands) {
-  return ((tile.operand[operands].dtype == DType::BF16) && ...) && tile.size['D'] > 2 * LANES<float> && has_matrix_unit();
+  return ((tile.operand[operands].dtype == DType::BF16) && ...) && tile.size['D'] > 2 * LANES<float> &&
+         has_matrix_unit();
 }
 
 }  // namespace fastproto::ISA

@@ -77,14 +77,16 @@ INLINE Index convert_vectors(BFloat16* to, const float* from, Index n) {
 
 #if defined(__F16C__)
 INLINE Index convert_vectors(float* to, const Float16* from, Index n) {
-  for (Index i = 0; i + 8 <= n; i += 8)
+  for (Index i = 0; i + 8 <= n; i += 8) {
     _mm256_storeu_ps(to + i, _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from + i))));
+  }
   return n / 8 * 8;
 }
 
 INLINE Index convert_vectors(Float16* to, const float* from, Index n) {
-  for (Index i = 0; i + 8 <= n; i += 8)
+  for (Index i = 0; i + 8 <= n; i += 8) {
     _mm_storeu_si128(reinterpret_cast<__m128i*>(to + i), _mm256_cvtps_ph(_mm256_loadu_ps(from + i), 0));
+  }
   return n / 8 * 8;
 }
 #endif
@@ -140,8 +142,11 @@ void convert_row(T* __restrict to, const View& row, Index n) {
   with_elements(row, [&](auto* from) INLINE_LAMBDA {
     const Index step = row.stride[0] / Index(sizeof *from);
     Index i = step == 1 ? convert_vectors(to, from, n) : 0;
-    if (step == 1) for (; i < n; ++i) to[i] = T(from[i]);
-    else for (; i < n; ++i) to[i] = T(from[i * step]);
+    if (step == 1) {
+      for (; i < n; ++i) to[i] = T(from[i]);
+    } else {
+      for (; i < n; ++i) to[i] = T(from[i * step]);
+    }
   });
 }
 
@@ -162,10 +167,15 @@ void store_row(View row, const T* __restrict from, Index n) {
     using Element = std::decay_t<decltype(*to)>;
     const Index step = row.stride[0] / Index(sizeof *to);
     Index i = step == 1 && !row.add ? convert_vectors(to, from, n) : 0;
-    if (row.add && step == 1) for (; i < n; ++i) to[i] = Element(to[i] + from[i]);
-    else if (row.add) for (; i < n; ++i) to[i * step] = Element(to[i * step] + from[i]);
-    else if (step == 1) for (; i < n; ++i) to[i] = Element(from[i]);
-    else for (; i < n; ++i) to[i * step] = Element(from[i]);
+    if (row.add && step == 1) {
+      for (; i < n; ++i) to[i] = Element(to[i] + from[i]);
+    } else if (row.add) {
+      for (; i < n; ++i) to[i * step] = Element(to[i * step] + from[i]);
+    } else if (step == 1) {
+      for (; i < n; ++i) to[i] = Element(from[i]);
+    } else {
+      for (; i < n; ++i) to[i * step] = Element(from[i]);
+    }
   });
 }
 

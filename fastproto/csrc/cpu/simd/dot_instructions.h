@@ -18,7 +18,8 @@ INLINE const Extensions& extensions() {
 #endif
 }
 
-// Whether products of bfloat16 pairs are many times as fast as float32. An imitation computes them by `add_bfloat16_dots`.
+// Whether products of bfloat16 pairs are many times as fast as float32. An imitation computes them by
+// `add_bfloat16_dots`.
 INLINE bool has_matrix_unit() {
 #if defined(__AVX512F__)
   return real_extensions.matrix_unit && may_use_amx();

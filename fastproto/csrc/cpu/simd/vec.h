@@ -51,7 +51,9 @@ INLINE void store(T* to, Vec<T> v) {
 }
 
 template <class T>
-INLINE Vec<T> splat(T x) { return x - Vec<T>{}; }
+INLINE Vec<T> splat(T x) {
+  return x - Vec<T>{};
+}
 
 // True in the first `count` lanes.
 template <class T>
@@ -91,11 +93,17 @@ INLINE V pinned(V v) {
 
 // fma(a, b, c) is a * b + c. larger(a, b) and smaller(a, b) give b when either is NaN.
 template <class V>
-INLINE V fma(V a, V b, V c) { return a * b + c; }
+INLINE V fma(V a, V b, V c) {
+  return a * b + c;
+}
 template <class V>
-INLINE V larger(V a, V b) { return a > b ? a : b; }
+INLINE V larger(V a, V b) {
+  return a > b ? a : b;
+}
 template <class V>
-INLINE V smaller(V a, V b) { return a < b ? a : b; }
+INLINE V smaller(V a, V b) {
+  return a < b ? a : b;
+}
 
 #if defined(__AVX512F__)
 #define INTRINSIC(name) _mm512_##name
@@ -111,17 +119,25 @@ INLINE Vec<float> smaller(Vec<float> a, Vec<float> b) { return INTRINSIC(min_ps)
 
 // The maximum, or NaN when either is NaN: a lane of all ones is a NaN.
 template <class V>
-INLINE V larger_or_nan(V a, V b) { return V(Bits<V>(larger(a, b)) | (a != a)); }
+INLINE V larger_or_nan(V a, V b) {
+  return V(Bits<V>(larger(a, b)) | (a != a));
+}
 
 template <class V>
-INLINE V relu(V v) { return larger(V{}, v); }
+INLINE V relu(V v) {
+  return larger(V{}, v);
+}
 
 template <class V>
-INLINE V abs(V v) { return V(Bits<V>(v) & ~Bits<V>(-V{})); }
+INLINE V abs(V v) {
+  return V(Bits<V>(v) & ~Bits<V>(-V{}));
+}
 
 // `magnitude`, negated in the lanes where `sign` is negative.
 template <class V>
-INLINE V times_sign(V magnitude, V sign) { return V(Bits<V>(magnitude) ^ (Bits<V>(sign) & Bits<V>(-V{}))); }
+INLINE V times_sign(V magnitude, V sign) {
+  return V(Bits<V>(magnitude) ^ (Bits<V>(sign) & Bits<V>(-V{})));
+}
 
 template <class V>
 union Halves {

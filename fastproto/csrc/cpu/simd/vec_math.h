@@ -41,7 +41,8 @@ INLINE V exp_nonpositive(V x) {
   return fma(power, fraction, power);
 }
 
-// For a positive normal x = m · 2^n with m in [√½, √2): log m = 2 atanh((m - 1) / (m + 1)), whose series is short there.
+// For a positive normal x = m · 2^n with m in [√½, √2): log m = 2 atanh((m - 1) / (m + 1)), whose series is short
+// there.
 template <class V>
 INLINE V log_positive(V x) {
   using T = Lane<V>;
@@ -62,14 +63,20 @@ template <int N>
 INLINE void add_tanh(Vec<float> (&total)[N], Vec<float> (&x)[N]) {
   constexpr float P[] = {1510.60193f, 253189.359f, 9642230.f, 71954424.f};
   constexpr float Q[] = {415.635742f, 32470.1309f, 584424.375f, 1250539.25f};
-  Vec<float> square[N], p[N], q[N];
+  Vec<float> square[N], numerator[N], denominator[N];
   UNROLL for (int i = 0; i < N; ++i) x[i] = larger(splat(-8.7f), smaller(splat(8.7f), x[i]));
   UNROLL for (int i = 0; i < N; ++i) square[i] = x[i] * x[i];
-  UNROLL for (int i = 0; i < N; ++i) p[i] = square[i] + P[0], q[i] = square[i] + Q[0];
-  UNROLL for (int k = 1; k < 4; ++k) {
-    UNROLL for (int i = 0; i < N; ++i) p[i] = fma(p[i], square[i], splat(P[k])), q[i] = fma(q[i], square[i], splat(Q[k]));
+  UNROLL for (int i = 0; i < N; ++i) {
+    numerator[i] = square[i] + P[0];
+    denominator[i] = square[i] + Q[0];
   }
-  UNROLL for (int i = 0; i < N; ++i) total[i] = fma(x[i], p[i] / q[i], total[i]);
+  UNROLL for (int k = 1; k < 4; ++k) {
+    UNROLL for (int i = 0; i < N; ++i) {
+      numerator[i] = fma(numerator[i], square[i], splat(P[k]));
+      denominator[i] = fma(denominator[i], square[i], splat(Q[k]));
+    }
+  }
+  UNROLL for (int i = 0; i < N; ++i) total[i] = fma(x[i], numerator[i] / denominator[i], total[i]);
 }
 
 template <int N>
@@ -94,13 +101,16 @@ INLINE void apply_tanh(V (&x)[N]) {
 // 1 - tanh² it does not cancel. Past 10, where a float's tanh is 1, it is exactly 0.
 template <int N>
 INLINE void times_tanh_slope(Vec<float> (&x)[N], const Vec<float> (&factor)[N]) {
-  constexpr float C[] = {2.93778106e-9f, 2.57584225e-7f, 2.49508272e-5f, 0.00138838885f, 0.0416672748f, 0.499999809f, 1.f};
+  constexpr float C[] = {
+      2.93778106e-9f, 2.57584225e-7f, 2.49508272e-5f, 0.00138838885f, 0.0416672748f, 0.499999809f, 1.f};
   Vec<float> cosh[N];
-  UNROLL for (int i = 0; i < N; ++i) x[i] *= x[i], cosh[i] = splat(C[0]);
-  UNROLL for (int k = 1; k < 7; ++k) {
-    UNROLL for (int i = 0; i < N; ++i) cosh[i] = fma(cosh[i], x[i], splat(C[k]));
+  UNROLL for (int i = 0; i < N; ++i) {
+    x[i] *= x[i];
+    cosh[i] = splat(C[0]);
   }
-  UNROLL for (int i = 0; i < N; ++i) x[i] = Vec<float>(Bits<Vec<float>>(factor[i] / (cosh[i] * cosh[i])) & ~(x[i] > 100.f));
+  UNROLL for (int k = 1; k < 7; ++k) { UNROLL for (int i = 0; i < N; ++i) cosh[i] = fma(cosh[i], x[i], splat(C[k])); }
+  UNROLL for (int i = 0; i < N; ++i) x[i] =
+      Vec<float>(Bits<Vec<float>>(factor[i] / (cosh[i] * cosh[i])) & ~(x[i] > 100.f));
 }
 
 template <int N>
