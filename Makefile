@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 DEMO := runs/demo
 CPP := fastproto/csrc/cpu/library.cpp $(wildcard fastproto/csrc/cpu/*/*.h fastproto/csrc/cpu/*/*.cpp)
 
-.PHONY: setup demo test test-quick test-slow lint docs wheel bench gpu
+.PHONY: setup demo test test-kernels test-quick test-slow lint docs wheel bench gpu
 setup: $(VENV)/installed
 	@$(MAKE) --silent $(VENV)/built
 
@@ -31,12 +31,17 @@ demo: setup
 # Waiting threads must sleep, not spin: the test processes share the cores.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4 --dist worksteal
 
+# Between them, these two run every test that is not marked `slow`. ARGS="--durations 30" shows the longest.
 test: setup
-	$(PYTEST) --benchmark-disable
+	$(PYTEST) --benchmark-disable -m "not slow and not kernels" $(ARGS)
+
+# Compilation for GPUs, Triton's interpreter, the CUDA emulation, installation and the benchmarks' rehearsals.
+test-kernels: setup
+	$(PYTEST) --benchmark-disable -m "not slow and kernels" $(ARGS)
 
 # For use while editing.
 test-quick: setup
-	$(PYTEST) -m "not slow and not lengthy and not gpu" -rfE
+	$(PYTEST) -m "not slow and not kernels and not lengthy and not gpu" -rfE
 
 # The C++ kernels built anew, the remaining compilations for GPUs, and the slowest tests of the interpreter.
 test-slow: setup

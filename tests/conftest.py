@@ -31,26 +31,15 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-# These compile, start processes, or run a GPU's kernels on the CPU.
-LENGTHY_FILES = {"test_triton", "test_tiles", "test_grids", "test_triton_training", "test_cuda", "test_native"}
-LENGTHY_FILES |= {"test_bench", "test_gpu_bench", "test_install", "test_check", "test_backends", "test_schedule"}
-LENGTHY_WORDS = ["interpreter", "emulated", "compile", "two_processes", "kill_9", "json_is_one_object"]
-# These are large, or draw many cases.
-LENGTHY_WORDS += ["large", "random_shapes", "long_batch", "opcheck", "export", "memory_at", "it_learns", "waits"]
-
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The longest go first, so that no process is left with one at the end."""
-    items.sort(key=lambda item: item.path.stem not in ("test_triton", "test_cuda", "test_native"))
+    """Resolves `slow_on`, and puts the longest files first, so that no process is left with one at the end."""
+    items.sort(key=lambda item: item.path.stem not in ("test_triton", "test_cuda", "test_native", "test_tutorial"))
     for item in items:
-        if item.path.stem in LENGTHY_FILES or any(word in item.name for word in LENGTHY_WORDS):
-            item.add_marker(pytest.mark.lengthy)
-        # test_dtypes also checks the interpreter's gradients in float64.
-        if "interpreter" in item.name and item.originalname in ("test_opcheck", "test_gradcheck_and_gradgradcheck"):
-            item.add_marker(pytest.mark.slow)
-        if "emulated" in item.name and "random_shapes" in item.name:
-            item.add_marker(pytest.mark.slow)
+        for mark in list(item.iter_markers("slow_on")):
+            if any(isinstance(value, str) and value in mark.args for value in item.callspec.params.values()):
+                item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(autouse=True)

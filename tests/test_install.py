@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.kernels
+
 ROOT = Path(__file__).parents[1]
 PROGRAM = """
 import sys, torch, fastproto, fastproto.cli

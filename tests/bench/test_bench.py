@@ -19,6 +19,8 @@ from fastproto.models import MODELS
 from fastproto.models.model import cross_entropy
 from tests.support.backends import python
 
+pytestmark = pytest.mark.kernels
+
 
 @pytest.mark.parametrize("name", ALL_WORKLOADS)
 def test_every_baseline_computes_the_op(name):

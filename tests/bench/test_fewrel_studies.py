@@ -8,7 +8,7 @@ import pytest
 from bench.fewrel import gaps, lead, pretrained
 from fastproto.data import synthetic_sample, write_fewrel
 
-pytestmark = pytest.mark.lengthy
+pytestmark = pytest.mark.kernels
 
 
 @pytest.fixture

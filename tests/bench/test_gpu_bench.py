@@ -15,6 +15,8 @@ from fastproto.benchmarks import suite
 from fastproto.benchmarks.arena import Arena, Group
 from tests.support.backends import python
 
+pytestmark = pytest.mark.kernels
+
 without_a_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="a rehearsal is for a machine without a GPU")
 
 # Spoils some of one workload's contenders, in the process that `python -m bench` starts.

@@ -29,6 +29,7 @@ def run(folder, monkeypatch, capsys):
     return lambda line: (main(line.split()), *capsys.readouterr())
 
 
+@pytest.mark.lengthy
 def test_json_is_one_object_and_equals_the_python_call(folder):
     data, model = folder / "synthetic_test.json", folder / "model"
     done = python("-m", "fastproto", "evaluate", data, "--checkpoint", model, "--episodes=20", "--noise=0.3", "--json")

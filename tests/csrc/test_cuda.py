@@ -20,6 +20,8 @@ from tests.support import emulation
 from tests.support.accuracy import check, label
 from tests.support.backends import python, running_on
 
+pytestmark = pytest.mark.kernels
+
 OPS = {spec.name: spec for spec in SPECS}
 
 

@@ -17,6 +17,8 @@ from tests.support import emulation
 from tests.support.backends import python
 from tests.support.paths import ROOT
 
+pytestmark = pytest.mark.lengthy
+
 
 def calls():
     """For each op, arguments large enough to use the thread pool, and what comes of them."""
@@ -50,6 +52,7 @@ def test_forked_workers_after_the_parent_has_used_its_threads(threads):
     torch.testing.assert_close(results, [call[2] for call in made], rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.kernels
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_flat_memory_over_100_000_calls():
     """Half are backward passes, and the sizes change. A leak of one small object a call would add 3 MB."""

@@ -14,6 +14,8 @@ from fastproto.diagnostics.cases import SPECS
 from tests.support.accuracy import assert_accurate, label
 from tests.support.backends import python
 
+pytestmark = pytest.mark.lengthy
+
 MEGABYTE = 1 << 20
 # Q × N × D floats would take 210 MB, and A × B 115 MB.
 HUGE = {"T": 40_000, "Q": 600, "N": 400, "K": 5, "D": 230, "H": 64, "E": 60, "R": 1, "A": 5000, "B": 6000}

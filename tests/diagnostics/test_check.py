@@ -12,6 +12,8 @@ from fastproto.diagnostics.accuracy import share_of_tolerance
 from fastproto.diagnostics.cases import SPECS
 from tests.support import emulation
 
+pytestmark = pytest.mark.lengthy
+
 
 def test_every_op_passes(capsys, monkeypatch):
     assert survey.targets()[0] == ("cpp", "cpu")
@@ -41,6 +43,7 @@ def test_a_faulty_kernel_fails(capsys, monkeypatch, fault, text):
     assert ("1 passed, 1 failed" if fault == "wrong" else "0 passed, 2 failed") in out
 
 
+@pytest.mark.kernels
 def test_the_extension_is_judged_on_its_own_kernels_alone(monkeypatch):
     emulation.skip_unless_buildable()
     emulation.install(monkeypatch)

@@ -289,6 +289,7 @@ def test_mistakes_are_named(call, error, message):
         call()
 
 
+@pytest.mark.lengthy
 def test_a_joined_model_compiles_without_a_break():
     model, episode = OWN["module and head"]().eval(), (torch.randn(2, 3, 3, 6), torch.randn(2, 5, 6))
     torch.testing.assert_close(torch.compile(model, fullgraph=True, backend="aot_eager")(*episode), model(*episode))

@@ -112,6 +112,7 @@ def test_a_full_disk(tmp_path, monkeypatch, files_written):
     assert_same(tmp_path, train(TRAIN, **QUICK))
 
 
+@pytest.mark.lengthy
 def test_kill_9_while_it_saves_every_step(tmp_path):
     write_fewrel(tmp_path / "data.json", TRAIN)
     options = ["train", tmp_path / "data.json", "--model=proto", "--steps=40", "--batch=1", "--way=3", "--shot=2"]

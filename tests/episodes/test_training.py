@@ -13,6 +13,7 @@ TRAIN, TEST = synthetic_sample(per_class=20)
 QUICK = {"steps": 3, "batch": 2, "way": 3, "shot": 2, "queries": 2, "settings": {"dim": 16}}
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("name", MODELS)
 def test_it_learns_classes_that_it_never_saw(name):
     options = {**QUICK, "batch": 1, "way": 5, "settings": {"dim": 64}}

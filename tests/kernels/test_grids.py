@@ -17,6 +17,8 @@ from tests.support import emulation
 from tests.support.accuracy import check, label
 from tests.support.backends import SLOW, running_on
 
+pytestmark = pytest.mark.kernels
+
 UNPOISONED = torch.Tensor.new_empty
 
 

@@ -104,6 +104,7 @@ def stepper_of(name):
     return Stepper(model, data.sentences, EpisodeSampler(data.labels, 20), TrainingConfig())
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("name", MODELS)
 def test_a_training_step_never_waits(grids, name):
     stepper = stepper_of(name)
@@ -124,6 +125,7 @@ def test_mlman_runs_its_whole_lstm_once_for_each_side(grids, monkeypatch):
         assert len({id(weight._base) for weight in weights}) == 1
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize(("way", "episodes"), [(5, 3000), (300, 2)])
 @torch.no_grad()

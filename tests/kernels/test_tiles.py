@@ -15,6 +15,8 @@ from triton.runtime.interpreter import InterpreterBuilder
 from fastproto.kernels import tiles
 from fastproto.kernels.common import batch, pieces
 
+pytestmark = pytest.mark.kernels
+
 
 @pytest.fixture(autouse=True)
 def interpreter():

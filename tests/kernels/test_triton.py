@@ -9,6 +9,8 @@ from fastproto.diagnostics.cases import SPECS
 from tests.support import thresholds
 from tests.support.backends import python
 
+pytestmark = pytest.mark.kernels
+
 pytest.importorskip("triton")
 
 SHARED_BYTES = {"sm_80": 101_376, "sm_89": 101_376, "sm_90": 232_448, "gfx942": 65_536}

@@ -8,7 +8,10 @@ import torch
 from fastproto.cli import main
 from tests.support.backends import running_on
 
-TARGETS = ["triton-interpreter", pytest.param("triton-gpu", marks=pytest.mark.gpu)]
+TARGETS = [
+    pytest.param("triton-interpreter", marks=pytest.mark.kernels),
+    pytest.param("triton-gpu", marks=pytest.mark.gpu),
+]
 EPISODES = ["--way", "3", "--shot", "2", "--queries", "1", "--quiet"]
 
 

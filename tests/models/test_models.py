@@ -186,6 +186,7 @@ def test_autocast(model):
     assert all(p.grad.isfinite().all() for p in model.parameters() if p.requires_grad)
 
 
+@pytest.mark.lengthy
 def test_compiled(model):
     torch.compiler.reset()
     support, query = sentences(3, 3), sentences(4)

@@ -78,6 +78,7 @@ def test_sizes(cpp, layer, sizes, dtype):
     check(layer, make(layer, sizes, (3,), dtype))
 
 
+@pytest.mark.lengthy
 @every_layer
 @given(data=st.data())
 def test_random_shapes_strides_batches_and_threads(cpp, threads, layer, data):
@@ -100,6 +101,7 @@ def test_every_size_may_be_zero(cpp, layer):
         check(layer, make(layer, {**tiny(layer), axis: 0}, (2,)))
 
 
+@pytest.mark.lengthy
 @every_layer
 def test_second_order_vmap_and_opcheck(cpp, layer):
     args = make(layer, tiny(layer), (2,), torch.float64)

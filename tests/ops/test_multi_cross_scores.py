@@ -32,6 +32,7 @@ def test_the_gpu_backward_in_chunks(target, monkeypatch):
         check(SPEC, SPEC.make(sizes, [(1,), (2,), (), ()], torch.float16, device=device))
 
 
+@pytest.mark.lengthy
 def test_memory_at_a_thousand_queries_and_classes():
     """D and H are small to be quick; one Q × N × K × D tensor would still take 640 MB."""
     script = """

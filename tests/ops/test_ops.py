@@ -20,6 +20,7 @@ def test_sizes(device, spec, sizes):
     check(spec, spec.make(sizes, device=device))
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(("spec", "sizes"), [(s, sizes) for s in SPECS for sizes in s.large], ids=label)
 @pytest.mark.parametrize(("dtype", "count"), [(torch.float32, 1), (torch.float32, 6), (torch.bfloat16, 2)], ids=str)
 def test_large_sizes(fast_device, threads, spec, sizes, dtype, count):
@@ -51,6 +52,7 @@ def test_each_argument_broadcasts(device, spec):
         check(spec, spec.make(spec.tiny(), [(2,) if j == i else (2, 1) for j in range(len(spec.args))], device=device))
 
 
+@pytest.mark.lengthy
 @every_op
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 def test_one_argument_shared_by_a_long_batch(fast_device, threads, spec, dtype):
@@ -78,6 +80,8 @@ def restrided(x, layout):
     return x.narrow(layout, 0, 1).expand(x.shape)
 
 
+@pytest.mark.slow_on("cuda-emulated")
+@pytest.mark.lengthy
 @every_op
 @settings(max_examples=8)
 @given(data=st.data())
@@ -85,6 +89,7 @@ def test_random_shapes_strides_and_masks(device, spec, data):
     check_random(spec, data, device, largest=6, leading=2)
 
 
+@pytest.mark.lengthy
 @every_op
 @given(data=st.data())
 def test_larger_random_shapes_and_threads(fast_device, threads, spec, data):
@@ -131,6 +136,7 @@ def test_each_gradient_alone(device, spec):
         torch.testing.assert_close(alone[-1], expected)
 
 
+@pytest.mark.slow_on("triton-interpreter")
 @every_op
 def test_gradcheck_and_gradgradcheck(device, spec):
     args = spec.make(spec.tiny(), dtype=torch.float64, device=device)

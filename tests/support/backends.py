@@ -21,7 +21,7 @@ from tests.support.paths import ROOT
 CPP = [f"cpp-{name}" for name in cpp.INSTRUCTION_SETS]
 GPU = [pytest.param(target, marks=pytest.mark.gpu) for target in ("triton-gpu", "cuda-gpu")]
 FAST = [*CPP, *GPU]
-SLOW = ["triton-interpreter", "cuda-emulated"]
+SLOW = [pytest.param(target, marks=pytest.mark.kernels) for target in ("triton-interpreter", "cuda-emulated")]
 NOT_IN_THE_EXTENSION = ("conv_max_pool", "nearest_prototypes", "class_scores", "segment_pool")
 ALL = [*FAST, *SLOW, "reference"]
 
