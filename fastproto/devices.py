@@ -17,6 +17,17 @@ def chunk_size(size_on_cpu: int, device: torch.device) -> int:
     return size_on_cpu * max(1, gpu_memory(device) // _BYTES_FOR_EACH_CPU_CHUNK)
 
 
+def products_are_exact() -> bool:
+    """Whether PyTorch's float32 products are computed in float32."""
+    switches = torch.backends, torch.backends.cuda.matmul, getattr(torch.backends.mkldnn, "matmul", None)
+    return all(getattr(switch, "fp32_precision", "none") in ("none", "ieee") for switch in switches)
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether launches are being recorded into a CUDA graph, during which nothing may wait for the device."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
 def upload(x: Tensor, device: torch.device) -> Tensor:
     """`x.to(device)`, without waiting for the work that the device has queued."""
     if not x.is_cpu or device.type == "cpu":

@@ -1,5 +1,6 @@
 """Every private name of PyTorch that fastproto uses, each with a slower public way for a release that drops it."""
 
+import functools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
 from typing import Any
@@ -27,6 +28,7 @@ _is_any_autocast_enabled = _find("_C._is_any_autocast_enabled")
 _below_autograd = _find("_C._AutoDispatchBelowAutograd")
 _set_key_excluded = _find("_C._SetExcludeDispatchKeyGuard")
 _current_raw_stream = _find("_C._cuda_getCurrentRawStream")
+_read_precision = _find("_C._get_fp32_precision_getter")
 _foreach_add = _find("_foreach_add_")
 _foreach_mul = _find("_foreach_mul_")
 _raw_indices = _find("Tensor._indices")
@@ -103,6 +105,14 @@ def implement_for_transforms(library: torch.library.Library, op: Any, function: 
     key = "FuncTorchDynamicLayerFrontMode"
     if hasattr(torch.DispatchKey, key):
         library.impl(op, function, key)
+
+
+def precision_reader(work: str) -> Callable[[], str]:
+    """Reads a GPU's switch for float32 in "matmul" or "conv", which is "tf32" where that is allowed."""
+    if _read_precision:
+        return functools.partial(_read_precision, "cuda", work)
+    switch = torch.backends.cuda.matmul if work == "matmul" else torch.backends.cudnn.conv  # type: ignore[attr-defined]
+    return lambda: switch.fp32_precision
 
 
 def current_stream_handle(device_index: int) -> int:

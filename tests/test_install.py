@@ -49,7 +49,7 @@ def test_the_archive_holds_every_source(archive):
 
 @pytest.mark.parametrize(
     ("env", "backend"),
-    [pytest.param({}, "cpp", marks=pytest.mark.slow), ({"CC": "absent", "CXX": "absent"}, "reference")],
+    [pytest.param({}, "cpp", marks=pytest.mark.slow), ({"CC": "absent", "CXX": "absent"}, "torch")],
 )
 def test_a_missing_compiler_costs_speed_only(archive, tmp_path, env, backend):
     done = install(archive, tmp_path, **env)

@@ -26,7 +26,7 @@ from fastproto.diagnostics.cases import SPECS
 from fastproto.episodes import evaluate, train
 
 assert not internals.can_skip_dispatcher([torch.ones(1)]) and internals.EXTENSION_FILE is None
-for backend in ("cpp", "reference"):
+for backend in ("cpp", "torch", "reference"):
     with fastproto.use_backend(backend):
         assert all(worst(spec, spec.make())[0] <= 1 for spec in SPECS)
 x, y = torch.randn(3, 4), torch.randn(2, 4)

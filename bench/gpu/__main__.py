@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 import torch
 
-from bench.gpu.options import ROOT, add_place_options, parse, workers
+from bench.gpu.options import ROOT, add_place_options, parse
 from fastproto.csrc.cuda.build import find_nvcc
+from fastproto.diagnostics.processes import workers
 
 PYTHON = sys.executable
 # Named, so that tests which download a model are not even imported.
@@ -100,6 +101,8 @@ def run(name: str, part: Part, out: Path) -> bool:
             failed = True
             print(error, file=errors)
     print(f"{name:<20}{'FAIL' if failed else 'pass':<6}{time.monotonic() - started:4.0f} s", flush=True)
+    if name == "first":  # a run that is cut short later has still shown its figures
+        print((out / "first.md").read_text(), flush=True)
     if failed:
         print(*log.read_text(errors="replace").splitlines()[-30:], f"(all of it is in {log})", sep="\n", flush=True)
     return not failed

@@ -1,4 +1,4 @@
-"""Checks each op once, and times each op and each model's step, in under nine minutes.
+"""Checks each op once, and times each model's step and each op, in under nine minutes.
 
 Everything is compiled first, on all cores. The timing then has the machine to itself.
 """
@@ -10,11 +10,13 @@ import time
 from collections.abc import Callable, Iterable
 
 from bench.gpu import report, tasks
-from bench.gpu.options import add_run_options, parse, workers
-from bench.gpu.processes import Task, run_tasks
+from bench.gpu.options import add_run_options, parse
+from bench.gpu.processes import run_tasks
 from bench.models.plain import PLAIN
 from fastproto.benchmarks.suite import ALL_WORKLOADS
 from fastproto.diagnostics.cases import SPECS
+from fastproto.diagnostics.processes import Task, workers
+from fastproto.diagnostics.survey import dtypes_for
 
 SECONDS = 500  # this leaves 40 of the nine minutes for starting, the tables and the archive
 SHARE_FOR_COMPILING = 0.5
@@ -37,10 +39,11 @@ def main() -> int:
     device, sizes = ("cpu", ("5-way",)) if args.rehearse else ("cuda", ("large", "5-way"))
     run = tasks.Run(args.out, device, sizes, compiled_sizes=() if args.no_compile else sizes[:1])
 
-    dtypes = dict.fromkeys("float32" if precision == "tf32" else precision for precision in args.precisions)
-    checks = _each(tasks.check_op, [spec.title for spec in SPECS if spec.name in args.ops], dtypes)
-    own_kernels = _each(tasks.compile_op, args.ops, args.precisions)
-    own_kernels += _each(tasks.compile_model, args.models, args.precisions)
+    dtypes = list(dict.fromkeys("float32" if precision == "tf32" else precision for precision in args.precisions))
+    specs = [spec for spec in SPECS if spec.name in args.ops]
+    checks = [Task(tasks.check_op, (x.title, dtype)) for x in specs for dtype in dtypes_for(x, "triton", dtypes)]
+    own_kernels = _each(tasks.compile_model, args.models, args.precisions)
+    own_kernels += _each(tasks.compile_op, args.ops, args.precisions)
     baselines = [] if args.no_compile else _each(tasks.compile_baselines, args.ops, args.precisions)
     preparing = [*checks, *own_kernels, *baselines]
     unprepared = run_tasks(preparing, run, workers(), started + SHARE_FOR_COMPILING * args.seconds)
@@ -48,8 +51,9 @@ def main() -> int:
 
     # A check that could not finish, perhaps for lack of memory beside the others, gets a second chance alone.
     measuring = [Task(tasks.describe_machine, ()), *(task for task in checks if task in unprepared)]
+    measuring += _each(tasks.time_model, args.models, args.precisions)
     for precision in args.precisions:
-        measuring += _each(tasks.time_op, args.ops, [precision]) + _each(tasks.time_model, args.models, [precision])
+        measuring += _each(tasks.time_op, args.ops, [precision])
     uncompiled = frozenset(task.args for task in baselines if task in unprepared)
     troubles = run_tasks(measuring, run._replace(uncompiled=uncompiled), 1, started + args.seconds)
 

@@ -1,6 +1,5 @@
-"""What the programs of `make gpu` share: their options, and how many processes they start."""
+"""What the programs of `make gpu` share: their options."""
 
-import os
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
@@ -9,7 +8,6 @@ import torch
 from fastproto.benchmarks.arena import LARGEST_ERROR
 
 ROOT = Path(__file__).parents[2]
-GPU_BYTES_A_WORKER = 5_000_000_000
 
 
 def add_place_options(parser: ArgumentParser) -> None:
@@ -31,10 +29,3 @@ def parse(parser: ArgumentParser) -> Namespace:
         parser.error("there is a GPU to run on" if args.rehearse else "PyTorch sees no GPU; --rehearse runs the rest")
     args.out.mkdir(parents=True, exist_ok=True)
     return args
-
-
-def workers() -> int:
-    cores = min(16, len(os.sched_getaffinity(0)))
-    if not torch.cuda.is_available():
-        return cores
-    return max(1, min(cores, torch.cuda.get_device_properties(0).total_memory // GPU_BYTES_A_WORKER))

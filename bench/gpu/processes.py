@@ -1,56 +1,27 @@
-"""Runs each task in a process of its own, since a fault on a GPU spoils every later call of its process.
-
-`concurrent.futures` can neither stop a task at a deadline nor outlive one that crashes.
-"""
+"""Runs the tasks of `make gpu`, each in a process of its own, and keeps their records."""
 
 import json
-import multiprocessing
 import os
-import time
-from collections.abc import Callable, Iterable
-from multiprocessing.connection import wait
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from fastproto.benchmarks.arena import Record
+from fastproto.diagnostics.processes import Task, run_each
 
-# Imported once, by the process from which the tasks are forked. None of them starts CUDA.
 PRELOADED = ["bench.gpu.tasks", "torch._inductor.compile_fx"]
 
 
-class Task(NamedTuple):
-    function: Callable[..., None]
-    args: tuple[Any, ...]  # names, which say what it works on
-
-
 def run_tasks(tasks: Iterable[Task], common: Any, workers: int, deadline: float) -> dict[Task, str]:
-    """Calls each function with `common` and its names, until `time.monotonic()` reaches the deadline.
+    """Calls each function with `common` and its own arguments, until `time.monotonic()` reaches the deadline.
 
     Returns:
         The tasks that did not end well, each with the reason.
     """
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # the tasks already keep the cores busy
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(PRELOADED)
-    waiting = list(tasks)
-    running: dict[Any, tuple[Task, Any]] = {}
-    troubles = {}
-    while (waiting or running) and time.monotonic() < deadline:
-        while waiting and len(running) < workers:
-            task = waiting.pop(0)
-            process = context.Process(target=task.function, args=(common, *task.args))
-            process.start()
-            running[process.sentinel] = task, process
-        for sentinel in wait(list(running), deadline - time.monotonic()):
-            task, process = running.pop(sentinel)
-            process.join()
-            if process.exitcode:
-                troubles[task] = f"ended with status {process.exitcode}"
-    for task, process in running.values():
-        process.kill()
-        process.join()
-        troubles[task] = "was stopped at the deadline"
-    return troubles | dict.fromkeys(waiting, "was not reached before the deadline")
+    calls = [Task(function, (common, *args)) for function, args in tasks]
+    outcomes = run_each(calls, workers, PRELOADED, deadline)
+    return {Task(call.function, call.args[1:]): trouble for call, _, trouble in outcomes if trouble}
 
 
 def append_record(path: Path, record: Record) -> None:

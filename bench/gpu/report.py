@@ -17,8 +17,7 @@ def own_faults(out: Path) -> list[Record]:
 def _checks(records: list[Record]) -> list[str]:
     table = [["op", "dtype", "result", "error, as a share of the tolerance"]]
     for record in sorted(records, key=lambda record: (record["op"], record["dtype"])):
-        detail = record.get("problem") or f"{record['share']:.2g} in the {record['where']}"
-        table.append([record["op"], record["dtype"], record["mark"] or "pass", detail])
+        table.append([record["op"], record["dtype"], record["result"], record["detail"]])
     return aligned(table, left=4)
 
 
@@ -67,8 +66,8 @@ def markdown(out: Path) -> str:
     rows = table_rows([record | {"machine": machine} for record in read_records(out / "ops.jsonl")])
     sections = {
         "Against float64": _checks(read_records(out / "checks.jsonl")),
-        "Ops": _ops(rows),
         "A training step": _models(read_records(out / "models.jsonl")),
+        "Ops": _ops(rows),
     }
     lines = [f"{machine['name']}; torch {machine['torch']}."]
     for title, table in sections.items():

@@ -14,12 +14,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 import fastproto
-from bench.gpu.options import add_run_options, parse, workers
-from bench.gpu.processes import Task, append_record, read_records, run_tasks
+from bench.gpu.options import add_run_options, parse
+from bench.gpu.processes import append_record, read_records, run_tasks
 from bench.gpu.timing import cold_calls, measure
 from fastproto.benchmarks.arena import Arena, Group, Record, failure
 from fastproto.benchmarks.table import number
 from fastproto.data.markdown import aligned
+from fastproto.diagnostics.processes import Task, workers
 
 SECONDS = 540
 

@@ -14,8 +14,7 @@ from bench.models import corpus, jobs
 from fastproto.benchmarks import machine
 from fastproto.benchmarks.arena import Arena, Group, allow_tf32, contenders, failure
 from fastproto.benchmarks.contest import setting_for
-from fastproto.diagnostics.accuracy import worst
-from fastproto.diagnostics.cases import BY_TITLE
+from fastproto.diagnostics.survey import judge
 
 
 class Run(NamedTuple):
@@ -28,9 +27,13 @@ class Run(NamedTuple):
     uncompiled: frozenset[tuple[str, str]] = frozenset()  # the ops and precisions for which it was not ready in time
 
 
+def _own_backend(run: Run) -> str:
+    return "cpp" if run.device == "cpu" else "triton"
+
+
 def _own_kernels(run: Run) -> contextlib.AbstractContextManager[None]:
     """Forced, so that a fallback is an error and not a figure."""
-    return fastproto.use_backend("cpp" if run.device == "cpu" else "triton")
+    return fastproto.use_backend(_own_backend(run))
 
 
 def _groups(run: Run, op: str, precision: str, sizes: tuple[str, ...]) -> Iterator[Group]:
@@ -43,20 +46,9 @@ def describe_machine(run: Run) -> None:
 
 def check_op(run: Run, op: str, dtype: str) -> None:
     """The value and every gradient against float64, within the package's tolerance, on more than one tile."""
-    spec = BY_TITLE[op]
-    sizes = {"Q": 150, "N": 140, "K": 5, "T": 70, "A": 70, "B": 300, "R": 1, "D": 230, "H": 230, "E": 60}
-    if run.device == "cpu":
-        sizes |= {"Q": 7, "N": 5}
-    torch.manual_seed(0)
-    allow_tf32(False)
-    try:
-        with _own_kernels(run):
-            args = spec.make({axis: sizes[axis] for axis in spec.axes}, (2,), getattr(torch, dtype), run.device)
-            share, where = worst(spec, args)
-        verdict = {"share": share, "where": where, "mark": None if share <= 1 else "inexact"}
-    except Exception as error:  # a compiler or a driver may raise anything
-        verdict = failure(error)
-    append_record(run.out / "checks.jsonl", {"op": op, "dtype": dtype, **verdict})
+    row = judge(op, _own_backend(run), run.device, dtype)
+    record = {"op": op, "dtype": dtype, "mark": "failed" if row.result == "FAIL" else None}
+    append_record(run.out / "checks.jsonl", record | {"result": row.result, "detail": row.detail})
 
 
 def compile_op(run: Run, op: str, precision: str) -> None:

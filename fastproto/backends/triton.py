@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     from fastproto.kernels.common.batch import Launchers
 
 OLDEST = (3, 6)
-OLDEST_GPU = (8, 0)  # older tensor cores have no bfloat16, from which the kernels also make their float32 products
+OLDEST_GPU = (7, 5)
+OLDEST_WITH_BFLOAT16 = (8, 0)  # on tensor cores; the kernels also make their float32 products from bfloat16 parts
 
 
 def obstacle(device_type: str) -> str | None:
@@ -30,15 +31,22 @@ def obstacle(device_type: str) -> str | None:
     return f"it takes CUDA tensors, or CPU tensors with TRITON_INTERPRET=1, and these are on {device_type}"
 
 
+def shortfall(device: torch.device, needs_bfloat16: bool = False) -> str | None:
+    """Why this card is too old for a kernel, or None."""
+    if device.type != "cuda" or torch.version.hip:
+        return None
+    gpu = torch.cuda.get_device_properties(device)
+    major, minor = OLDEST_WITH_BFLOAT16 if needs_bfloat16 else OLDEST_GPU
+    if (gpu.major, gpu.minor) >= (major, minor):
+        return None
+    what = "its bfloat16 products" if needs_bfloat16 else "the kernels"
+    return f"{what} need compute capability {major}.{minor}, and {gpu.name} has {gpu.major}.{gpu.minor}"
+
+
 def _old_gpu() -> str | None:
-    for index in range(0 if torch.version.hip else torch.cuda.device_count()):
-        gpu = torch.cuda.get_device_properties(index)
-        if (gpu.major, gpu.minor) < OLDEST_GPU:
-            return (
-                f"the kernels need compute capability {OLDEST_GPU[0]}.{OLDEST_GPU[1]}, and {gpu.name} has "
-                f"{gpu.major}.{gpu.minor}; if there is a newer GPU too, choose it with CUDA_VISIBLE_DEVICES"
-            )
-    return None
+    """One card that is new enough will do, since each call looks at its own."""
+    reasons = [shortfall(torch.device("cuda", index)) for index in range(torch.cuda.device_count())]
+    return reasons[0] if reasons and all(reasons) else None
 
 
 def _broken_driver() -> str | None:

@@ -1,4 +1,4 @@
-"""Check every op on every back end present against the float64 reference, and print a table for a bug report."""
+"""Check every op on every back end present against float64, and renew the verdicts on the Triton kernels."""
 
 import argparse
 from collections import Counter
@@ -18,9 +18,9 @@ def run(args: argparse.Namespace) -> None:
 
     print(describe(), "", HEADER, sep="\n", flush=True)
     counts: Counter[str] = Counter()
-    for verdict in survey(args.ops, args.dtypes):
-        print(verdict, flush=True)
-        counts[verdict.result] += 1
+    for row in survey(args.ops, args.dtypes):
+        print(row, flush=True)
+        counts[row.result] += 1
     print(f"\n{counts['pass']} passed, {counts['FAIL']} failed")
     if counts["FAIL"]:
         raise ValueError("some kernels are wrong on this machine; please report the output above")

@@ -11,14 +11,16 @@ from torch import Tensor
 from fastproto.diagnostics.cases import Spec
 from fastproto.ops.core.execute import as_tuple
 
+TF32_EPS = 2.0**-10
+
 
 def is_float(x: Any) -> bool:
     return isinstance(x, Tensor) and x.is_floating_point()
 
 
-def without_tf32() -> AbstractContextManager[None]:
-    """PyTorch allows TF32 in a convolution by default, and the tolerance is that of float32."""
-    return torch.backends.cudnn.flags(enabled=torch.backends.cudnn.enabled, allow_tf32=False)
+def tf32_in_convolutions(allowed: bool) -> AbstractContextManager[None]:
+    """PyTorch allows it by default."""
+    return torch.backends.cudnn.flags(enabled=torch.backends.cudnn.enabled, allow_tf32=allowed)
 
 
 def evaluate(
@@ -33,7 +35,7 @@ def evaluate(
     return [*(y.detach() for y in outputs), *gradients], grads
 
 
-def share_of_tolerance(actual: Tensor, plain: Tensor, exact: Tensor) -> float:
+def share_of_tolerance(actual: Tensor, plain: Tensor, exact: Tensor, eps: float | None = None) -> float:
     """At most 1 for an accurate result; inf for a wrong shape, dtype or device, or a misplaced inf or NaN."""
     if (actual.shape, actual.dtype, actual.device) != (plain.shape, plain.dtype, plain.device):
         return math.inf
@@ -43,16 +45,20 @@ def share_of_tolerance(actual: Tensor, plain: Tensor, exact: Tensor) -> float:
     if not finite.any():
         return 0.0
     error, plain_error = ((x.double() - exact)[finite].abs().max().item() for x in (actual, plain))
-    allowed = 4 * plain_error + 16 * torch.finfo(actual.dtype).eps * exact[finite].abs().max().item()
+    allowed = 4 * plain_error + 16 * (eps or torch.finfo(actual.dtype).eps) * exact[finite].abs().max().item()
     if 0 < allowed < math.inf and not math.isnan(error):
         return error / allowed
     return 0.0 if error <= allowed else math.inf
 
 
-def worst(spec: Spec, args: Sequence[Any], op: Callable[..., Any] | None = None) -> tuple[float, str]:
+def worst(
+    spec: Spec, args: Sequence[Any], op: Callable[..., Any] | None = None, eps: float | None = None
+) -> tuple[float, str]:
     """The largest share of the tolerance among the op's outputs and gradients, and the name of that tensor."""
     actual, grads = evaluate(op or spec.op, args)
     plain, _ = evaluate(spec.formula, args, grads)
     exact, _ = evaluate(spec.formula, [x.double() if is_float(x) else x for x in args], grads)
     names = ["output"] * len(grads) + [f"gradient of {n}" for n, x in zip(spec.args, args, strict=False) if is_float(x)]
-    return max((share_of_tolerance(*rest), name) for name, *rest in zip(names, actual, plain, exact, strict=True))
+    return max(
+        (share_of_tolerance(x, y, z, eps), name) for name, x, y, z in zip(names, actual, plain, exact, strict=True)
+    )

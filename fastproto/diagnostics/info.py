@@ -8,7 +8,9 @@ import torch
 
 import fastproto
 from fastproto import backends
-from fastproto.backends import cpp, cuda
+from fastproto.backends import cpp, cuda, verdicts
+from fastproto.diagnostics.renewal import cards
+from fastproto.ops.core.trust import checks_are_on
 
 
 def kernel_of(op: str) -> str:
@@ -33,6 +35,12 @@ def _describe_choice(device_type: str) -> str:
     if backends.forced.get():
         return f"{name} (forced)"
     return name if name in ("cpp", "triton") else f"{name} (a fall-back, for the reason above)"
+
+
+def _describe_verdicts(card: str) -> list[str]:
+    found = dict.fromkeys(f"  {variant}: {finding}" for variant, finding in verdicts.stored(card))
+    setting = "" if checks_are_on() else ", which FASTPROTO_CHECK=off overrides"
+    return ["", f"Verdicts on {card}{setting}:", *(found or ["  none yet; each kernel is checked on its first use"])]
 
 
 def describe() -> str:
@@ -60,4 +68,7 @@ def describe() -> str:
     rows["CPU tensors"] = _describe_choice("cpu")
     if gpus:
         rows["CUDA tensors"] = _describe_choice("cuda")
-    return "\n".join(f"{key:<13}{value}" for key, value in rows.items())
+    if torch.backends.mps.is_available():
+        rows["MPS tensors"] = backends.forced.get() or "torch"
+    lines = [f"{key:<13}{value}" for key, value in rows.items()]
+    return "\n".join([*lines, *(line for card in cards() for line in _describe_verdicts(card))])

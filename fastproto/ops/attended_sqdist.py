@@ -1,8 +1,10 @@
 from torch import Tensor
 
 from fastproto import reference
+from fastproto.eager import attended_sqdist as eager
 from fastproto.ops.core.op import Op
 from fastproto.ops.core.signature import Input, Signature, mask
+from fastproto.ops.core.trial import Trial
 
 _INPUTS = (
     Input("query", "Q D"),
@@ -11,7 +13,12 @@ _INPUTS = (
     Input("feature_scores", "N D", optional=True),
     mask("support_mask", "N K"),
 )
-_OP = Op(Signature("attended_sqdist", _INPUTS, ("Q N",), widens=True), reference.attended_sqdist)
+_OP = Op(
+    Signature("attended_sqdist", _INPUTS, ("Q N",), widens=True),
+    reference.attended_sqdist,
+    eager=eager.PASSES,
+    trial=Trial({"Q": 19, "N": 3}),
+)
 
 
 def attended_sqdist(

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from fastproto import reference
 from fastproto.backends import cpp
-from fastproto.ops.core.execute import CppPasses
+from fastproto.eager import class_scores as eager
 from fastproto.ops.core.integers import as_integer, slots_for
 from fastproto.ops.core.op import Op, check_call, register_composite
 from fastproto.ops.core.signature import Input, Signature, mask
+from fastproto.ops.core.trial import Trial, unless_other_products_serve
 from fastproto.ops.labelled_rows import LABELS, SLOTS, check_labels, sort_rows
 from fastproto.reference.by_class import METRICS, SCORE_REDUCTIONS, check_choice, flat_shots
 
@@ -58,6 +59,27 @@ def _backward_cpp(args: Sequence[Any], grads: Sequence[Tensor], needs: Sequence[
     return [x for x in (grad_query, grad_shots) if x is not None]
 
 
+def _needs_bfloat16(dtype: torch.dtype, tf32: bool, options: Sequence[Any]) -> bool:
+    metric, reduce, _ = options
+    if metric == "sqdist":  # the nearest shots are screened by such products
+        return reduce != "logsumexp"
+    return unless_other_products_serve(dtype, tf32, options)
+
+
+def _is_decided(args: Sequence[Any], tolerance: float) -> Tensor | bool:
+    """Whether a class's last winner is well ahead of its next shot."""
+    query, _, _, slots, *_, reduce, k = args
+    if reduce == "logsumexp":
+        return True
+    fewer, usual, more = (query.new_zeros(*query.shape[:-1], len(slots)) for _ in range(3))
+    for count, totals in enumerate([fewer, usual, more], k - 1):
+        if count:
+            eager.PASSES.forward([*args[:-1], count], [totals], False)
+    last = (usual - fewer).nan_to_num(0, 0, 0)
+    # A sum of many rounded products is far more exact than any one of them.
+    return (more == usual) | ((last - (more - usual)).abs() > tolerance / 4 * last.abs().max())
+
+
 _QUERY = Input("query", "Q D")
 _PADDED = Signature("class_scores", (_QUERY, Input("support", "N K D"), mask("support_mask", "N K")), ())
 _FLAT = Signature("class_scores", (_QUERY, Input("support", "S D"), LABELS, mask("support_mask", "S")), ())
@@ -71,7 +93,15 @@ OP = Op(
         check_values=lambda args: check_labels("class_scores", *args[2:4]),
     ),
     _formula,
-    cpp_passes=CppPasses(_forward_cpp, _backward_cpp),
+    eager=eager.PASSES,
+    trial=Trial(
+        {"Q": 130, "S": 280, "N": 4},
+        tf32_switch="matmul",
+        needs_bfloat16=_needs_bfloat16,
+        is_decided=_is_decided,
+    ),
+    cpp_forward=_forward_cpp,
+    cpp_backward=_backward_cpp,
 )
 
 

@@ -5,11 +5,14 @@ from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
+from torch.nn import functional
 
 from fastproto import reference
 from fastproto.backends import cpp
+from fastproto.eager import conv_max_pool as eager
 from fastproto.ops.core.op import Op, check_call, register_composite
 from fastproto.ops.core.signature import Input, Signature, layer, mask
+from fastproto.ops.core.trial import Trial, unless_other_products_serve
 
 
 def _check_window(sizes: Mapping[str, int]) -> str | None:
@@ -21,6 +24,24 @@ def _launch_as_one_segment(kernel: str, args: Sequence[Any], more: Sequence[Any]
     cpp.launch(kernel, (*args, None, maxima.unsqueeze(-2), winners.unsqueeze(-2), *gradients))
 
 
+def _states_at(args: Sequence[Any], winners: Tensor) -> Tensor:
+    """The state of each winning token. It is 0 for no token, and for one that may not win."""
+    x, weight, bias, mask, *segments = args
+    states = reference.token_states(x, weight, bias, mask)
+    if mask is not None:
+        states = states * mask.bool().unsqueeze(-1)
+    if segments:
+        states = states.unsqueeze(-3) * segments[0].bool().unsqueeze(-1)
+    return functional.pad(states, (0, 0, 1, 0)).gather(-2, winners.unsqueeze(-2) + 1).squeeze(-2)
+
+
+_TRIAL = Trial(
+    {"T": 70},
+    weights=("weight", "bias"),
+    tf32_switch="conv",
+    needs_bfloat16=unless_other_products_serve,
+    values_at=_states_at,
+)
 _INPUTS = (
     Input("x", "T E"),
     layer("weight", "D E W"),
@@ -34,13 +55,17 @@ _MAPPED = tuple(replace(arg, leading=True) for arg in _INPUTS)
 OP = Op(
     Signature("_conv_max_pool", _MAPPED[:4], ("D", "D"), positions=1, check_sizes=_check_window),
     reference.conv_max_and_winners,
+    eager=eager.PASSES,
+    trial=_TRIAL,
     launch_cpp=_launch_as_one_segment,
 )
 _SEGMENTS = (*_MAPPED[:4], replace(_MAPPED[4], optional=False))
 SEGMENTS_OP = Op(
     Signature("_conv_max_pool_segments", _SEGMENTS, ("P D", "P D"), positions=1, check_sizes=_check_window),
     reference.conv_max_and_winners,
-    kernel="conv_max_pool",
+    name="conv_max_pool",
+    eager=eager.SEGMENTS,
+    trial=_TRIAL,
 )
 
 

@@ -1,14 +1,18 @@
 from torch import Tensor
 
 from fastproto import reference
+from fastproto.eager import cross_attention as eager
 from fastproto.ops import long_attention
 from fastproto.ops.core.op import Op
 from fastproto.ops.core.signature import Input, Signature, mask
+from fastproto.ops.core.trial import Trial, unless_other_products_serve
 
 _INPUTS = (Input("query", "Tq D"), Input("support", "Ts D"), mask("query_mask", "Tq"), mask("support_mask", "Ts"))
 _OP = Op(
     Signature("cross_attention", _INPUTS, ("Tq D", "Ts D"), scalar="scale"),
     reference.cross_attention,
+    eager=eager.PASSES,
+    trial=Trial({"Tq": 70, "Ts": 140}, tf32_switch="matmul", needs_bfloat16=unless_other_products_serve),
     launch_cpp=long_attention.launch,
 )
 

@@ -1,19 +1,28 @@
 """Maximum and mean over tokens. The three ops share one kernel, which fills the outputs that it is given."""
 
+import functools
+
 from torch import Tensor
 
 from fastproto import reference
+from fastproto.eager import masked_pool as eager
 from fastproto.ops.core.op import Op
 from fastproto.ops.core.signature import Input, Signature, mask
+from fastproto.ops.core.trial import Trial
 
 _INPUTS = (Input("x", "T D"), mask("mask", "T"))
-_MAX = Op(Signature("masked_max_pool", _INPUTS, ("D",)), reference.masked_max_pool, "masked_pool", lambda y: (y, None))
-_AVG = Op(Signature("masked_avg_pool", _INPUTS, ("D",)), reference.masked_avg_pool, "masked_pool", lambda y: (None, y))
-_BOTH = Op(
+_pooling = functools.partial(Op, name="masked_pool", trial=Trial({"T": 70}))
+_MAX = _pooling(
+    Signature("masked_max_pool", _INPUTS, ("D",)), reference.masked_max_pool, eager=eager.MAX, split=lambda y: (y, None)
+)
+_AVG = _pooling(
+    Signature("masked_avg_pool", _INPUTS, ("D",)), reference.masked_avg_pool, eager=eager.AVG, split=lambda y: (None, y)
+)
+_BOTH = _pooling(
     Signature("masked_max_avg_pool", _INPUTS, ("2D",)),
     reference.masked_max_avg_pool,
-    "masked_pool",
-    lambda y: y.chunk(2, -1),
+    eager=eager.BOTH,
+    split=lambda y: y.chunk(2, -1),
 )
 
 

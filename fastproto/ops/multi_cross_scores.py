@@ -7,9 +7,11 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from fastproto import reference
+from fastproto.eager import multi_cross_scores as eager
 from fastproto.ops.core.execute import without_autocast
 from fastproto.ops.core.op import Op, check_call, register_composite
 from fastproto.ops.core.signature import Input, Signature, layer
+from fastproto.ops.core.trial import Trial
 from fastproto.torch_internals import can_skip_dispatcher, is_in_forward_mode
 
 _VECTORS = (Input("query", "Q D"), Input("support", "N K D"))
@@ -21,7 +23,14 @@ _TERMS = (Input("query_terms", "Q H"), Input("shot_terms", "N K H"))
 _PAIRS = Op(
     Signature("_pair_scores", (*_VECTORS, *_BLOCKS, *_TERMS), ("Q N K",), widens=True),
     reference.pair_scores,
-    "multi_cross_scores",
+    name="multi_cross_scores",
+    eager=eager.PASSES,
+    trial=Trial(
+        {"Q": 19, "N": 7, "K": 5},
+        weights=("gap_weights", "product_weights"),
+        tf32_switch="matmul",
+        needs_bfloat16=lambda dtype, tf32, _: dtype != torch.float64 and not tf32,  # its slopes are always float32
+    ),
 )
 
 

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from fastproto import reference
-from fastproto.ops.core.execute import CppPasses
+from fastproto.eager import nearest_prototypes as eager
+from fastproto.eager.weighted_sqdist import fill as fill_distances
 from fastproto.ops.core.integers import as_integer, slots_for
 from fastproto.ops.core.op import Op, check_call, register_composite, runs_cpp
 from fastproto.ops.core.signature import Input, Signature
+from fastproto.ops.core.trial import Trial
 from fastproto.torch_internals import can_skip_dispatcher
 
-_NUMBERS_AT_ONCE = 1 << 20  # in backward
 _QUERIES_A_THREAD = 32
 _CLASSES_A_THREAD = 2048
 
@@ -31,41 +32,13 @@ def _formula(query: Tensor, prototypes: Tensor, scores: Tensor | None, slots: Te
     return reference.smallest(distances.expand(*shape, -1, -1), slots.shape[-1])
 
 
-def _flat_rows(x: Tensor, index: Tensor, shape: torch.Size) -> Tensor:
-    """Turns row numbers within each batch element of `x` into row numbers of the flattened `x`."""
-    elements = torch.arange(math.prod(x.shape[:-2]), device=x.device).view(*x.shape[:-2], 1, 1)
-    return (elements * x.shape[-2] + index).expand(shape).flatten()
-
-
-def _gradients(args: Sequence[Any], grads: Sequence[Tensor], needs: Sequence[bool], _: None) -> list[Tensor]:
-    """Backward for the C++ back end, in plain PyTorch, a block of features at a time."""
-    inputs = [x for x in args[:3] if x is not None]
-    query = inputs[0]
-    grad, classes = grads
-    queries = torch.arange(query.shape[-2], device=query.device).unsqueeze(-1)
-    rows = [_flat_rows(x, index, classes.shape) for x, index in zip(inputs, (queries, classes, classes), strict=False)]
-    results = {i: x.new_empty(x.shape) for i, x in enumerate(inputs) if needs[i]}
-    most_rows = max(math.prod(x.shape[:-1]) for x in inputs)
-    width = max(1, min(query.shape[-1], _NUMBERS_AT_ONCE // most_rows))
-    for start in range(0, query.shape[-1], width):
-        blocks = [x[..., start : start + width].flatten(0, -2) for x in inputs]
-        totals = {i: torch.zeros_like(blocks[i], dtype=torch.float64) for i in results}
-        _add_pairs(totals, blocks, rows, grad.reshape(-1, 1))
-        for i, total in totals.items():
-            results[i].flatten(0, -2)[:, start : start + width] = total
-    return list(results.values())
-
-
-def _add_pairs(totals: dict[int, Tensor], blocks: list[Tensor], rows: list[Tensor], grad: Tensor) -> None:
-    """Adds what each pair of a query and a chosen class gives to the gradients, which are summed in float64."""
-    pairs_at_once = _NUMBERS_AT_ONCE // 4 // blocks[0].shape[1] + 1
-    for weight, *chosen in zip(*(x.split(pairs_at_once) for x in (grad, *rows)), strict=True):
-        query, prototype, *scores = (x.index_select(0, index).double() for x, index in zip(blocks, chosen, strict=True))
-        gap = query - prototype
-        for_query = 2 * weight * gap * (scores[0] if scores else 1)
-        terms = (for_query, -for_query, weight * gap.square())
-        for i, total in totals.items():
-            total.index_add_(0, chosen[i], terms[i])
+def _distances_at(args: Sequence[Any], classes: Tensor) -> Tensor:
+    """A class that is named twice gets NaN."""
+    query, prototypes, *_ = args
+    distances = query.new_empty(*query.shape[:-1], prototypes.shape[-2])
+    fill_distances(args[:3], distances, by_products=False)
+    has_repeats = (classes.sort().values.diff() == 0).any(-1, keepdim=True)
+    return distances.gather(-1, classes).masked_fill(has_repeats, math.nan)
 
 
 _INPUTS = (Input("query", "Q D"), Input("prototypes", "N D"), Input("feature_scores", "N D", optional=True))
@@ -76,7 +49,9 @@ OP = Op(
         "_nearest_prototypes", (*_INPUTS, _SLOTS), ("Q k", "Q k"), widens=True, positions=1, check_sizes=_check_k
     ),
     _formula,
-    cpp_passes=CppPasses(None, _gradients),
+    eager=eager.PASSES,
+    trial=Trial({"Q": 130, "N": 260}, needs_bfloat16=lambda *_: True, values_at=_distances_at),
+    cpp_backward=eager.PASSES.backward,
 )
 
 

@@ -6,10 +6,11 @@ from torch import Tensor
 
 from fastproto import reference
 from fastproto.backends import cpp
-from fastproto.ops.core.execute import CppPasses
+from fastproto.eager import segment_pool as eager
 from fastproto.ops.core.integers import as_integer, slots_for
 from fastproto.ops.core.op import Op, check_call, register_composite
 from fastproto.ops.core.signature import Input, Signature
+from fastproto.ops.core.trial import Trial
 from fastproto.ops.labelled_rows import LABELS, SLOTS, check_labels, sort_rows
 from fastproto.reference.by_class import POOL_REDUCTIONS, check_choice
 
@@ -49,7 +50,10 @@ OP = Op(
         check_values=lambda args: check_labels("segment_pool", *args[1:3]),
     ),
     _formula,
-    cpp_passes=CppPasses(_forward_cpp, _backward_cpp),
+    eager=eager.PASSES,
+    trial=Trial({"S": 300, "N": 4}),
+    cpp_forward=_forward_cpp,
+    cpp_backward=_backward_cpp,
 )
 
 

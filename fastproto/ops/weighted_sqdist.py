@@ -1,11 +1,18 @@
 from torch import Tensor
 
 from fastproto import reference
+from fastproto.eager import weighted_sqdist as eager
 from fastproto.ops.core.op import Op
 from fastproto.ops.core.signature import Input, Signature
+from fastproto.ops.core.trial import Trial
 
 _INPUTS = (Input("query", "Q D"), Input("prototypes", "N D"), Input("feature_scores", "N D", optional=True))
-_OP = Op(Signature("weighted_sqdist", _INPUTS, ("Q N",), widens=True), reference.weighted_sqdist)
+_OP = Op(
+    Signature("weighted_sqdist", _INPUTS, ("Q N",), widens=True),
+    reference.weighted_sqdist,
+    eager=eager.PASSES,
+    trial=Trial({"Q": 19, "N": 70}),
+)
 
 
 def weighted_sqdist(query: Tensor, prototypes: Tensor, feature_scores: Tensor | None = None) -> Tensor:

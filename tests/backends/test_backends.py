@@ -18,7 +18,7 @@ WITHOUT_NATIVE = "import sys; sys.modules['fastproto._cpu'] = sys.modules['trito
 
 
 def test_defaults():
-    assert (fastproto.backend_for("cpu"), fastproto.backend_for("meta")) == ("cpp", "reference")
+    assert (fastproto.backend_for("cpu"), fastproto.backend_for("meta")) == ("cpp", "torch")
     assert cpp.threaded
 
 
@@ -44,7 +44,7 @@ def test_backward_runs_where_its_forward_ran():
 
 
 def test_a_forced_back_end_that_cannot_run_raises():
-    with pytest.raises(ValueError, match="one of cpp, triton, cuda, reference"), fastproto.use_backend("fast"):
+    with pytest.raises(ValueError, match="one of cpp, triton, cuda, torch, reference"), fastproto.use_backend("fast"):
         pass
     with pytest.raises(BackendError, match="cuda back end was forced"), fastproto.use_backend("cuda"):
         fastproto.masked_max_pool(torch.ones(2, 3))
@@ -70,7 +70,7 @@ def test_without_native_code_it_warns_once_and_says_why():
     done = python("-W", "always", "-c", f"{WITHOUT_NATIVE}{CALL}; {CALL}; {info}")
     assert done.stdout.startswith("12.0\n12.0\n")
     assert done.stderr.count("falls back from cpp") == 1
-    for text in ("install GCC or Clang", "pip install triton", "CPU tensors  reference"):
+    for text in ("install GCC or Clang", "pip install triton", "CPU tensors  torch"):
         assert text in done.stdout
 
 
@@ -85,7 +85,7 @@ def test_importing_and_calling_load_nothing_slow():
 
 @pytest.mark.parametrize(
     ("generation", "message"),
-    [((7, 5), "need compute capability 8.0, and Some GPU has 7.5"), ((9, 0), r"cannot build its launcher \(Python.h")],
+    [((7, 0), "need compute capability 7.5, and Some GPU has 7.0"), ((9, 0), r"cannot build its launcher \(Python.h")],
 )
 def test_a_gpu_that_triton_cannot_use_gets_one_warning(monkeypatch, generation, message):
     triton = pytest.importorskip("triton")
@@ -104,7 +104,7 @@ def test_a_gpu_that_triton_cannot_use_gets_one_warning(monkeypatch, generation, 
     backends.pick.cache_clear()
     try:
         with pytest.warns(UserWarning, match=message) as caught:
-            assert [fastproto.backend_for("cuda") for _ in range(2)] == ["reference"] * 2
+            assert [fastproto.backend_for("cuda") for _ in range(2)] == ["torch"] * 2
     finally:
         backends.pick.cache_clear()
     assert len(caught) == 1

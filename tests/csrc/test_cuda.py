@@ -111,8 +111,8 @@ def test_a_failed_launch_is_an_error(emulated, tmp_path):
         fastproto.weighted_sqdist(torch.ones(7, 19), torch.ones(5, 19))
 
 
-@pytest.mark.parametrize("other", ["triton", "reference"])
-def test_what_it_lacks_falls_to_triton_or_the_reference(emulated, other):
+@pytest.mark.parametrize("other", ["triton", "torch"])
+def test_what_it_lacks_falls_to_triton_or_torch(emulated, other):
     pytest.importorskip("triton")
     ran = []
     emulated.setattr(backends.triton, "obstacle", lambda _: None if other == "triton" else "it is missing")

@@ -49,7 +49,7 @@ def private_arguments(x=None, query=None, support=None, labels=None, support_mas
 
 @pytest.mark.slow_on("triton-interpreter")
 @pytest.mark.lengthy
-@pytest.mark.parametrize("target", ["cpp-portable", *SLOW, *GPU, "reference"])
+@pytest.mark.parametrize("target", ["cpp-portable", *SLOW, *GPU, "torch", "reference"])
 def test_opcheck(spec, target):
     with running_on(target) as device:
         args = [x.requires_grad_() if is_float(x) else x for x in spec.make(spec.tiny(), (2,), device=device)]

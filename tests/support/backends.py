@@ -13,17 +13,20 @@ import torch
 from packaging.version import Version
 
 import fastproto
+from fastproto import eager
 from fastproto.backends import cpp, cuda, pick, triton
 from fastproto.ops.core.execute import Executor
 from tests.support import emulation
 from tests.support.paths import ROOT
 
 CPP = [f"cpp-{name}" for name in cpp.INSTRUCTION_SETS]
+# "shortcuts" takes the matrix products and the chunks of a large call, whatever the size.
+TORCH = ["torch", "torch-shortcuts"]
 GPU = [pytest.param(target, marks=pytest.mark.gpu) for target in ("triton-gpu", "cuda-gpu")]
-FAST = [*CPP, *GPU]
+FAST = [*CPP, *GPU, TORCH[0]]
 SLOW = [pytest.param(target, marks=pytest.mark.kernels) for target in ("triton-interpreter", "cuda-emulated")]
 NOT_IN_THE_EXTENSION = ("conv_max_pool", "nearest_prototypes", "class_scores", "segment_pool")
-ALL = [*FAST, *SLOW, "reference"]
+ALL = [*FAST, *SLOW, TORCH[1], "reference"]
 
 
 def skip_unless_available(target):
@@ -72,11 +75,18 @@ def running_on(target):
         if name == "cpp":
             patch.setattr(cpp, "level", cpp.INSTRUCTION_SETS.index(variant))
         if variant == "interpreter":
-            _speed_up_interpreter(patch)
+            speed_up_interpreter(patch)
         if variant == "emulated":
             emulation.install(patch)
         if name == "cuda":
             patch.setattr(cuda, "covers", covers)
+        if variant == "shortcuts":
+            patch.setattr(eager.common, "_WORTH_A_SHORTCUT_ON_CPU", 0)
+            patch.setattr(eager.weighted_sqdist, "_LEAST_ROWS", 1)
+            patch.setattr(eager.weighted_sqdist, "_MOST_CLOSE", 0.5)
+            patch.setattr(eager.chunks, "NUMBERS_ON_CPU", 1 << 7)
+        spy(patch, Executor, "_eager_forward", lambda *_: "torch")
+        spy(patch, Executor, "_eager_backward", lambda *_: "torch")
         spy(patch, cuda, "launch", lambda *_: "cuda")
         spy(patch, cpp, "launch", lambda *_: "cpp")
         spy(patch, triton, "forward", lambda *_: "triton")
@@ -93,7 +103,7 @@ def running_on(target):
     assert ran == {name} or (skipped and ran <= {name})
 
 
-def _speed_up_interpreter(patch):
+def speed_up_interpreter(patch):
     """Triton's interpreter patches its whole language again at each call of a helper. Once a module is enough."""
     from triton.runtime.interpreter import InterpretedFunction
 

@@ -13,7 +13,7 @@ from torch.compiler import is_compiling
 
 from fastproto.backends import cpp, forced, pick
 from fastproto.ops.core.autograd import Backward, Forward, apply_directly
-from fastproto.ops.core.execute import CppPasses, Executor, Launch
+from fastproto.ops.core.execute import Executor, Kernels
 from fastproto.ops.core.signature import Plan, Signature
 from fastproto.torch_internals import (
     call_below_autograd,
@@ -35,23 +35,12 @@ def _wants_grad(tensors: Sequence[Any]) -> bool:
 
 
 class Op:
-    """Call it with all of the signature's arguments, in order. `Executor` explains the constructor's arguments."""
+    """Call it with all of the signature's arguments, in order. The keywords are the fields of `Kernels`."""
 
-    def __init__(
-        self,
-        signature: Signature,
-        formula: Callable[..., Any],
-        kernel: str | None = None,
-        split: Callable[..., Sequence[Tensor | None]] | None = None,
-        backends: Sequence[str] = ("cpp", "triton", "cuda"),
-        cpp_passes: CppPasses | None = None,
-        launch_cpp: Launch | None = None,
-    ) -> None:
+    def __init__(self, signature: Signature, formula: Callable[..., Any], **kernels: Any) -> None:
         self.signature = signature
         self.formula = formula
-        self.executor = Executor(
-            signature, formula, kernel or signature.name.lstrip("_"), split, backends, cpp_passes, launch_cpp
-        )
+        self.executor = Executor(signature, formula, Kernels(**kernels))
         self.input_count = len(signature.inputs)
         self.output_count = len(signature.outputs)
         self.forward_op = self._register_forward()
@@ -94,7 +83,7 @@ class Op:
         count = self.output_count
 
         def real(needs: list[bool], *operands: Any) -> list[Tensor]:
-            return self.executor.backward(operands[count:], operands[:count], needs)
+            return self.executor.backward(operands[count:], operands[:count], tuple(needs))
 
         def fake(needs: list[bool], *operands: Any) -> list[Tensor]:
             return [x.new_empty(x.shape) for x, need in zip(operands[count:], needs, strict=True) if need]

@@ -47,6 +47,8 @@ class Plan(NamedTuple):
     device_type: str
     empty: bool  # some input has no elements
     outputs: tuple[tuple[tuple[int, ...], torch.dtype], ...]  # each shape with its dtype
+    sizes: dict[str, int]  # of each axis
+    operands: tuple[Any, ...]  # the device, and each input's dtype or None
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,11 @@ class Signature:
     # A check of the arguments' contents, which raises. It runs on real tensors, before forward.
     check_values: Callable[[Sequence[Any]], None] | None = None
     _plans: dict[tuple[Any, ...], Plan] = field(default_factory=dict, compare=False, repr=False)
+
+    @property
+    def has_scale(self) -> bool:
+        """Whether the first of the plain arguments is a float."""
+        return bool(self.scalar) or self.options.startswith("float")
 
     def parameters(self, defaults: bool) -> str:
         """The parameter list of a torch.library schema."""
@@ -126,7 +133,9 @@ class Signature:
         shapes = tuple((*batch, *map(sizes.of, dims.split())) for dims in self.outputs)
         dtypes = (dtype,) * (len(self.outputs) - self.positions) + (torch.int64,) * self.positions
         empty = any(size == 0 for _, value in given for size in value.shape)
-        return Plan(shapes, dtypes, first.device.type, empty, tuple(zip(shapes, dtypes, strict=True)))
+        operands = (first.device, *[x if x is None else x.dtype for x in args[: len(self.inputs)]])
+        outputs = tuple(zip(shapes, dtypes, strict=True))
+        return Plan(shapes, dtypes, first.device.type, empty, outputs, sizes.values, operands)
 
     def _check_shape(self, arg: Input, value: Tensor, sizes: "_Sizes", batch: list[int]) -> list[int]:
         """Adds the argument's dimensions to `sizes`, and returns `batch` broadcast with its leading ones."""

@@ -12,7 +12,7 @@ from fastproto.reference import layers
 
 _FLOATS = {"x": "T E", "state_weights": "2 4H H", "input_weights": "2 4H E", "bias": "2 4H"}
 _INPUTS = (*(Input(*item) for item in _FLOATS.items()), mask("mask", "T"), mask("keys", "T"))
-OP = Op(Signature("_bilstm_pool", _INPUTS, ("2 H", "2 H"), scalar="rate"), layers.bilstm_pool, backends=["cpp"])
+OP = Op(Signature("_bilstm_pool", _INPUTS, ("2 H", "2 H"), scalar="rate"), layers.bilstm_pool)
 
 
 def plain_bilstm_pool(x: Tensor, lstm: nn.LSTM, dropout: nn.Dropout, mask: Tensor) -> Tensor:

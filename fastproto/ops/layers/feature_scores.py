@@ -14,7 +14,7 @@ _NUMBERS_AT_ONCE = 1 << 23  # in the widest layer of the plain path
 
 _LAYERS = {"first": "A K", "first_bias": "A", "second": "B A K", "second_bias": "B", "last": "B K", "last_bias": "1"}
 _INPUTS = (Input("shots", "K D"), *(Input(*item) for item in _LAYERS.items()), mask("keys", "D"))
-OP = Op(Signature("_feature_scores", _INPUTS, ("D",), scalar="rate"), layers.feature_scores, backends=["cpp"])
+OP = Op(Signature("_feature_scores", _INPUTS, ("D",), scalar="rate"), layers.feature_scores)
 
 
 def feature_scores(shots: Tensor, first: nn.Conv2d, second: nn.Conv2d, last: nn.Conv2d, dropout: nn.Dropout) -> Tensor:

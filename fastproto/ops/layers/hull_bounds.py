@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from fastproto.devices import products_are_exact
 from fastproto.ops.core.execute import without_autocast
 from fastproto.ops.core.op import Op, runs_cpp
 from fastproto.ops.core.signature import Input, Signature
@@ -10,13 +11,7 @@ from fastproto.reference import layers
 
 _NUMBERS_AT_ONCE = 1 << 21
 _INPUTS = (Input("query", "Q D"), Input("planes", "N P D"), Input("offsets", "N P"))
-OP = Op(Signature("_hull_bounds", _INPUTS, ("Q N",)), layers.hull_bounds, backends=["cpp"])
-
-
-def _products_are_exact() -> bool:
-    """Whether PyTorch's float32 products are computed in float32."""
-    switches = torch.backends, torch.backends.cuda.matmul, getattr(torch.backends.mkldnn, "matmul", None)
-    return all(getattr(switch, "fp32_precision", "none") in ("none", "ieee") for switch in switches)
+OP = Op(Signature("_hull_bounds", _INPUTS, ("Q N",)), layers.hull_bounds)
 
 
 @torch.no_grad()
@@ -24,7 +19,7 @@ def hull_bounds(query: Tensor, planes: Tensor, offsets: Tensor) -> Tensor:
     """(Q, D), (N, P, D), (N, P) → (Q, N), in no less than the inputs' precision."""
     if runs_cpp(query):
         return OP(query, planes, offsets)
-    dtype = query.dtype if _products_are_exact() else torch.float64
+    dtype = query.dtype if products_are_exact() else torch.float64
     query = query.to(dtype)
     classes_at_once = max(1, _NUMBERS_AT_ONCE // (max(query.shape) * planes.shape[1]))
     chunks = zip(planes.split(classes_at_once), offsets.split(classes_at_once), strict=True)

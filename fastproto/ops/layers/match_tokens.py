@@ -10,7 +10,7 @@ from fastproto.reference import layers
 
 _FLOATS = {"query": "A D", "support": "B D", "query_terms": "A H", "support_terms": "B H", "weight": "H 3D"}
 _INPUTS = (*(Input(*item) for item in _FLOATS.items()), mask("query_mask", "A"), mask("support_mask", "B"))
-OP = Op(Signature("_match_tokens", _INPUTS, ("A H", "B H")), layers.match_tokens, backends=["cpp"])
+OP = Op(Signature("_match_tokens", _INPUTS, ("A H", "B H")), layers.match_tokens)
 
 
 def project_with_context(x: Tensor, context: Tensor, project: nn.Linear) -> Tensor:

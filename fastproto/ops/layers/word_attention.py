@@ -20,7 +20,7 @@ def _check_odd_window(sizes: Mapping[str, int]) -> str | None:
 _LAYERS = {"filters": "D E W", "filter_bias": "D", "weight": "H D", "bias": "H", "u": "H"}
 _INPUTS = (Input("x", "T E"), *(Input(*item) for item in _LAYERS.items()), mask("mask", "T"))
 _SIGNATURE = Signature("_word_attention", _INPUTS, ("D", "D"), check_sizes=_check_odd_window)
-OP = Op(_SIGNATURE, layers.word_attention, backends=["cpp"])
+OP = Op(_SIGNATURE, layers.word_attention)
 
 
 def attend_to_states(states: Tensor, word_scores: nn.Sequential, mask: Tensor) -> tuple[Tensor, Tensor]:

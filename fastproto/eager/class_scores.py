@@ -1,0 +1,219 @@
+"""A few queries at a time are scored against all the shots, and the scores are reduced in tiles of one class each.
+
+The scores have a row for each shot and a column for each query, so that a class's scores are whole rows.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastproto.eager import weighted_sqdist
+from fastproto.eager.chosen_pairs import pair_gradients
+from fastproto.eager.chunks import Chunks, numbers_at_once
+from fastproto.eager.common import Passes, as_keys, first_maxima, kept_or_zero
+from fastproto.eager.groups import Tiles, first_maxima_by_group, flat_groups, maxima_by_group, sums_by_group
+from fastproto.eager.nearest_prototypes import distance_terms
+from fastproto.reference.dtypes import wide_dtype, widened
+
+_ROOM = 4  # on a CPU, a block of scores may be this many times the usual chunk
+_INPUTS = ("Q D", "S D", "S", "N")
+# These cut the batch alone. `_Shots` then takes the queries in blocks, so that it sorts the shots once.
+_FORWARD = Chunks(_INPUTS, ("Q N", "Q N k"), "", lambda Q, S, D, N, k=1: max(Q * (S + N * k), S * D))
+_BACKWARD = Chunks(_INPUTS, ("Q N",), "", _FORWARD.numbers)
+
+
+def _inverse_lengths(x: Tensor) -> Tensor:
+    """(..., 1), and 0 for a zero vector."""
+    lengths = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=wide_dtype(x.dtype))
+    return lengths.reciprocal().masked_fill_(lengths == 0, 0)
+
+
+def _through_unit(gradient: Tensor, x: Tensor) -> Tensor:
+    """The gradient of `x`, from that of `x` scaled to unit length."""
+    inverse = _inverse_lengths(x)
+    unit = x * inverse
+    along = (gradient * unit).sum(-1, keepdim=True)
+    return kept_or_zero(torch.addcmul(gradient, unit, along, value=-1).mul_(inverse), inverse != 0)
+
+
+class _Shots:
+    """The shots of a chunk of the batch, which is flattened into one set of groups."""
+
+    def __init__(
+        self, shots: Tensor, labels: Tensor, result: Tensor, scale: float, metric: str, by_products: bool
+    ) -> None:
+        self.batch = result.shape[:-2]
+        self.Q, self.N = result.shape[-2:]
+        self.S = shots.shape[-2]
+        self.scale = scale
+        self.metric = metric
+        self.by_products = by_products
+        self.vectors = self.as_compared(shots)
+        self.count = self.batch.numel() * (self.N + 1)
+        self.groups = flat_groups(labels, self.batch, self.N)
+        self.tiles = Tiles(self.groups, self.count)
+
+    def as_compared(self, x: Tensor) -> Tensor:
+        return x * _inverse_lengths(x) if self.metric == "cosine" else widened(x)
+
+    def blocks(self, k: int = 1) -> list[slice]:
+        """Of the queries."""
+        numbers = numbers_at_once(self.vectors) * (_ROOM if self.vectors.is_cpu else 1)
+        size = max(1, numbers // (self.tiles.rows.numel() + self.count * k))
+        return [slice(start, start + size) for start in range(0, self.Q, size)]
+
+    def scores(self, query: Tensor) -> Tensor:
+        """(batch · S + 1, queries). The last row is −inf, for the padding."""
+        rows = query.new_empty(len(self.groups) + 1, query.shape[-2])
+        rows[-1] = -math.inf
+        scores = rows[:-1].view(*self.batch, self.S, -1)
+        if self.metric == "sqdist":
+            weighted_sqdist.fill([query, self.vectors, None], scores.mT, self.by_products)
+        else:
+            torch.matmul(self.vectors, query.expand(*self.batch, -1, -1).mT, out=scores)
+        factor = -self.scale if self.metric == "sqdist" else self.scale
+        if factor != 1:
+            scores.mul_(factor)
+        return rows
+
+    def by_query(self, of_groups: Tensor) -> Tensor:
+        """(groups, queries) → (..., queries, N)."""
+        return of_groups.view(*self.batch, self.N + 1, -1)[..., 1:, :].mT
+
+    def best(self, scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        """The sum of each class's k best scores, (..., queries, N), and their rows or −1, (..., queries, N, k).
+
+        Each round takes the best of the class's best tile, and then finds that tile's next best.
+        """
+        keys = self.tiles.of(scores).nan_to_num_(nan=math.inf, neginf=torch.finfo(scores.dtype).min)
+        padding = self.tiles.rows == len(self.groups)
+        keys.add_(torch.where(padding, -math.inf, 0).to(keys.dtype).unsqueeze(-1))
+        tile_count, size, columns = keys.shape
+        tops = torch.cat([keys.amax(1), keys.new_full((1, columns), -math.inf)])  # the last is for classes with none
+        within = torch.arange(size, device=keys.device).unsqueeze(-1)
+        keys = keys.view(-1, columns)
+        rounds = []
+        for turn in range(k):
+            tiles = first_maxima_by_group(tops[:-1], self.tiles.groups, self.count)
+            has_shot = tiles >= 0
+            places = size * tiles.clamp(min=0).unsqueeze(1) + within
+            candidates = keys.gather(0, places.flatten(0, 1)).view(places.shape)
+            _, first = first_maxima(candidates, -2)
+            taken = places.gather(1, first).squeeze(1)
+            rounds.append(self.tiles.rows.flatten()[taken].where(has_shot, -1))
+            if turn + 1 < k:
+                keys.scatter_reduce_(0, taken, torch.where(has_shot, -math.inf, math.inf).to(keys.dtype), "amin")
+                tops.scatter_(0, tiles.where(has_shot, tile_count), candidates.scatter_(1, first, -math.inf).amax(1))
+        rows = torch.stack(rounds, 1)
+        chosen = scores.gather(0, rows.clamp(min=0).flatten(0, 1)).view(rows.shape)
+        totals = kept_or_zero(chosen, rows >= 0).sum(1).masked_fill_(rows[:, 0] < 0, -math.inf)
+        own_rows = (rows % self.S).masked_fill_(rows < 0, -1).view(*self.batch, self.N + 1, k, columns)
+        return self.by_query(totals), own_rows[..., 1:, :, :].movedim(-1, -3)
+
+    def softmax_terms(self, scores: Tensor) -> tuple[Tensor, Tensor]:
+        """Each group's largest finite score, and its sum of exp(score − largest), each (groups, queries)."""
+        tiles = self.tiles.of(scores)
+        tops = maxima_by_group(as_keys(tiles.amax(1)), self.tiles.groups, self.count)
+        tops.masked_fill_(tops.abs() >= torch.finfo(tops.dtype).max, 0)
+        sums = tiles.sub_(tops.index_select(0, self.tiles.groups).unsqueeze(1)).exp_().sum(1)
+        return tops, sums_by_group(sums, self.tiles.groups, self.count)
+
+
+def _takes_products(args: Sequence[Any], result: Tensor) -> bool:
+    query, shots, *_, metric, _, _ = args
+    pairs = result.shape[:-1].numel() * shots.shape[-2]
+    return metric == "sqdist" and weighted_sqdist.takes_products(query, shots, None, pairs)
+
+
+def _forward(args: Sequence[Any], outputs: Sequence[Tensor], save: bool) -> Tensor | None:
+    """Returns the winning rows, if there are any and backward may follow."""
+    scale, metric, reduce, k = args[4:]
+    (out,) = outputs
+    by_products = _takes_products(args, out)
+    all_winners = out.new_empty(*out.shape, k, dtype=torch.int64) if save and reduce != "logsumexp" else None
+
+    def fill(query: Tensor, support: Tensor, labels: Tensor, _: Tensor, out: Tensor, winners: Tensor | None) -> None:
+        shots = _Shots(support, labels, out, scale, metric, by_products)
+        for block in shots.blocks(k):
+            scores = shots.scores(shots.as_compared(query[..., block, :]))
+            if reduce == "logsumexp":
+                tops, sums = shots.softmax_terms(scores)
+                out[..., block, :] = shots.by_query(sums.log_().add_(tops))
+                continue
+            out[..., block, :], rows = shots.best(scores, k)
+            if winners is not None:
+                winners[..., block, :, :] = rows
+
+    _FORWARD.fill(fill, args[:4], [out, all_winners])
+    return all_winners
+
+
+def _logsumexp_gradients(
+    needs: Sequence[bool], query: Tensor, support: Tensor, labels: Tensor, _: Tensor, grad: Tensor, **options: Any
+) -> tuple[Tensor | None, ...]:
+    is_kept = (labels >= 0).unsqueeze(-1)
+    support = kept_or_zero(support, is_kept)
+    shots = _Shots(support, labels, grad, **options)
+    grad_query = grad.new_empty(*shots.batch, *query.shape[-2:]) if needs[0] else None
+    grad_shots = grad.new_zeros(*shots.batch, *support.shape[-2:]) if needs[1] else None
+    for block in shots.blocks():
+        queries = shots.as_compared(query[..., block, :]).expand(*shots.batch, -1, -1)
+        scores = shots.scores(queries)
+        tops, sums = shots.softmax_terms(scores)
+        of_groups = torch.nn.functional.pad(grad[..., block, :].mT, (0, 0, 1, 0)).flatten(0, -2)
+        shares = scores[:-1].sub_(tops.index_select(0, shots.groups)).exp_()
+        shares.mul_((shots.scale * of_groups / sums).index_select(0, shots.groups))
+        shares = kept_or_zero(shares.view(*shots.batch, shots.S, -1), is_kept)
+        if shots.metric == "sqdist":
+            inputs = [queries, shots.vectors.expand(*shots.batch, -1, -1), None]
+            found = weighted_sqdist.gradients(inputs, shares.neg_().mT, (*needs[:2], False), shots.by_products)
+        else:
+            found = [shares.mT @ shots.vectors] if needs[0] else []
+            found += [shares @ queries] if needs[1] else []
+        if grad_query is not None:
+            grad_query[..., block, :] = found[0]
+        if grad_shots is not None:
+            grad_shots += found.pop()
+    if shots.metric == "cosine":
+        grad_query = None if grad_query is None else _through_unit(grad_query, query)
+        grad_shots = None if grad_shots is None else _through_unit(grad_shots, support)
+    return grad_query, None if grad_shots is None else kept_or_zero(grad_shots, is_kept)
+
+
+def _winner_gradients(args: Sequence[Any], grad: Tensor, needs: Sequence[bool], winners: Tensor) -> list[Tensor]:
+    query, shots, _, _, scale, metric = args[:6]
+    of_pairs = (scale * grad).unsqueeze(-1).expand(winners.shape).flatten(-2)
+    chosen = winners.flatten(-2)
+    if metric == "sqdist":
+        return pair_gradients(distance_terms, [query, shots, None], -of_pairs, chosen, needs)
+    if metric == "dot":
+        return pair_gradients(_product_terms, [query, shots], of_pairs, chosen, needs)
+    units = [x * _inverse_lengths(x) for x in (query, shots)]
+    of_units = pair_gradients(_product_terms, units, of_pairs, chosen, needs)
+    wanted = [x for x, need in zip((query, shots), needs, strict=False) if need]
+    # A dropped row has no gradient, and its own NaN must not give it one.
+    return [
+        kept_or_zero(_through_unit(gradient, x), (gradient != 0).any(-1, keepdim=True)).to(x.dtype).contiguous()
+        for gradient, x in zip(of_units, wanted, strict=True)
+    ]
+
+
+def _product_terms(query: Tensor, shots: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
+    return shots * grad, query * grad
+
+
+def _backward(args: Sequence[Any], grads: Sequence[Tensor], needs: Sequence[bool], saved: Any) -> list[Tensor]:
+    scale, metric, reduce, _ = args[4:]
+    (grad,) = grads
+    if reduce == "logsumexp":
+        options = {"scale": scale, "metric": metric, "by_products": _takes_products(args, grad)}
+        return _BACKWARD.backward(functools.partial(_logsumexp_gradients, **options), args[:4], grads, needs)
+    winners = _forward(args, [grad.new_empty(grad.shape)], save=True) if saved is None else saved
+    return _winner_gradients(args, grad, needs, winners)
+
+
+PASSES = Passes(_forward, _backward)
