@@ -18,6 +18,7 @@ from fastproto.backends import cpp, cuda, triton
 
 MODULES = {"cpp": cpp, "triton": triton, "cuda": cuda}
 NAMES = (*MODULES, "torch", "reference")
+DEFAULTS = {"cpu": "cpp", "cuda": "triton"}
 
 forced: ContextVar[str | None] = ContextVar("backend", default=os.environ.get("FASTPROTO_BACKEND") or None)
 
@@ -63,7 +64,7 @@ def pick(device_type: str, wanted: str | None) -> str:
     """The back end for this kind of device, where `wanted` is a forced one. The cache makes each warning come once."""
     if wanted is not None and wanted not in NAMES:
         raise BackendError(f"FASTPROTO_BACKEND must be one of {', '.join(NAMES)}; got {wanted!r}")
-    name = wanted or {"cpu": "cpp", "cuda": "triton"}.get(device_type, "torch")
+    name = wanted or DEFAULTS.get(device_type, "torch")
     reason = obstacle(name, device_type)
     if reason is None:
         return name

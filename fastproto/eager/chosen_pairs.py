@@ -14,49 +14,46 @@ from fastproto.reference.dtypes import wide_dtype, widened
 
 
 def pair_gradients(
-    terms: Callable[..., Sequence[Tensor | None]], inputs: Sequence[Any], grad: Tensor, chosen: Tensor,
+    terms: Callable[..., Sequence[Any]], inputs: Sequence[Any], grad: Tensor, chosen: Tensor,
     needs: Sequence[bool],
 ) -> list[Tensor]:  # fmt: skip
     """The gradients of the inputs marked in `needs`.
 
     Args:
-        terms: takes the queries (..., Q, 1, D), the chosen rows (..., Q, C, D) of each other input, and the gradient
-            (..., Q, C, 1). It gives what each pair adds to each input's gradient, (..., Q, C, D).
+        terms: takes some queries (Q, 1, D), their chosen rows (Q, C, D) of each other input, and the gradient
+            (Q, C, 1). It gives what each pair adds to each input's gradient, (Q, C, D).
         inputs: the queries (..., Q, D), and tensors (..., S, D) or None.
         grad: (..., Q, C), of each query's C pairs.
         chosen: (..., Q, C), their rows. A negative one stands for no pair.
     """
     query = inputs[0]
-    *batch, Q, C = chosen.shape
     D = query.shape[-1]
+    C = chosen.shape[-1]
     # Each pair is known by its rows in the flattened inputs, so a broadcast input's gradient is summed as it goes.
-    own_rows = torch.arange(Q, device=chosen.device).unsqueeze(-1)
-    tables = [x if x is None else x.reshape(-1, D) for x in inputs]
-    firsts = [x if x is None else _first_rows(x).expand(*batch, Q, 1).reshape(-1, 1) for x in inputs]
-    queries = (firsts[0] + own_rows.expand(*batch, Q, 1).reshape(-1, 1)).flatten()
-    totals = {i: x.new_zeros(x.shape, dtype=wide_dtype(x.dtype)) for i, x in enumerate(tables) if needs[i]}
-    chosen = chosen.reshape(-1, C)
-    grad = grad.reshape(-1, C, 1)
+    given = {position: x for position, x in enumerate(inputs) if x is not None}
+    tables = {position: x.reshape(-1, D) for position, x in given.items()}
+    firsts = {position: _first_rows(x, chosen.shape[:-1]) for position, x in given.items()}
+    query_rows = firsts.pop(0) + torch.arange(query.shape[-2], device=chosen.device).unsqueeze(-1)
+    totals = {i: x.new_zeros(x.shape, dtype=wide_dtype(x.dtype)) for i, x in tables.items() if needs[i]}
 
     width = max(1, min(C, numbers_at_once(query) // D))
     height = max(1, numbers_at_once(query) // (width * D))
-    for top in range(0, len(chosen), height):
-        for left in range(0, C, width):
-            down = slice(top, top + height)
-            block = chosen[down, left : left + width]
-            is_pair = (block >= 0).unsqueeze(-1)
-            rows = [queries[down, None], *(x if x is None else x[down] + block.clamp(min=0) for x in firsts[1:])]
-            vectors = [x if x is None else _rows_of(x, index) for x, index in zip(tables, rows, strict=True)]
-            found = terms(*vectors, grad[down, left : left + width])
+    operands = (x.flatten(0, -2).split(height) for x in (grad, chosen, query_rows, *firsts.values()))
+    for some_grad, some_chosen, own_rows, *starts in zip(*operands, strict=True):
+        for weights, block in zip(some_grad.split(width, 1), some_chosen.split(width, 1), strict=True):
+            rows = {0: own_rows} | {i: start + block.clamp(min=0) for i, start in zip(firsts, starts, strict=True)}
+            vectors = [_rows_of(tables[i], rows[i]) if i in given else None for i in range(len(inputs))]
+            found = terms(*vectors, weights.unsqueeze(-1))
             for i, total in totals.items():
-                term = kept_or_zero(found[i], is_pair)
+                term = kept_or_zero(found[i], (block >= 0).unsqueeze(-1))
                 _add_rows(total, rows[i].flatten(), term.sum(1) if i == 0 else term.flatten(0, 1))
-    return [total.view(inputs[i].shape).to(inputs[i].dtype) for i, total in totals.items()]
+    return [total.view(given[i].shape).to(given[i].dtype) for i, total in totals.items()]
 
 
-def _first_rows(x: Tensor) -> Tensor:
-    """Where each element of the batch starts in the flattened `x`, (..., 1, 1)."""
-    return x.shape[-2] * torch.arange(math.prod(x.shape[:-2]), device=x.device).view(*x.shape[:-2], 1, 1)
+def _first_rows(x: Tensor, queries: torch.Size) -> Tensor:
+    """For each of the queries (..., Q), the row at which its element of the batch starts in the flattened `x`."""
+    elements = torch.arange(math.prod(x.shape[:-2]), device=x.device).view(*x.shape[:-2], 1, 1)
+    return (x.shape[-2] * elements).expand(*queries, 1)
 
 
 def _rows_of(table: Tensor, index: Tensor) -> Tensor:

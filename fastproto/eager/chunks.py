@@ -120,7 +120,7 @@ def _plan(op: Chunks, shapes: tuple[torch.Size | None, ...], limit: int) -> _Cut
             steps[dim] = elements
         elements = max(1, elements // size)
     steps = dict(reversed(steps.items())) | {axis: step for axis, step in block.items() if step < named[axis]}
-    return _Cuts({**named, **leading}, steps)
+    return _Cuts(dict([*named.items(), *leading.items()]), steps)
 
 
 def _block_within(op: Chunks, sizes: dict[str, int], limit: int) -> dict[str, int]:

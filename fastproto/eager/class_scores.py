@@ -212,8 +212,9 @@ def _backward(args: Sequence[Any], grads: Sequence[Tensor], needs: Sequence[bool
     if reduce == "logsumexp":
         options = {"scale": scale, "metric": metric, "by_products": _takes_products(args, grad)}
         return _BACKWARD.backward(functools.partial(_logsumexp_gradients, **options), args[:4], grads, needs)
-    winners = _forward(args, [grad.new_empty(grad.shape)], save=True) if saved is None else saved
-    return _winner_gradients(args, grad, needs, winners)
+    if saved is None:
+        saved = _forward(args, [grad.new_empty(grad.shape)], save=True)
+    return _winner_gradients(args, grad, needs, saved)
 
 
 PASSES = Passes(_forward, _backward)

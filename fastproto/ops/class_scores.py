@@ -1,5 +1,6 @@
 """Both forms of the support set become labelled rows, and a maximum becomes the sum of the one best."""
 
+import math
 import numbers
 from collections.abc import Sequence
 from typing import Any
@@ -10,9 +11,10 @@ from torch import Tensor
 from fastproto import reference
 from fastproto.backends import cpp
 from fastproto.eager import class_scores as eager
+from fastproto.eager import small_calls
 from fastproto.ops.core.integers import as_integer, slots_for
-from fastproto.ops.core.op import Op, check_call, register_composite
-from fastproto.ops.core.signature import Input, Signature, mask
+from fastproto.ops.core.op import Op, check_call, is_small_call, register_composite
+from fastproto.ops.core.signature import Input, Plan, Signature, mask
 from fastproto.ops.core.trial import Trial, unless_other_products_serve
 from fastproto.ops.labelled_rows import LABELS, SLOTS, check_labels, sort_rows
 from fastproto.reference.by_class import METRICS, SCORE_REDUCTIONS, check_choice, flat_shots
@@ -81,8 +83,8 @@ def _is_decided(args: Sequence[Any], tolerance: float) -> Tensor | bool:
 
 
 _QUERY = Input("query", "Q D")
-_PADDED = Signature("class_scores", (_QUERY, Input("support", "N K D"), mask("support_mask", "N K")), ())
-_FLAT = Signature("class_scores", (_QUERY, Input("support", "S D"), LABELS, mask("support_mask", "S")), ())
+_PADDED = Signature("class_scores", (_QUERY, Input("support", "N K D"), mask("support_mask", "N K")), ("Q N K",))
+_FLAT = Signature("class_scores", (_QUERY, Input("support", "S D"), LABELS, mask("support_mask", "S")), ("Q S",))
 OP = Op(
     Signature(
         "_class_scores",
@@ -90,7 +92,7 @@ OP = Op(
         ("Q N",),
         widens=True,
         options="float scale, str metric, str reduce, SymInt k",
-        check_values=lambda args: check_labels("class_scores", *args[2:4]),
+        check_values=lambda args: check_labels("class_scores", args[2], args[3].shape[-1]),
     ),
     _formula,
     eager=eager.PASSES,
@@ -103,6 +105,11 @@ OP = Op(
     cpp_forward=_forward_cpp,
     cpp_backward=_backward_cpp,
 )
+
+
+def _pairs(plan: Plan) -> int:
+    """Of a query and a shot. The two public signatures have those as their result."""
+    return math.prod(plan.shapes[0])
 
 
 def checked_options(owner: str, metric: str, reduce: str, k: int, scale: float) -> int:
@@ -146,16 +153,22 @@ def class_scores(
         (..., Q, N), with −inf for a class that has no shot; float32 for half-precision inputs.
     """
     if labels is None:
-        check_call(_PADDED, (query, support, support_mask))
+        plan = check_call(_PADDED, (query, support, support_mask))
     else:
-        check_call(_FLAT, (query, support, labels, support_mask))
+        plan = check_call(_FLAT, (query, support, labels, support_mask))
     k = checked_options("class_scores", metric, reduce, k, scale)
     if classes is not None:
         classes = as_integer("class_scores", "classes", classes, least=0)
         if labels is None and classes != support.shape[-3]:
             raise ValueError(f"class_scores: classes must be {support.shape[-3]} as in support, got {classes}")
     k = torch.sym_min(k, support.shape[-2]) if reduce == "topk" else 1
+    if labels is None and is_small_call((query, support, support_mask), _pairs(plan) * query.shape[-1]):
+        return small_calls.class_scores(query, support, support_mask, float(scale), metric, reduce, k)
     shots, labels, classes = flat_shots(support, labels, support_mask, classes)
+    numbers_a_pair = query.shape[-1] + classes
+    if is_small_call((query, shots, labels), _pairs(plan) * numbers_a_pair) and classes and not plan.empty:
+        check_labels("class_scores", labels, classes)
+        return small_calls.labelled_class_scores(query, shots, labels, classes, float(scale), metric, reduce, k)
     return OP(query, shots, labels, slots_for(classes, query), float(scale), metric, reduce, k)
 
 

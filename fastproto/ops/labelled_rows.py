@@ -9,9 +9,8 @@ LABELS = Input("labels", "S", is_mask=True, is_labels=True)
 SLOTS = Input("slots", "N", is_mask=True)
 
 
-def check_labels(op: str, labels: Tensor, slots: Tensor) -> None:
+def check_labels(op: str, labels: Tensor, classes: int) -> None:
     """Reading a GPU's labels would wait for it. There, sorting a label that is too large fails a device assertion."""
-    classes = slots.shape[-1]
     if labels.is_cpu and labels.numel() and (largest := int(labels.max())) >= classes:
         raise ValueError(f"{op}: labels must be below classes, which is {classes}; got {largest}")
 

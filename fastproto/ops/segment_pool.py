@@ -7,8 +7,9 @@ from torch import Tensor
 from fastproto import reference
 from fastproto.backends import cpp
 from fastproto.eager import segment_pool as eager
+from fastproto.eager import small_calls
 from fastproto.ops.core.integers import as_integer, slots_for
-from fastproto.ops.core.op import Op, check_call, register_composite
+from fastproto.ops.core.op import Op, check_call, is_small_call, register_composite
 from fastproto.ops.core.signature import Input, Signature
 from fastproto.ops.core.trial import Trial
 from fastproto.ops.labelled_rows import LABELS, SLOTS, check_labels, sort_rows
@@ -47,7 +48,7 @@ OP = Op(
         (*_INPUTS, SLOTS),
         ("N D",),
         options="str reduce",
-        check_values=lambda args: check_labels("segment_pool", *args[1:3]),
+        check_values=lambda args: check_labels("segment_pool", args[1], args[2].shape[-1]),
     ),
     _formula,
     eager=eager.PASSES,
@@ -72,7 +73,12 @@ def segment_pool(x: Tensor, labels: Tensor, classes: int, reduce: str = "mean") 
     check_call(_SIGNATURE, (x, labels))
     check_choice("segment_pool", "reduce", reduce, POOL_REDUCTIONS)
     classes = as_integer("segment_pool", "classes", classes, least=0)
-    return OP(x, labels.long(), slots_for(classes, x), reduce)
+    labels = labels.long()
+    is_one_set = x.dim() == 2 and labels.dim() == 1
+    if reduce != "max" and is_one_set and is_small_call((x, labels), x.numel()) and len(x) <= small_calls.LONGEST_SUM:
+        check_labels("segment_pool", labels, classes)
+        return small_calls.segment_pool(x, labels, classes, reduce)
+    return OP(x, labels, slots_for(classes, x), reduce)
 
 
 register_composite(_SIGNATURE, segment_pool, '(Tensor x, Tensor labels, SymInt classes, str reduce="mean") -> Tensor')

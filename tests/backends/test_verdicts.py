@@ -11,13 +11,13 @@ import pytest
 import torch
 
 import fastproto
-from fastproto import reference
+from fastproto import backends, reference
 from fastproto.backends import BackendError, triton, verdicts
 from fastproto.backends.verdicts import PASSED, Variant
 from fastproto.diagnostics.accuracy import evaluate, tf32_in_convolutions
 from fastproto.diagnostics.cases import BY_TITLE, SPECS
 from fastproto.diagnostics.info import describe
-from fastproto.ops.core import execute, trust
+from fastproto.ops.core import op, trust
 from fastproto.ops.core.trial import Comparison
 from tests.support.accuracy import check, label
 from tests.support.backends import python, skip_unless_available, speed_up_interpreter
@@ -28,6 +28,7 @@ VARIANT = Variant("attention_pool", {"D": 3}, ["float32", "float32", None], [], 
 
 
 def start_a_new_process():
+    backends.pick.cache_clear()
     for known in trust.BY_OP.values():
         known.passed.clear()
         known.refused.clear()
@@ -40,7 +41,8 @@ def card(monkeypatch):
     skip_unless_available("triton-interpreter")
     speed_up_interpreter(monkeypatch)
     monkeypatch.delenv("FASTPROTO_CHECK", raising=False)
-    monkeypatch.setattr(execute, "pick", lambda device_type, wanted: wanted or "triton")
+    monkeypatch.setitem(backends.DEFAULTS, "cpu", "triton")
+    monkeypatch.setattr(op, "numbers_at_once", lambda x: 0)  # so that no call is too small for a kernel
     seen = SimpleNamespace(checks=[], launches=[], fault=lambda name, results: None)
     finding = Comparison.finding
     monkeypatch.setattr(Comparison, "finding", lambda x, *rest: (seen.checks.append(x.variant), finding(x, *rest))[1])

@@ -140,6 +140,7 @@ def test_products_are_left_alone_where_pytorch_would_round_them(differences):
 @pytest.mark.parametrize("reduce", ["topk", "logsumexp"])
 def test_the_spare_tiles_of_another_device_change_nothing(monkeypatch, reduce):
     monkeypatch.setattr(eager.groups, "_can_read_freely", lambda x: False)
+    monkeypatch.setattr(eager.chunks, "NUMBERS_ON_CPU", 1 << 12)
     args = [torch.randn(2, 9, 7), torch.randn(300, 7), (torch.rand(2, 300) ** 3 * 9).long() - 1]
     op, formula = (functools.partial(x.class_scores, classes=8, reduce=reduce, k=3) for x in (fastproto, reference))
     actual, grads = evaluate(op, args)

@@ -87,6 +87,8 @@ def running_on(target):
             patch.setattr(eager.chunks, "NUMBERS_ON_CPU", 1 << 7)
         spy(patch, Executor, "_eager_forward", lambda *_: "torch")
         spy(patch, Executor, "_eager_backward", lambda *_: "torch")
+        for function in ("class_scores", "labelled_class_scores", "segment_pool"):
+            spy(patch, eager.small_calls, function, lambda *_: "torch")
         spy(patch, cuda, "launch", lambda *_: "cuda")
         spy(patch, cpp, "launch", lambda *_: "cpp")
         spy(patch, triton, "forward", lambda *_: "triton")

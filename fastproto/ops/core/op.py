@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from fastproto.backends import cpp, forced, pick
+from fastproto.eager.chunks import numbers_at_once
 from fastproto.ops.core.autograd import Backward, Forward, apply_directly
 from fastproto.ops.core.execute import Executor, Kernels
 from fastproto.ops.core.signature import Plan, Signature
@@ -126,6 +127,19 @@ def register_composite(signature: Signature, function: Callable[..., Any], schem
 def check_call(signature: Signature, args: Sequence[Any]) -> Plan:
     """Checks the tensors of a function that is not itself an `Op`. The result is cached for ordinary tensors."""
     return signature.plan(args) if not is_compiling() and can_skip_dispatcher(args) else signature.check(args)
+
+
+def is_small_call(tensors: Sequence[Any], numbers: int) -> bool:
+    """Whether to run a few lines of PyTorch, whose largest tensor has this many numbers, in place of the op.
+
+    The host takes longer to prepare such a call for a kernel than a GPU takes to run it. A forced kernel still runs.
+    """
+    first = tensors[0]
+    if is_compiling() or not 0 < numbers <= numbers_at_once(first) // 4:
+        return False
+    wanted = forced.get()
+    backend = pick(first.device.type, wanted)
+    return (backend == "torch" or (backend != "cpp" and wanted is None)) and can_skip_dispatcher(tensors)
 
 
 def runs_cpp(x: Tensor) -> bool:

@@ -70,7 +70,7 @@ class Comparison:
         if "k" in self.sizes:  # the search needs that many classes
             self.sizes["N"] += self.sizes["k"]
         self.inputs = [self._random(arg, name) for arg, name in zip(signature.inputs, variant.dtypes, strict=True)]
-        self.scalars = [_SCALE] * signature.has_scale + variant.options
+        self.scalars: list[Any] = [_SCALE] * signature.has_scale + variant.options
         self.plan = signature.check(self.inputs)
         self.exact_args = [*map(_in_float64, self.inputs), *self.scalars]
 
