@@ -22,6 +22,8 @@ from fastproto.ops.core.trial import Comparison
 from tests.support.accuracy import check, label
 from tests.support.backends import python, skip_unless_available, speed_up_interpreter
 
+pytestmark = pytest.mark.kernels
+
 CARD = "Triton's interpreter"
 POOLING = BY_TITLE["attention_pool"]
 VARIANT = Variant("attention_pool", {"D": 3}, ["float32", "float32", None], [], False, False, None)
@@ -83,7 +85,6 @@ def does_not_compile(name, results):
     raise RuntimeError("PassManager::run failed")
 
 
-@pytest.mark.lengthy
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.slow)], ids=str)
 @pytest.mark.parametrize("spec", SPECS, ids=label)
@@ -120,7 +121,6 @@ def test_a_wrong_position_is_found(card, title):
         spec.op(*spec.make(spec.tiny()))
 
 
-@pytest.mark.lengthy
 @pytest.mark.parametrize("title", ["class_scores:logsumexp", "segment_pool:max"])
 def test_torch_does_not_read_what_triton_saved(card, title):
     card.fault = wrong_in("backward")
@@ -255,7 +255,6 @@ fastproto.attention_pool(torch.ones(2, 3), torch.ones(2))
 """
 
 
-@pytest.mark.lengthy
 def test_a_check_that_killed_its_process_has_failed_until_it_is_renewed(card):
     assert python("-c", KILLER, check=False, FASTPROTO_BACKEND="triton").returncode == -9
     args = torch.randn(2, 3), torch.randn(2)

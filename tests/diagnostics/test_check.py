@@ -86,6 +86,7 @@ print(len(keys), sum("tf32" in str(key) for key in keys), len(verdicts.stored("a
 """
 
 
+@pytest.mark.kernels
 def test_triton_needs_at_most_100_binaries_with_the_first_use_checks():
     pytest.importorskip("triton")
     done = python("-c", COUNT_BINARIES, TRITON_INTERPRET=None, FASTPROTO_CHECK="on")
