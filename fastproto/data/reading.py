@@ -90,8 +90,8 @@ def _refuse_case_variants(paths: Iterable[Any], examples: list[Any], options: Re
     difference = "case" if usual.casefold() == rare.casefold() else "how they are typed"
     sources = ", ".join(f"the {type(path).__name__}" if frames.is_table(path) else str(path) for path in paths)
     raise DataError(
-        f"{sources}: the labels {usual[:60]!r} and {rare[:60]!r} (first in example {number}) differ only in {difference}; "
-        f"pass {options.argument('label_case', 'ignore')} if they are one class, or "
+        f"{sources}: the labels {usual[:60]!r} and {rare[:60]!r} (first in example {number}) differ only in "
+        f"{difference}; pass {options.argument('label_case', 'ignore')} if they are one class, or "
         f"{options.argument('label_case', 'keep')} if they are two"
     )
 

@@ -177,6 +177,8 @@ def test_stray_quotes_swallow_rows(write, separator, columns, last, extra):
 def test_stray_quotes_in_two_columns_and_in_yaml(write):
     with pytest.raises(DataError, match="lines 2 to 3 look like separate rows"):
         texts(write('text,size\n"my box,small\na screen,27"\n'))
+    with pytest.raises(DataError, match="lines 2 to 4 look like separate rows"):
+        texts(write('text\tlabel\n"my box\ta\na row without its label\na screen of 27"\tb\n'))
     with pytest.raises(DataError, match="line 4: a quote here makes one example of several"):
         texts(write('nlu:\n- intent: a\n  examples:\n  - "my box\n  - locked out\n  - a screen of 27"\n'))
 
@@ -189,6 +191,7 @@ def test_stray_quotes_in_two_columns_and_in_yaml(write):
         "Hello, team\nmy box is late\nthanks, Ann",
         "Dear team,\n\nI paid 1,000\nand then, nothing.\n\nRegards,\nAnn",
         "\nWhere is it, please?\n",
+        'She said, "late"\nand "lost", too',
     ],
 )
 def test_a_letter_in_a_cell_is_one_text(write, columns, text):

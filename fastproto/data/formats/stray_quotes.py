@@ -32,8 +32,9 @@ class StrayQuotes:
             return False
         widths = [line.count(self.separator) + 1 for line in lines if line.strip()]
         if len(cells) != self.width or self.separator == "\t":  # the quotes are in two columns, or prose has no tabs
-            return min(widths) >= self.width
-        is_spaced = f'{self.separator} "' in lines[0] or f'"{self.separator} ' in lines[-1][-1000:]
+            return 2 * sum(width >= self.width for width in widths) > len(widths)
+        first, last = (line.replace('""', "") for line in (lines[0], lines[-1]))
+        is_spaced = f'{self.separator} "' in first or f'"{self.separator} ' in last
         return any(self._holds_rows(cells, column, is_spaced) for column, cell in enumerate(cells) if "\n" in cell)
 
     def _holds_rows(self, cells: list[str], column: int, is_spaced: bool) -> bool:
