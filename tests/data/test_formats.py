@@ -187,3 +187,25 @@ def test_the_limits_hold_after_unpacking(write, tmp_path, monkeypatch):
     for path in (packed, tmp_path / "a.parquet", tmp_path / "a.xlsx"):
         with pytest.raises(DataError, match="unpacks to more than the limit"):
             read_examples(path)
+
+
+def test_a_hidden_sheet_is_not_read_and_padded_numbers_stay_as_they_show(tmp_path):
+    with pd.ExcelWriter(tmp_path / "a.xlsx") as book:
+        FRAME.head(1).to_excel(book, sheet_name="draft", index=False)
+        FRAME.to_excel(book, sheet_name="final", index=False)
+        book.sheets["draft"].sheet_state = "hidden"
+        book.book.active = 1
+        label = book.sheets["final"]["B3"]
+        label.value, label.number_format = 7, "000"
+    assert pairs(tmp_path / "a.xlsx") == ROWS
+
+
+def test_a_row_without_a_split_is_not_dropped(write):
+    with pytest.raises(DataError, match="line 3: the split is empty"):
+        pairs(write("text,label,split\na,x,train\nb,x,\n"), split="train")
+
+
+def test_positions_that_count_tokens_in_a_text_are_refused(write):
+    row = {"text": " ".join(TOKENS), "h": {"name": "Ada Lovelace", "pos": [0, 2]}, "t": {"pos": [25, 31]}}
+    with pytest.raises(DataError, match="marks 'Ad', not 'Ada Lovelace'; it counts characters"):
+        read_examples(write(json.dumps([row])), labelled=False)
