@@ -97,10 +97,12 @@ def accuracy(sets: Sets) -> Iterator[list[str]]:
 
 def rejection(sets: Sets) -> Iterator[list[str]]:
     yield ["--reject-below", "in scope: right, %", "in scope: rejected, %", "out of scope: rejected, %"]
-    pool, known, strange = (sets("clinc150/data_full.json", split) for split in ("train", "test", "oos_test"))
+    file = sets.folder / "clinc150/data_full.json"
+    pool, known, strange = (read_examples(file, split=split) for split in ("train", "test", "oos_test"))
     shots = EpisodeSampler([e.label for e in pool], "all", 10, shots_only=True).sample(1).support.flatten()
     for threshold in (0, 0.1, 0.2, 0.3, 0.5):
-        labels = [row["label"] for row in predict(known + strange, [pool[i] for i in shots], reject_below=threshold)]
+        rows = predict(known + strange, [pool[i] for i in shots], reject_below=threshold, cache_queries=True)
+        labels = [row["label"] for row in rows]
         rejected = np.array(labels) == "none of these"
         right = np.mean([label == e.label for label, e in zip(labels, known, strict=False)])
         yield [
