@@ -12,7 +12,7 @@ from bench.models.corpus import WORDS, Corpus
 from bench.models.plain import PLAIN, Plain
 from fastproto.data import Sentences
 from fastproto.devices import upload
-from fastproto.episodes import EpisodeSampler, TrainingConfig
+from fastproto.episodes import EpisodeSampler, EvaluationConfig, TrainingConfig
 from fastproto.episodes.evaluation import score
 from fastproto.episodes.training.stepper import Stepper
 from fastproto.models import MODELS, Model
@@ -61,7 +61,8 @@ def contenders(job: Job, corpus: Corpus, device: str, compiled: bool, baseline_s
             for name, form in forms.items()
         }
         return {"fastproto:": Contender(stepper.step), **steps}
-    result = {"fastproto:": Contender(lambda: score(model, corpus.sentences, sampler, job.episodes).accuracy)}
+    config = EvaluationConfig(episodes=job.episodes, top_k=1)
+    result = {"fastproto:": Contender(lambda: score(model, corpus.sentences, sampler, config).accuracy)}
     for (name, form), batch in itertools.product(forms.items(), [1] if job.model == "mlman" else [1, 4]):
         count = batch * max(1, round(job.episodes * baseline_share / batch))
         call = plain_evaluation(form, model.eval(), corpus.sentences, sampler, count, batch)

@@ -67,7 +67,7 @@ class AnswerRows:
         prepared = self.classifier.prepared()
         classes, logits, probabilities = prepared.answers(query, self.k, "probability" in self.columns)
         scores = prepared.scale.scores(logits)
-        threshold = prepared.threshold(self.false_rejects) if self.false_rejects else -math.inf
+        threshold = prepared.decisions.calibration.threshold(self.false_rejects) if self.false_rejects else -math.inf
 
         def cells_of(number: int, score: float, probability: float, example: str) -> Cells:
             figures = {"score": round(score, 4), "probability": round(probability, 4)}

@@ -14,13 +14,7 @@ from fastproto.classifier.answers import AnswerRows
 from fastproto.classifier.contents import Contents
 from fastproto.classifier.decisions import Decisions
 from fastproto.classifier.file import SavedClassifier, read_classifier, write_classifier
-from fastproto.classifier.inputs import (
-    check_column_names,
-    column_names_of,
-    examples_of,
-    has_no_rows,
-    labels_of,
-)
+from fastproto.classifier.inputs import check_column_names, column_names_of, examples_of, has_no_rows, labels_of
 from fastproto.classifier.prepared import PreparedClassifier
 from fastproto.classifier.summary import Summary
 from fastproto.data import example_of
@@ -216,9 +210,6 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
             self._contents = dataclasses.replace(self._contents, encoded=with_tensors(query, tensors))
         return query
 
-    def _latest_decisions(self) -> Decisions | None:
-        return self._prepared[0].known_decisions if self._prepared else self._decisions
-
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_prepared": []}
 
@@ -292,9 +283,9 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         model = self.model if isinstance(self.model, str) else None
         parameters = {"model": model, "shortlist": self.shortlist, "false_rejects": self.false_rejects}
         names = getattr(self, "feature_names_in_", None)
+        decisions = self._prepared[0].known_decisions if self._prepared else self._decisions
         with claiming_file(path, overwrite):
-            saved = SavedClassifier(self._contents, self._latest_decisions(), parameters, names)
-            write_classifier(path, saved)
+            write_classifier(path, SavedClassifier(self._contents, decisions, parameters, names))
 
     @classmethod
     def load(

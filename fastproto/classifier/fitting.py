@@ -28,15 +28,13 @@ from fastproto.scoring.held_out import score_folds
 
 def checked_descriptions(descriptions: Mapping[Any, str] | None, labels: np.ndarray) -> dict[Any, str]:
     """With their labels spelled as those of the examples are."""
-    if descriptions is None:
-        return {}
-    if not isinstance(descriptions, Mapping):
+    if not isinstance(descriptions, Mapping | None):
         raise TypeError("descriptions must map labels to texts; fastproto.data.read_descriptions reads a file")
+    if not descriptions:
+        return {}
     for label, text in descriptions.items():
         if not isinstance(text, str) or not text.strip():
             raise ValueError(f"descriptions[{label!r}] must be a text with something in it, got {text!r}")
-    if not descriptions:
-        return {}
     described = labels_of(list(descriptions), len(descriptions), np.unique(labels))
     check_same_kind("descriptions", described, labels)
     return dict(zip(described.tolist(), descriptions.values(), strict=True))
@@ -69,11 +67,6 @@ def contents_of(
     return Contents(source, encoded, labels, texts_of(examples), descriptions)
 
 
-def head_after_tuning(shots: int) -> str:
-    """Leave-one-out cannot choose, since every head is nearly perfect on the examples that the encoder has learnt."""
-    return "ridge" if shots <= MOST_SHOTS_FOR_RIDGE else "proto"
-
-
 @torch.no_grad()
 def tuned(contents: Contents, examples: Examples, progress: bool) -> tuple[Contents, Decisions]:
     """Tunes the encoder of `contents` in place, and encodes the examples again."""
@@ -84,7 +77,9 @@ def tuned(contents: Contents, examples: Examples, progress: bool) -> tuple[Conte
     half_way, fold = finetune(model, rows, shots, progress)
     contents = dataclasses.replace(contents, encoded=encode_examples(model, examples) if examples else contents.encoded)
 
-    with_head = model.with_head(head_after_tuning(len(rows))) if has_undecided_head(model) else model
+    # Leave-one-out cannot choose, since every head is nearly perfect on the examples that the encoder has learnt.
+    head = "ridge" if len(rows) <= MOST_SHOTS_FOR_RIDGE else "proto"
+    with_head = model.with_head(head) if has_undecided_head(model) else model
     shots = shots._replace(encoded=half_way)
     held_out = score_folds(with_head, shots, [fold] if fold else [])
     if held_out is None:

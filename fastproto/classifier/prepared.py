@@ -78,13 +78,9 @@ class PreparedClassifier:
             return sample_for_scale(self.model, self.shots, self.shortlist)
         return self.held_out
 
-    @functools.cached_property
-    def _sampled_scale(self) -> Scale:
-        return scale_of(self.sample)
-
     @property
     def scale(self) -> Scale:
-        return self.known_decisions.calibration.scale if self.known_decisions else self._sampled_scale
+        return self.known_decisions.calibration.scale if self.known_decisions else scale_of(self.sample)
 
     @property
     def decisions(self) -> Decisions:
@@ -100,10 +96,6 @@ class PreparedClassifier:
         """The decisions, with a calibration from other labelled examples."""
         calibration = calibration_of(score_all_classes(self.support, query, truth), self.labels)
         return Decisions(self.model.name, self.uses_names, calibration, origin="given")
-
-    def threshold(self, false_rejects: float | None) -> float:
-        """The best logit below which a query is rejected."""
-        return self.decisions.calibration.threshold(false_rejects)
 
     @torch.no_grad()
     def probabilities(self, query: Encoded) -> Tensor:

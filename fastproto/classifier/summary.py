@@ -41,7 +41,7 @@ class Summary:
         calibration = decisions.calibration
         encoder = contents.source.model.encoder
         with_examples = set(contents.labels.tolist())
-        threshold = torch.tensor(prepared.threshold(false_rejects), dtype=torch.float64)
+        threshold = torch.tensor(calibration.threshold(false_rejects), dtype=torch.float64)
         return cls(
             examples=len(contents.labels),
             classes=len(prepared.labels),

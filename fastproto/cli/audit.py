@@ -4,7 +4,6 @@ import argparse
 import dataclasses
 import json
 import logging
-from contextlib import nullcontext
 
 from fastproto.cli.file_flags import add_files
 from fastproto.cli.options import add_running, add_source, keywords_for
@@ -21,13 +20,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from fastproto.cli.files import input_paths, read_data
-    from fastproto.data.outputs import check_apart, claiming_file
+    from fastproto.cli.files import claiming, read_data
     from fastproto.data.writing import write_rows
     from fastproto.episodes import audit
 
-    check_apart([args.out], input_paths(args))
-    with nullcontext() if args.out is None else claiming_file(args.out, args.overwrite):
+    with claiming(args, args.out):
         found = audit(read_data(args), **keywords_for(audit, args))
         if args.out is not None:
             count = write_rows(args.out, found.suspects)

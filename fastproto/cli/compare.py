@@ -9,10 +9,7 @@ from typing import Any
 from fastproto.cli.file_flags import add_files
 from fastproto.cli.models import OWN_CLASS, model_of
 from fastproto.cli.options import add_episodes, add_option, defaults_of
-from fastproto.settings.evaluation import EvaluationConfig
-
-_OF_EVALUATE = ["way", "shot", "queries", "episodes", "noise", "seed", "drop_small_classes", "descriptions", "na_rate"]
-_OF_EVALUATE += ["device", "precision"]
+from fastproto.settings.evaluation import EPISODE_OPTIONS, EvaluationConfig
 
 
 def _named(text: str) -> tuple[str, str]:
@@ -43,7 +40,7 @@ def run(args: argparse.Namespace) -> None:
     from fastproto.episodes import compare
 
     (examples,) = in_chosen_classes(args, read_data(args))
-    options = {name: getattr(args, name) for name in _OF_EVALUATE}
+    options = {name: getattr(args, name) for name in [*EPISODE_OPTIONS, "descriptions", "device", "precision"]}
     comparison = compare(examples, _checkpoints(args), progress=not args.quiet, **options)
     if args.json:
         print(json.dumps(dataclasses.asdict(comparison)))

@@ -4,7 +4,6 @@ import argparse
 import dataclasses
 import json
 from collections.abc import Iterable
-from contextlib import ExitStack
 from typing import Any
 
 from fastproto.cli.file_flags import add_files
@@ -18,7 +17,7 @@ from fastproto.cli.options import (
     keywords_for,
     refuse_flags,
 )
-from fastproto.settings.evaluation import EvaluationConfig
+from fastproto.settings.evaluation import EPISODE_OPTIONS, EvaluationConfig
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,19 +43,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from fastproto.cli.files import input_paths
-    from fastproto.data.outputs import check_apart, claiming_file
+    from fastproto.cli.files import claiming
     from fastproto.episodes import distributed
     from fastproto.episodes.evaluation.sweep import STANDARD
 
     if args.table:
         vars(args).update({name: values for name, values in STANDARD.items() if name not in given_flags(args)})
     _check_flags(args)
-    outputs = list(filter(None, [args.plot, args.per_class, args.confusion, args.save_episodes]))
-    check_apart(outputs, input_paths(args))
-    with ExitStack() as claims:
-        for path in outputs if distributed.is_first() else []:
-            claims.enter_context(claiming_file(path, args.overwrite))
+    outputs = [args.plot, args.per_class, args.confusion, args.save_episodes] if distributed.is_first() else []
+    with claiming(args, *outputs):
         _evaluate(args)
 
 
@@ -85,14 +80,13 @@ def _check_flags(args: argparse.Namespace) -> None:
 def _evaluate(args: argparse.Namespace) -> None:
     from fastproto.cli.files import in_chosen_classes, load_classifier, read_data, read_support
     from fastproto.episodes import Report, distributed, evaluate_classifier, save_episodes
-    from fastproto.episodes.evaluation.leaderboard import SAVED_OPTIONS
     from fastproto.episodes.evaluation.sweep import AXES, sweep
 
     examples, support = in_chosen_classes(args, read_data(args), read_support(args))
     keywords = keywords_for(EvaluationConfig, args)
     keywords["support"] = support if args.support else None
     if args.save_episodes is not None and distributed.is_first():
-        setting = {name: keywords[name][0] if name in AXES else keywords[name] for name in SAVED_OPTIONS}
+        setting = {name: keywords[name][0] if name in AXES else keywords[name] for name in EPISODE_OPTIONS}
         save_episodes(args.save_episodes, examples, **setting)
     reports: list[Report] = []
     with distributed.joined(args.device) as for_this_process:

@@ -18,13 +18,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from fastproto.cli.files import in_chosen_classes, input_paths, read_data
-    from fastproto.data.outputs import check_apart, claiming_file
+    from fastproto.cli.files import claiming, in_chosen_classes, read_data
     from fastproto.data.writing import write_text
     from fastproto.episodes.explaining.run import OPTIONS, explain
 
-    check_apart([args.out], input_paths(args))
-    with claiming_file(args.out, args.overwrite):
+    with claiming(args, args.out):
         (examples,) = in_chosen_classes(args, read_data(args))
         keywords = {name: getattr(args, name) for name in OPTIONS} | {"model": model_of(args.model)}
         write_text(args.out, explain(examples, **keywords))

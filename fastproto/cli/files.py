@@ -2,6 +2,8 @@
 
 import argparse
 import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from fastproto.classifier.estimator import FewShotClassifier
@@ -12,6 +14,7 @@ from fastproto.cli.spelling import flag_of
 from fastproto.data import select_classes
 from fastproto.data.formats.options import ReadOptions
 from fastproto.data.labels import spelled_alike
+from fastproto.data.outputs import check_apart, claiming_file
 from fastproto.data.reading import read_with
 
 
@@ -81,6 +84,17 @@ def load_classifier(path: str, args: argparse.Namespace) -> FewShotClassifier:
     classifier.cache_queries = getattr(args, "cache_queries", False)
     classifier.progress = not args.quiet
     return classifier
+
+
+@contextmanager
+def claiming(args: argparse.Namespace, *outputs: str | None, overwrite: bool = False) -> Iterator[None]:
+    """Holds the outputs that were asked for, none of which may be an input."""
+    paths = [path for path in outputs if path is not None]
+    check_apart(paths, input_paths(args))
+    with ExitStack() as claims:
+        for path in paths:
+            claims.enter_context(claiming_file(path, args.overwrite or overwrite))
+        yield
 
 
 def input_paths(args: argparse.Namespace) -> list[str]:

@@ -33,14 +33,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from fastproto.cli.files import in_chosen_classes, input_paths, other_options, read_data
+    from fastproto.cli.files import claiming, in_chosen_classes, other_options, read_data
     from fastproto.data import read_descriptions
-    from fastproto.data.outputs import check_apart, claiming_file
     from fastproto.data.reading import read_with
 
     is_update = _is_update(args)
-    check_apart([args.out], input_paths(args))
-    with claiming_file(args.out, args.overwrite or is_update):
+    with claiming(args, args.out, overwrite=is_update):
         examples, val = in_chosen_classes(args, read_data(args), read_with(other_options(args), *args.val or []))
         descriptions = read_descriptions(args.descriptions) if args.descriptions else None
         classifier = (_updated if is_update else _new)(args, examples, descriptions)

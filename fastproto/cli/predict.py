@@ -7,7 +7,6 @@ import json
 import logging
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
 from typing import Any
 
 from fastproto.cli.file_flags import FLAGS, add_files
@@ -47,11 +46,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from fastproto.cli.files import input_paths
-    from fastproto.data.outputs import check_apart, claiming_file
+    from fastproto.cli.files import claiming
 
-    check_apart([args.out], input_paths(args))
-    with nullcontext() if args.out is None else claiming_file(args.out, args.overwrite):
+    with claiming(args, args.out):
         (_predict if args.classifier or args.support else _predict_episodes)(args)
 
 

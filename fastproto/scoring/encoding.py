@@ -1,6 +1,6 @@
 """Encodes many examples once, without gradients, for evaluation and prediction."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -19,8 +19,6 @@ from fastproto.models.through_forward import for_scoring
 from fastproto.scoring.progress import progress_bar
 
 _MOST_BYTES_KEPT = 1 << 31
-
-Advance = Callable[[int], Any]  # is told how many more examples have been encoded
 
 
 @contextmanager
@@ -47,30 +45,28 @@ def rows_of(batch: Batch, rows: Tensor) -> Batch:
 
 
 @torch.no_grad()
-def encode_all(model: Model, inputs: Batch, advance: Advance | None = None) -> Encoded:
-    """Encodes the rows of `inputs` a chunk at a time."""
+def encode_all(model: Model, inputs: Batch, progress: bool = False) -> Encoded:
+    """Encodes the rows of `inputs` a chunk at a time. Only a slow encoder shows its `progress`."""
     count = len(first_tensor(inputs))
     chunks = model.encoder.chunks(inputs)
     encoded = None
-    for rows in chunks:
-        part = model.for_reuse(model.encode(select_rows(inputs, rows)))
-        if advance:
-            advance(len(first_tensor(part)))
-        if len(chunks) == 1 and isinstance(rows, slice):
-            return part
-        if encoded is None:
-            encoded = map_tensors(lambda x: x.new_empty(count, *x.shape[1:]), part)
-        for whole, piece in zip(tensors_of(encoded), tensors_of(part), strict=True):
-            whole[rows if isinstance(rows, slice) else upload(rows, whole.device)] = piece
+    with progress_bar(count, "text", progress and model.encoder.is_slow) as bar:
+        for rows in chunks:
+            part = model.for_reuse(model.encode(select_rows(inputs, rows)))
+            bar.update(len(first_tensor(part)))
+            if len(chunks) == 1 and isinstance(rows, slice):
+                return part
+            if encoded is None:
+                encoded = map_tensors(lambda x: x.new_empty(count, *x.shape[1:]), part)
+            for whole, piece in zip(tensors_of(encoded), tensors_of(part), strict=True):
+                whole[rows if isinstance(rows, slice) else upload(rows, whole.device)] = piece
     return encoded
 
 
 def encode_examples(model: Model, examples: Examples, progress: bool = False) -> Encoded:
     """This leaves the model in evaluation mode."""
-    encoder = model.encoder
-    inputs = encoder.placed(encoder.inputs_of(examples))
-    with progress_bar(len(examples), "text", progress and encoder.is_slow) as bar:
-        return encode_all(for_scoring(model).eval(), inputs, bar.update)
+    inputs = model.encoder.placed(model.encoder.inputs_of(examples))
+    return encode_all(for_scoring(model).eval(), inputs, progress)
 
 
 def with_descriptions(
@@ -89,7 +85,7 @@ def with_descriptions(
 class RowEncoder:
     """Gives the encoding of any rows. All are encoded now, unless fewer will be asked for or they would not fit."""
 
-    def __init__(self, model: Model, inputs: Batch, rows_asked_for: int, advance: Advance | None = None) -> None:
+    def __init__(self, model: Model, inputs: Batch, rows_asked_for: int, progress: bool = False) -> None:
         self.model = model
         self.inputs = inputs
         self.count = len(first_tensor(inputs))
@@ -97,7 +93,7 @@ class RowEncoder:
         self.numbers_per_row = sum(x.numel() for x in tensors_of(one_row))
         self.features = first_tensor(one_row).shape[-1]
         fits = 4 * self.count * self.numbers_per_row <= _MOST_BYTES_KEPT
-        self.all_rows = encode_all(model, inputs, advance) if rows_asked_for >= self.count and fits else None
+        self.all_rows = encode_all(model, inputs, progress) if rows_asked_for >= self.count and fits else None
 
     def __call__(self, rows: Tensor) -> Encoded:
         if self.all_rows is not None:

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from fastproto.data.examples import Examples
     from fastproto.scoring.resolving import Source
 
+# These say which episodes are drawn.
+EPISODE_OPTIONS = ["way", "shot", "queries", "episodes", "noise", "seed", "drop_small_classes", "na_rate"]
 QUERIES_ON_A_PAGE = 1  # of each class, by default in `explain`
 
 

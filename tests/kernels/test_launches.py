@@ -14,11 +14,11 @@ from fastproto import backends, devices
 from fastproto.diagnostics.accuracy import is_float
 from fastproto.diagnostics.cases import SPECS
 from fastproto.episodes import EpisodeSampler, TrainingConfig
-from fastproto.episodes.distributed import ProcessGroup
 from fastproto.episodes.evaluation import scorer
 from fastproto.episodes.training.stepper import Stepper
 from fastproto.models import MODELS
 from fastproto.ops.core.execute import as_tuple
+from fastproto.settings.evaluation import EvaluationConfig
 from tests.support.accuracy import label
 
 triton = pytest.importorskip("triton")
@@ -139,7 +139,7 @@ def test_evaluation_waits_only_at_its_end(grids, monkeypatch, name, way, episode
 
     def evaluate():
         inputs = model.encoder.placed(data.sentences)
-        scorer.EpisodeScorer(model, inputs, sampler, episodes, None, False).tally(3, None, ProcessGroup())
+        scorer.EpisodeScorer(model, inputs, sampler, EvaluationConfig(episodes=episodes, top_k=3), None).tally()
 
     evaluate()
     assert grids

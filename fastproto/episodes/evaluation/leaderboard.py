@@ -26,9 +26,8 @@ from fastproto.scoring.encoding import RowEncoder, evaluating, refuse_nan, with_
 from fastproto.scoring.head_selection import EPISODES_TO_CHOOSE_BY, choose_head_for_episodes
 from fastproto.scoring.progress import progress_bar
 from fastproto.scoring.resolving import ModelChoice, Source
-from fastproto.settings.evaluation import EvaluationConfig, check_threshold
+from fastproto.settings.evaluation import EPISODE_OPTIONS, EvaluationConfig, check_threshold
 
-SAVED_OPTIONS = ["way", "shot", "queries", "episodes", "noise", "seed", "drop_small_classes", "na_rate"]
 _NUMBERS_AT_ONCE = 1 << 21  # of a batch's encoded sentences
 
 
@@ -37,7 +36,7 @@ def save_episodes(path: PathLike, examples: Examples, **options: Any) -> None:
 
     The options are `way`, `shot`, `queries`, `episodes`, `noise`, `seed`, `drop_small_classes` and `na_rate`.
     """
-    config = EvaluationConfig.of_only(SAVED_OPTIONS, options)
+    config = EvaluationConfig.of_only(EPISODE_OPTIONS, options)
     examples = as_examples(examples, "examples")
     if are_vectors(examples):
         raise ValueError("a file of episodes holds sentences, and these are ready-made vectors")
@@ -97,8 +96,7 @@ def predict_episodes(
         support = torch.cat([shots, len(examples) + positions.unsqueeze(-1)], -1)
     with evaluating(network):
         inputs = network.encoder.placed(network.encoder.inputs_of(rows))
-        with progress_bar(len(rows), "text", progress and network.encoder.is_slow) as bar:
-            encode = RowEncoder(for_scoring(network), inputs, len(rows), bar.update)
+        encode = RowEncoder(for_scoring(network), inputs, len(rows), progress)
         if has_undecided_head(network):
             network = choose_head_for_episodes(network, encode, shots.unique_consecutive(dim=0)[:EPISODES_TO_CHOOSE_BY])
         logits, answers = _best_classes(for_scoring(network), encode, support, query, shortlist, progress)

@@ -1,10 +1,13 @@
 """What an evaluation found."""
 
+import time
 from dataclasses import InitVar, dataclass, field
 from typing import Any, Literal
 
+from fastproto.backends import backend_for
 from fastproto.data.text import printable
 from fastproto.episodes.evaluation.tally import Counts
+from fastproto.models import Model
 
 _SHOWN = 5  # of the weakest classes, and of the confusions
 
@@ -98,3 +101,10 @@ class Report:
         }
         lines = [f"{'' if i else title:9}{text}" for title, texts in sections.items() for i, text in enumerate(texts)]
         return "\n".join(map(printable, lines))
+
+
+def what_ran(model: Model, started: float) -> dict[str, Any]:
+    """Fields of a `Report`, for work that `started` at that reading of the performance counter."""
+    device = model.encoder.device
+    names = {"model": model.name, "encoder": model.encoder.display_name, "backend": backend_for(device)}
+    return names | {"device": str(device), "seconds": time.perf_counter() - started}

@@ -1,6 +1,5 @@
 """`evaluate`: checks the arguments, finds the model, runs the episodes and reports."""
 
-import functools
 import time
 import warnings
 from typing import Any
@@ -9,16 +8,13 @@ import torch
 from torch import Tensor
 
 from fastproto.arguments import argument
-from fastproto.backends import backend_for
 from fastproto.classifier.estimator import FewShotClassifier
 from fastproto.data.descriptions import descriptions_of
 from fastproto.data.examples import Examples
 from fastproto.data.labels import spelled_alike
 from fastproto.data.reading import as_examples
-from fastproto.episodes.distributed import ProcessGroup
-from fastproto.episodes.evaluation.report import Report
+from fastproto.episodes.evaluation.report import Report, what_ran
 from fastproto.episodes.evaluation.scorer import EpisodeScorer
-from fastproto.episodes.evaluation.tally import Tally
 from fastproto.episodes.evaluation.whole_set import evaluate_classifier
 from fastproto.episodes.none_of_the_above import LABEL
 from fastproto.episodes.sampler import EpisodeSampler
@@ -26,7 +22,7 @@ from fastproto.models import Model
 from fastproto.models.batches import Batch, first_tensor
 from fastproto.scoring.encoding import evaluating, with_descriptions
 from fastproto.scoring.resolving import ModelChoice, Source
-from fastproto.settings.evaluation import EvaluationConfig
+from fastproto.settings.evaluation import EPISODE_OPTIONS, EvaluationConfig
 
 
 def evaluate(examples: Examples, checkpoint: Source | None = None, **options: Any) -> Report:
@@ -50,28 +46,16 @@ def evaluate(examples: Examples, checkpoint: Source | None = None, **options: An
     if seen:
         warnings.warn(f"the model was trained on {len(seen)} of these {len(sampler.classes)} classes", stacklevel=2)
     rows = [*with_descriptions(source.model, pool, sampler.classes, config.descriptions), *answerable]
-    return score(
-        source.model,
-        source.model.encoder.inputs_of(rows),
-        sampler,
-        config.episodes,
-        config.progress,
-        truth=truth,
-        top_k=config.top_k,
-        shortlist=config.shortlist,
-        group=ProcessGroup.of(config.distributed, source.model.encoder.device),
-        na_threshold=config.na_threshold,
-    )
+    return score(source.model, source.model.encoder.inputs_of(rows), sampler, config, truth)
 
 
 def sampler_for(pool: Examples, config: EvaluationConfig) -> EpisodeSampler:
     """Draws the episodes that `evaluate` runs."""
     if config.shot == "all":
         raise ValueError(f"{argument('shot')} must be a number here, since these are episodes")
-    names = ["way", "shot", "queries", "noise", "seed", "drop_small_classes", "na_rate"]
     return EpisodeSampler(
         [example.label for example in pool],
-        **{name: getattr(config, name) for name in names},
+        **{name: getattr(config, name) for name in EPISODE_OPTIONS},
         shots_only=config.support is not None,
         described=config.descriptions is not None,
     )
@@ -104,54 +88,30 @@ def _answerable(examples: Examples, support_labels: set[str], sampler: EpisodeSa
 
 
 def score(
-    model: Model,
-    sentences: Batch,
-    sampler: EpisodeSampler,
-    episodes: int,
-    progress: bool = False,
-    *,
-    truth: Tensor | None = None,
-    top_k: int = 1,
-    shortlist: int | None = None,
-    group: ProcessGroup | None = None,
-    na_threshold: float | None = None,
+    model: Model, sentences: Batch, sampler: EpisodeSampler, config: EvaluationConfig, truth: Tensor | None = None
 ) -> Report:
     """`evaluate` on tokenized rows. With `truth`, the last rows are the queries, and those are their classes."""
     started = time.perf_counter()
-    group = group or ProcessGroup()
     encoder = model.encoder
-    backend = backend_for(encoder.device)
-    k = min(top_k, shortlist or top_k) if top_k < sampler.way else 1
     with evaluating(model):
-        scorer = EpisodeScorer(model, encoder.placed(sentences), sampler, episodes, truth, progress and group.rank == 0)
-        if sampler.na_queries and na_threshold is None:
-            na_threshold = scorer.na_threshold(shortlist)
-        tally = functools.reduce(Tally.merge, group.gather(scorer.tally(k, shortlist, group, na_threshold)))
+        scorer = EpisodeScorer(model, encoder.placed(sentences), sampler, config, truth)
+        tally = scorer.tally()
     if not tally.accuracies:
         raise ValueError(
             f"no episode had a class with a row to score; raise {argument('way')} or {argument('episodes')}"
         )
     na_share = sampler.na_queries / max(1, sampler.query_count)
     return Report(
-        **tally.figures(sampler.classes if na_threshold is None else [*sampler.classes, LABEL]),
-        episodes=len(tally.accuracies),
-        way=sampler.way,
-        shot=sampler.shot,
-        queries=sampler.queries,
-        noise=sampler.noise,
-        seed=sampler.seed,
-        model=scorer.model.name,
-        backend=backend,
-        device=str(encoder.device),
+        **tally.figures([*sampler.classes, LABEL] if sampler.na_queries else sampler.classes),
+        **{name: getattr(sampler, name) for name in ("way", "shot", "queries", "noise", "seed")},
+        **what_ran(scorer.model, started),
         classes=len(sampler.classes),
         sentences=len(first_tensor(sentences)) - sampler.described * len(sampler.classes),
         unknown_words=encoder.unknown_share(sentences),
-        seconds=time.perf_counter() - started,
-        encoder=encoder.display_name,
-        top_k=k,
-        shortlist=shortlist,
-        shortlist_recall=tally.on_shortlist / (tally.queries * (1 - na_share)) if shortlist else None,
+        top_k=scorer.k,
+        shortlist=config.shortlist,
+        shortlist_recall=tally.on_shortlist / (tally.queries * (1 - na_share)) if config.shortlist else None,
         descriptions=sampler.described,
         na_rate=na_share,
-        na_threshold=na_threshold,
+        na_threshold=scorer.na_threshold,
     )

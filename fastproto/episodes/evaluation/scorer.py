@@ -1,5 +1,6 @@
 """Runs a model on many episodes, in batches, and counts its answers."""
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from fastproto.episodes.evaluation.tally import Tally
 from fastproto.episodes.none_of_the_above import threshold_for, with_none_first
 from fastproto.episodes.sampler import NO_CLASS, EpisodeSampler
 from fastproto.models import Model
-from fastproto.models.batches import Batch, first_tensor
+from fastproto.models.batches import Batch
 from fastproto.models.heads.base import ClassGroup
 from fastproto.models.search.shortlist import Shortlist
 from fastproto.models.through_forward import for_scoring
@@ -20,6 +21,7 @@ from fastproto.models.untrained import has_undecided_head
 from fastproto.scoring.encoding import RowEncoder, refuse_nan
 from fastproto.scoring.head_selection import EPISODES_TO_CHOOSE_BY, choose_head_for_episodes
 from fastproto.scoring.progress import progress_bar
+from fastproto.settings.evaluation import EvaluationConfig
 
 _NUMBERS_AT_ONCE = 1 << 21  # in a batch of episodes: their encoded sentences, or their attention logits
 _NUMBERS_OF_QUERIES = 1 << 24  # of one large episode's queries
@@ -53,52 +55,59 @@ class EpisodeScorer:
     """
 
     def __init__(
-        self, model: Model, inputs: Batch, sampler: EpisodeSampler, episodes: int, truth: Tensor | None, progress: bool
+        self, model: Model, inputs: Batch, sampler: EpisodeSampler, config: EvaluationConfig, truth: Tensor | None
     ) -> None:
         self.model = for_scoring(model)
         self.sampler = sampler
-        self.episodes = episodes
+        self.episodes = config.episodes
+        self.shortlist = config.shortlist
+        self.k = min(config.top_k, self.shortlist or config.top_k) if config.top_k < sampler.way else 1
         self.truth = truth
-        self.progress = progress
+        self.group = ProcessGroup.of(config.distributed, model.encoder.device)
+        self.progress = config.progress and self.group.rank == 0
         self.device = model.encoder.device
         self.shots = sampler.way * sampler.support_size  # of an episode
         if truth is None:
             self.queries = sampler.query_count
         else:
             self.queries = len(truth) * sampler.way // len(sampler.classes)  # on average
-        with progress_bar(len(first_tensor(inputs)), "text", progress and model.encoder.is_slow) as bar:
-            self.encode = RowEncoder(self.model, inputs, episodes * (self.shots + self.queries), bar.update)
+        self.encode = RowEncoder(self.model, inputs, self.episodes * (self.shots + self.queries), self.progress)
         if has_undecided_head(model):
-            supports = sampler.sample(min(episodes, EPISODES_TO_CHOOSE_BY)).support
+            supports = sampler.sample(min(self.episodes, EPISODES_TO_CHOOSE_BY)).support
             self.model = choose_head_for_episodes(model, self.encode, supports[..., : sampler.shot])
+        self.na_threshold = config.na_threshold
+        if sampler.na_queries and self.na_threshold is None:
+            self.na_threshold = self._threshold_for_the_rate()
 
-    def na_threshold(self, shortlist: int | None) -> float:
+    def _threshold_for_the_rate(self) -> float:
         """From the first episodes, without their answers. Every process finds the same."""
-        size = 1 if shortlist else self._batch_size()
+        size = self._batch_size()
         count = min(self.episodes, math.ceil(_QUERIES_FOR_THRESHOLD / self.queries))
         batches = (self._questions(start, min(size, count - start)) for start in range(0, count, size))
-        best_logits = torch.cat([self._answer(questions, 1, shortlist).best_logits for questions in batches])
+        best_logits = torch.cat([self._answer(questions, 1).best_logits for questions in batches])
         return threshold_for(best_logits, self.sampler.na_queries / self.queries)
 
-    def tally(self, k: int, shortlist: int | None, group: ProcessGroup, na_threshold: float | None = None) -> Tally:
-        """Of this process's batches. A GPU's answers stay there until the last batch, or until they take much room."""
-        size = self._batch_size() if self.truth is None and not shortlist else 1
-        answers_a_batch = size * max(1, self.queries) * (k + (shortlist or 0))
+    def tally(self) -> Tally:
+        """Of all processes. A GPU's answers stay there until the last batch, or until they take much room."""
+        group, size = self.group, self._batch_size()
+        answers_a_batch = size * max(1, self.queries) * (self.k + (self.shortlist or 0))
         most_unread = 1 if self.device.type == "cpu" else max(1, _MOST_UNREAD_ANSWERS // answers_a_batch)
-        tally = Tally(len(self.sampler.classes) + (na_threshold is not None))
+        tally = Tally(len(self.sampler.classes) + (self.na_threshold is not None))
         unread: list[tuple[_Questions, _Answers]] = []
         with progress_bar(self.episodes, "episode", self.progress) as bar:
             for start in range(group.rank * size, self.episodes, group.size * size):
                 questions = self._questions(start, min(size, self.episodes - start))
                 if questions.query.numel():
-                    unread.append((questions, self._answer(questions, k, shortlist)))
+                    unread.append((questions, self._answer(questions, self.k)))
                 if len(unread) == most_unread:
-                    _read_into(tally, unread, na_threshold)
+                    _read_into(tally, unread, self.na_threshold)
                 bar.update(min(group.size * size, self.episodes - start))
-        _read_into(tally, unread, na_threshold)
-        return tally
+        _read_into(tally, unread, self.na_threshold)
+        return functools.reduce(Tally.merge, group.gather(tally))
 
     def _batch_size(self) -> int:
+        if self.truth is not None or self.shortlist:
+            return 1
         numbers_an_episode = max(
             (self.shots + self.queries) * self.encode.numbers_per_row,
             self.shots * self.queries,
@@ -115,13 +124,13 @@ class EpisodeScorer:
         first_query_row = self.encode.count - len(self.truth)
         return _Questions(start, support, first_query_row + asked, classes, self.truth[asked])
 
-    def _answer(self, questions: _Questions, k: int, shortlist: int | None) -> _Answers:
+    def _answer(self, questions: _Questions, k: int) -> _Answers:
         """Queues a batch's work on the device."""
 
         def encode(rows: Tensor) -> Batch:
             return self.encode(rows.squeeze(0))  # a single episode has no leading dimension, so that a head can prune
 
-        (classes,) = self.model.prepare_groups([ClassGroup(encode(questions.support), None)], shortlist)
+        (classes,) = self.model.prepare_groups([ClassGroup(encode(questions.support), None)], self.shortlist)
         size = max(1, chunk_size(_NUMBERS_OF_QUERIES, self.device) // self.encode.numbers_per_row)
         peaks = []
         best = []

@@ -85,6 +85,7 @@ class Tally:
         per_class = self._per_class(labels)
         return {
             "counts": Counts(self, labels),
+            "episodes": len(accuracies),
             "accuracy": accuracy,
             "ci95": 1.96 * math.sqrt(variance / len(accuracies)),
             "top_k_accuracy": self.within_k / self.queries,

@@ -9,12 +9,11 @@ import torch
 from torch import Tensor
 
 from fastproto.arguments import argument, check_at_least
-from fastproto.backends import backend_for
 from fastproto.classifier.estimator import FewShotClassifier
 from fastproto.data.examples import Examples
 from fastproto.data.labels import spelled_as
 from fastproto.data.reading import as_examples
-from fastproto.episodes.evaluation.report import Report
+from fastproto.episodes.evaluation.report import Report, what_ran
 from fastproto.episodes.evaluation.tally import Tally
 from fastproto.settings.evaluation import EvaluationConfig
 
@@ -56,7 +55,7 @@ def evaluate_classifier(
     number_of = {label: number for number, label in enumerate(prepared.labels)}
     k = min(top_k, prepared.support.largest_k) if top_k < len(number_of) else 1
     classes, logits, probabilities = prepared.answers(query, k, with_probabilities=True)
-    is_rejected = logits[:, 0] < prepared.threshold(classifier.false_rejects)
+    is_rejected = logits[:, 0] < prepared.decisions.calibration.threshold(classifier.false_rejects)
     is_rejected |= classes[:, 0] == number_of.get(outside, -1)
     in_scope = torch.tensor([label != outside for label in given])
     truth = torch.tensor([number_of[label] for label in given if label != outside])
@@ -68,23 +67,18 @@ def evaluate_classifier(
         return float(flags.double().mean())
 
     rejects = bool(classifier.false_rejects) or outside is not None
-    encoder = prepared.contents.source.model.encoder
+    encoder = prepared.model.encoder
     return Report(
         **tally.figures(prepared.labels),
-        episodes=1,
+        **what_ran(prepared.model, started),
         way=len(number_of),
         shot="all",
         queries=0,
         noise=0.0,
         seed=0,
-        model=prepared.decisions.head,
-        backend=backend_for(encoder.device),
-        device=str(encoder.device),
         classes=len(number_of),
         sentences=len(examples),
         unknown_words=encoder.unknown_share(encoder.inputs_of(examples[:: math.ceil(len(examples) / 5000)])),
-        seconds=time.perf_counter() - started,
-        encoder=encoder.display_name,
         top_k=k,
         calibration_error=calibration_error(probabilities[in_scope, 0], is_right),
         false_rejects=share(is_rejected[in_scope]) if rejects else None,

@@ -12,6 +12,7 @@ from fastproto.episodes.training.record import digest
 from fastproto.models import Model
 from fastproto.models.batches import select_rows
 from fastproto.scoring.encoding import evaluating
+from fastproto.settings.evaluation import EvaluationConfig
 from fastproto.settings.training import TrainingConfig
 
 WAY = 5
@@ -56,4 +57,5 @@ class Validation:
             encoder.vectors_of(encoder.placed(select_rows(self.inputs, slice(1))))
 
     def __call__(self, group: ProcessGroup) -> Report:
-        return score(self.model, self.inputs, self.sampler, self.episodes, group=group)
+        config = EvaluationConfig(episodes=self.episodes, top_k=1, distributed=group.size > 1)
+        return score(self.model, self.inputs, self.sampler, config)
