@@ -18,7 +18,7 @@ _PRETRAINED_BEFORE_ITS_SETTINGS = {"revision": None, "whole_pipeline": False, "p
 
 def migrated_description(stored: dict[str, Any]) -> dict[str, Any]:
     """Today's description comes back as it is."""
-    description = {"built_with": None, **stored}
+    description: dict[str, Any] = {"built_with": None, **stored}
     if "encoder" not in stored:
         description["encoder"] = {"kind": "cnn", **{name: stored["settings"][name] for name in CNN_SETTINGS}}
     if description["encoder"]["kind"] == "pretrained":

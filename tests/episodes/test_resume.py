@@ -147,6 +147,22 @@ def test_another_run_never_takes_its_place_unasked(tmp_path, monkeypatch, change
     assert before == {path: path.read_bytes() for path in tmp_path.iterdir()}
 
 
+def test_other_validation_data_is_another_run(tmp_path, monkeypatch):
+    with pytest.raises(SystemError):
+        stopped(monkeypatch, 6, crash, **VALIDATED, out=tmp_path)
+    with pytest.raises(ValueError, match="on other data"):
+        train(TRAIN, **QUICK, **VALIDATED | {"val": TEST[::-1]}, out=tmp_path, resume=True)
+
+
+def test_an_unfinished_checkpoint_holds_the_weights_of_its_step(tmp_path, monkeypatch):
+    """Also the decay of the words that the last steps have not read."""
+    options = {"weight_decay": 1.0, "schedule": lambda sgd, steps: torch.optim.lr_scheduler.ConstantLR(sgd, 1.0)}
+    with pytest.raises(SystemError):
+        stopped(monkeypatch, 5, crash, **options, out=tmp_path)
+    expected = train(TRAIN, **QUICK | options | {"steps": 4}).model.state_dict()
+    torch.testing.assert_close(Checkpoint.load(tmp_path).model.state_dict(), expected, rtol=0, atol=0)
+
+
 def test_a_finished_run_is_not_trained_again(tmp_path, monkeypatch):
     first = train(TRAIN, **QUICK, out=tmp_path)
     stopped(monkeypatch, 1, crash, out=tmp_path, resume=True)

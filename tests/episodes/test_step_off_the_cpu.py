@@ -122,6 +122,7 @@ def test_the_loss_compiles_to_one_graph_for_all_steps(name, place):
         torch.manual_seed(0)
         losses.append(torch.stack([each.step() for _ in range(50 if each is stepper else 3)]))
     assert len(graphs) == 1
+    assert not model.encoder.words.weight.grad.is_sparse  # which Inductor could not compile
     torch.testing.assert_close(losses[0][:3], losses[1])
 
 

@@ -133,6 +133,9 @@ class Stepper:
         table = self.words.weight
         if table.grad is None:
             return
+        if not table.grad.is_sparse:  # the model is compiled
+            self.group.average(table.grad)
+            return
         (words,), entries = sparse_entries(table.grad)
         words, order = words.sort(stable=True)
         sums = nn.functional.embedding_bag(order, entries, torch.searchsorted(words, rows), mode="sum")

@@ -140,7 +140,9 @@ class CNNEncoder(Encoder):
             raise ValueError(
                 f"sentences.mask must be bool or integer {tuple(words.shape)}, got {mask.dtype} {tuple(mask.shape)}"
             )
-        parts = [self.words(words * mask.bool())]
+        ids = words * mask.bool()
+        needs_dense_gradient = self.words.sparse and torch.compiler.is_compiling()  # Inductor has no sparse tensors
+        parts = [nn.functional.embedding(ids, self.words.weight) if needs_dense_gradient else self.words(ids)]
         for table, start in zip(self.positions, entity_starts, strict=False):
             if start is None:
                 raise ValueError(
