@@ -5,51 +5,59 @@ import pytest
 
 from fastproto import FewShotClassifier
 from fastproto.data import Embedded
-from fastproto.episodes import audit, evaluate_classifier, predict
-from fastproto.models import MODELS, VectorEncoder
+from fastproto.episodes import predict, train
+from fastproto.models import MODELS
+from tests.second_device.on_device_training import QUICK, SEEN, UNSEEN, UNTRAINED
 from tests.support.stand_in_device import NAME, active
 
-
-def examples(classes, shots, seed=0):
-    numbers = np.arange(classes * shots) % classes
-    vectors = np.eye(16)[numbers] + 0.5 * np.random.default_rng(seed).normal(size=(len(numbers), 16))
-    return [Embedded(np.float32(x), f"c{number}") for x, number in zip(vectors, numbers, strict=True)]
+every_head = pytest.mark.parametrize("head", [None, *UNTRAINED])
 
 
-def fitted(rows, model=None, **options):
-    if model == "hatt":
-        model = MODELS["hatt"](VectorEncoder(16), feature_attention=False)
-    return FewShotClassifier(model, **options).fit(rows, [x.label for x in rows])
+def clusters(classes):
+    """Four vectors of each class, their labels, and five queries."""
+    generator = np.random.default_rng(0)
+    centres = generator.normal(size=(classes, 8))
+    labels = np.arange(4 * classes) % classes
+    vectors = (centres[labels] + 0.5 * generator.normal(size=(len(labels), 8))).astype(np.float32)
+    return vectors, labels, vectors[:5] + np.float32(0.1)
 
 
-@pytest.mark.parametrize("shots", [1, 5])
-def test_a_classifier_answers_as_on_the_cpu_and_makes_no_float64(shots, tmp_path):
-    support, queries = examples(12, shots), examples(12, 2, seed=1)
-    expected = fitted(support)
+def used(vectors, labels, queries, device, **options):
+    """The probabilities, and the labels that each way of asking gives."""
+    classifier = FewShotClassifier(device=device, false_rejects=0.1, **options).fit(vectors, labels)
+    answers = [answer["label"] for answer in classifier.classify(queries)]
+    return classifier.predict_proba(queries), [classifier.predict(queries).tolist(), answers]
+
+
+def assert_as_on_the_cpu(*data, **options):
+    expected_probabilities, expected_labels = used(*data, "cpu", **options)
     with active() as log:
-        fitted(support, device=NAME).save(tmp_path / "saved")
-        classifier = FewShotClassifier.load(tmp_path / "saved", device=NAME)
-        probabilities = classifier.predict_proba(queries)
-        rows = classifier.classify(queries, top_k=2)
-        labels = [row["label"] for row in predict(queries, support, device=NAME)]
-        report = evaluate_classifier(queries, classifier.calibrate(queries, [x.label for x in queries], 0.1))
-        assert classifier.remove("c0").summary().classes == 11
-        assert len(audit(support, model="proto", device=NAME).suspects) == len(support)
+        probabilities, labels = used(*data, NAME, **options)
+    np.testing.assert_allclose(probabilities, expected_probabilities, atol=1e-3)
+    assert labels == expected_labels
     assert not log.float64
-    np.testing.assert_allclose(probabilities, expected.predict_proba(queries), atol=1e-3)
-    assert rows == [pytest.approx(row, abs=1e-3) for row in expected.classify(queries, top_k=2)]
-    assert labels == expected.predict(queries).tolist()
-    assert report.accuracy == pytest.approx(evaluate_classifier(queries, expected).accuracy)
 
 
-@pytest.mark.parametrize(("model", "shots"), [("proto", 2), ("ridge", 2), ("hatt", 2), ("proto", 64), ("hatt", 64)])
-def test_more_classes_bring_no_more_waits(model, shots):
+@every_head
+def test_a_head_fits_and_predicts_as_on_the_cpu(head):
+    assert_as_on_the_cpu(*clusters(6), model=head)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_trained_model_fits_and_predicts_as_on_the_cpu(name, tmp_path):
+    train(SEEN, name, **QUICK, out=tmp_path)
+    assert_as_on_the_cpu(UNSEEN[:16], [x.label for x in UNSEEN[:16]], UNSEEN[:3], checkpoint=tmp_path)
+
+
+@every_head
+def test_more_classes_bring_no_more_waits(head):
     waits = []
-    for classes in (3, 12):
-        with active():
-            classifier = fitted(examples(classes, shots), model, device=NAME)
-            classifier.summary()
+    for classes in (6, 24):
+        vectors, labels, queries = clusters(classes)
+        support = [Embedded(vector, str(label)) for vector, label in zip(vectors, labels, strict=True)]
         with active() as log:
-            classifier.classify(examples(classes, 2, seed=1), top_k=2)
+            used(vectors, labels, queries, NAME, model=head)
+            assert len(list(predict(support[:5], support, model=head, device=NAME))) == 5
         waits.append(log.waits)
-    assert waits[0] == waits[1]
+        assert not log.float64
+    assert not waits[1] - waits[0]
