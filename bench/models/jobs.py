@@ -61,8 +61,8 @@ def contenders(job: Job, corpus: Corpus, device: str, compiled: bool, baseline_s
             for name, form in forms.items()
         }
         return {"fastproto:": Contender(stepper.step), **steps}
-    config = EvaluationConfig(episodes=job.episodes, top_k=1)
-    result = {"fastproto:": Contender(lambda: score(model, corpus.sentences, sampler, config).accuracy)}
+    options = EvaluationConfig(episodes=job.episodes, top_k=1)
+    result = {"fastproto:": Contender(lambda: score(model, corpus.sentences, sampler, options).accuracy)}
     for (name, form), batch in itertools.product(forms.items(), [1] if job.model == "mlman" else [1, 4]):
         count = batch * max(1, round(job.episodes * baseline_share / batch))
         call = plain_evaluation(form, model.eval(), corpus.sentences, sampler, count, batch)
