@@ -19,12 +19,6 @@ class Vectors(NamedTuple):
 
     vectors: Tensor  # (..., D)
 
-    def select(self, index: Any) -> "Vectors":
-        return Vectors(self.vectors[index])
-
-    def to(self, device: torch.device | str) -> "Vectors":
-        return Vectors(self.vectors.to(device))
-
 
 class _ReadsVectors(Encoder):
     reads_vectors = True
@@ -64,8 +58,8 @@ class VectorEncoder(_ReadsVectors):
     def tokenize(self, examples: Examples) -> Tensor:
         return self.stacked(examples, self.dim)
 
-    def forward(self, batch: Vectors | Tensor) -> Tensor:
-        return batch if isinstance(batch, Tensor) else batch.vectors
+    def forward(self, batch: Tensor) -> Tensor:
+        return batch
 
     def chunks(self, batch: Tensor) -> Sequence[slice]:
         """All at once, so that nothing is copied."""
