@@ -34,6 +34,16 @@ def test_nan_comes_first_and_infinity_last(device):
     assert nearest_prototypes(torch.zeros(1, 1, device=device), prototypes, 5)[1].tolist() == [[2, 4, 1, 0, 3]]
 
 
+@pytest.mark.parametrize(("in_query", "in_prototype"), [(0, 3e38), (0, 1e20), (1e19, -1e19)])
+def test_an_overflow_under_a_score_of_zero_counts_as_in_the_distance(device, in_query, in_prototype):
+    query, prototypes, scores = torch.randn(4, 16), torch.randn(300, 16), torch.ones(300, 16)
+    prototypes[250] += 10
+    query[:, 3], prototypes[250, 3], scores[:, 3] = in_query, in_prototype, 0
+    args = [x.to(device) for x in (query, prototypes, scores)]
+    expected = reference.smallest(weighted_sqdist(*args), 1)
+    torch.testing.assert_close(nearest_prototypes(*args[:2], 1, args[2]), expected, equal_nan=True)
+
+
 @given(data=st.data())
 def test_the_margin_loses_no_winner(fast_device, threads, data):
     """Near-duplicates in distant clusters, at scales where squares underflow or overflow, with scores of any sign."""

@@ -25,7 +25,7 @@ class ProductScreen {
         total = fma(x, x, total);
         if (WEIGHTED) store(centred[q] + width + d, x * x);
       }
-      if (!WEIGHTED) of_queries[q] = (1 - margin) * sum(total);
+      of_queries[q] = WEIGHTED ? nan_if_huge(sum(total)) : (1 - margin) * sum(total);
     }
     queries.read(centred.view().transposed(), 0, depth);
   }
@@ -35,7 +35,7 @@ class ProductScreen {
     for (Index i = 0; i < count; ++i) {
       load_row(raw[0], prototypes[i], D);
       if (WEIGHTED) load_row(raw[1], scores[i], D);
-      Vec<T> total = {}, weight = splat(T(1));
+      Vec<T> total = {}, squares = {}, weight = splat(T(1));
       for (Index d = 0; d < D; d += LANES<T>) {
         const Vec<T> prototype = load(raw[0] + d) - load(centre + d), score = WEIGHTED ? load(raw[1] + d) : splat(T(1));
         const Vec<T> lowered = score - margin * abs(score);
@@ -44,9 +44,11 @@ class ProductScreen {
         if (WEIGHTED) {
           store(block[i] + width + d, lowered);
           weight += abs(score);
+          squares = fma(prototype, prototype, squares);
         }
       }
       of_prototypes[i] = sum(total) - TINY * sum(weight);  // underflow loses less than that
+      if (WEIGHTED) of_prototypes[i] += nan_if_huge(sum(squares));
     }
     product(dots, as_is(Matrix<T>(block.data, count, depth, block.stride)), queries);
   }
@@ -58,6 +60,10 @@ class ProductScreen {
   }
 
  private:
+  // 0, or NaN where a squared difference may overflow. A score of 0 would hide that from the bound, while the distance
+  // itself is 0 · inf. A bound of NaN rules nothing out.
+  static INLINE T nan_if_huge(T squares) { return T(0) * (8 * squares); }
+
   static constexpr T EPSILON = sizeof(T) == 4 ? __FLT_EPSILON__ : __DBL_EPSILON__;
   static constexpr T TINY = sizeof(T) == 4 ? __FLT_MIN__ : __DBL_MIN__;
   const Index D, width, depth;
