@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from fastproto.settings.names import OPS
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 
 def _is_starting_own_program() -> bool:

@@ -77,6 +77,8 @@ def backward(
     op: "Launchers", inputs: Sequence[Any], grads: Sequence[Tensor], scalars: Sequence[float], needs: Sequence[bool],
     saved: Any,
 ) -> list[Tensor]:  # fmt: skip
+    if _is_on_current_device(inputs[0]):
+        return op.backward(inputs, grads, scalars, needs, saved)
     with torch.cuda.device_of(inputs[0]):
         return op.backward(inputs, grads, scalars, needs, saved)
 

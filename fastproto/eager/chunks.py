@@ -17,7 +17,7 @@ from torch import Tensor
 from fastproto.reference.dtypes import wide_dtype
 
 # The size of a chunk's largest tensor. A CPU wants it in the cache, and a GPU wants few launches.
-NUMBERS_ON_CPU = 1 << 20
+NUMBERS_ON_CPU = 1 << 19
 NUMBERS_ELSEWHERE = 1 << 24
 
 Tensors = Sequence[Any]  # each is a tensor or None

@@ -14,12 +14,12 @@ from torch import Tensor
 from fastproto.eager import weighted_sqdist
 from fastproto.eager.chosen_pairs import pair_gradients
 from fastproto.eager.chunks import Chunks, numbers_at_once
-from fastproto.eager.common import Passes, as_keys, first_maxima, kept_or_zero
+from fastproto.eager.common import Passes, as_keys, first_maxima, kept_or_lowest, kept_or_zero
 from fastproto.eager.groups import Tiles, first_maxima_by_group, flat_groups, maxima_by_group, sums_by_group
 from fastproto.eager.nearest_prototypes import distance_terms
 from fastproto.reference.dtypes import wide_dtype, widened
 
-_ROOM = 4  # on a CPU, a block of scores may be this many times the usual chunk
+_ROOM = 8  # on a CPU, a block of scores may be this many times the usual chunk
 _INPUTS = ("Q D", "S D", "S", "N")
 # These cut the batch alone. `_Shots` then takes the queries in blocks, so that it sorts the shots once.
 _FORWARD = Chunks(_INPUTS, ("Q N", "Q N k"), "", lambda Q, S, D, N, k=1: max(Q * (S + N * k), S * D))
@@ -56,6 +56,11 @@ class _Shots:
         self.count = self.batch.numel() * (self.N + 1)
         self.groups = flat_groups(labels, self.batch, self.N)
         self.tiles = Tiles(self.groups, self.count)
+        self.own_rows = self.tiles.rows.flatten() % self.S  # within their element of the batch
+        self.sorted = None
+        if shots.is_cpu and not self.batch and len(self.own_rows) * shots.shape[-1] <= _ROOM * numbers_at_once(shots):
+            self.sorted = self.vectors.index_select(0, self.own_rows)
+            self.padding = (self.tiles.rows.flatten() == self.S).nonzero().flatten()
 
     def as_compared(self, x: Tensor) -> Tensor:
         return x * _inverse_lengths(x) if self.metric == "cosine" else widened(x)
@@ -63,60 +68,72 @@ class _Shots:
     def blocks(self, k: int = 1) -> list[slice]:
         """Of the queries."""
         numbers = numbers_at_once(self.vectors) * (_ROOM if self.vectors.is_cpu else 1)
-        size = max(1, numbers // (self.tiles.rows.numel() + self.count * k))
+        tiles, rows_a_tile = self.tiles.rows.shape
+        size = max(1, numbers // (max(tiles, self.count * min(k, tiles)) * rows_a_tile + self.count * k))
         return [slice(start, start + size) for start in range(0, self.Q, size)]
 
     def scores(self, query: Tensor) -> Tensor:
         """(batch · S + 1, queries). The last row is −inf, for the padding."""
         rows = query.new_empty(len(self.groups) + 1, query.shape[-2])
         rows[-1] = -math.inf
-        scores = rows[:-1].view(*self.batch, self.S, -1)
+        self._compare(query.expand(*self.batch, -1, -1), self.vectors, rows[:-1].view(*self.batch, self.S, -1))
+        return rows
+
+    def tiled_scores(self, query: Tensor) -> Tensor:
+        """(tiles, size, queries). Where the shots are few numbers, sorting them once beats sorting all their scores."""
+        if self.sorted is None:
+            return self.tiles.of(self.scores(query))
+        scores = query.new_empty(len(self.sorted), query.shape[-2])
+        self._compare(query, self.sorted, scores)
+        return scores.index_fill_(0, self.padding, -math.inf).view(*self.tiles.rows.shape, -1)
+
+    def _compare(self, query: Tensor, shots: Tensor, scores: Tensor) -> None:
         if self.metric == "sqdist":
-            weighted_sqdist.fill([query, self.vectors, None], scores.mT, self.by_products)
+            weighted_sqdist.fill([query, shots, None], scores.mT, self.by_products)
         else:
-            torch.matmul(self.vectors, query.expand(*self.batch, -1, -1).mT, out=scores)
+            torch.matmul(shots, query.mT, out=scores)
         factor = -self.scale if self.metric == "sqdist" else self.scale
         if factor != 1:
             scores.mul_(factor)
-        return rows
 
     def by_query(self, of_groups: Tensor) -> Tensor:
         """(groups, queries) → (..., queries, N)."""
         return of_groups.view(*self.batch, self.N + 1, -1)[..., 1:, :].mT
 
-    def best(self, scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    def best(self, tiles: Tensor, k: int) -> tuple[Tensor, Tensor]:
         """The sum of each class's k best scores, (..., queries, N), and their rows or −1, (..., queries, N, k).
 
-        Each round takes the best of the class's best tile, and then finds that tile's next best.
+        They lie in the k tiles whose own best are the best, so only those are searched.
         """
-        keys = self.tiles.of(scores).nan_to_num_(nan=math.inf, neginf=torch.finfo(scores.dtype).min)
-        padding = self.tiles.rows == len(self.groups)
-        keys.add_(torch.where(padding, -math.inf, 0).to(keys.dtype).unsqueeze(-1))
-        tile_count, size, columns = keys.shape
-        tops = torch.cat([keys.amax(1), keys.new_full((1, columns), -math.inf)])  # the last is for classes with none
-        within = torch.arange(size, device=keys.device).unsqueeze(-1)
-        keys = keys.view(-1, columns)
+        size, columns = tiles.shape[1:]
+        chosen = self._best_tiles(tiles, k)
+        places = chosen.clamp(min=0).view(-1, 1, columns).expand(-1, size, -1)
+        candidates = tiles.gather(0, places).view(self.count, -1, columns)
+        # A tile's padding comes last, and so loses every tie with a real score of −inf.
+        keys = kept_or_lowest(as_keys(candidates).unflatten(1, (-1, size)), (chosen >= 0).unsqueeze(2)).flatten(1, 2)
         rounds = []
-        for turn in range(k):
-            tiles = first_maxima_by_group(tops[:-1], self.tiles.groups, self.count)
-            has_shot = tiles >= 0
-            places = size * tiles.clamp(min=0).unsqueeze(1) + within
-            candidates = keys.gather(0, places.flatten(0, 1)).view(places.shape)
-            _, first = first_maxima(candidates, -2)
-            taken = places.gather(1, first).squeeze(1)
-            rounds.append(self.tiles.rows.flatten()[taken].where(has_shot, -1))
-            if turn + 1 < k:
-                keys.scatter_reduce_(0, taken, torch.where(has_shot, -math.inf, math.inf).to(keys.dtype), "amin")
-                tops.scatter_(0, tiles.where(has_shot, tile_count), candidates.scatter_(1, first, -math.inf).amax(1))
-        rows = torch.stack(rounds, 1)
-        chosen = scores.gather(0, rows.clamp(min=0).flatten(0, 1)).view(rows.shape)
-        totals = kept_or_zero(chosen, rows >= 0).sum(1).masked_fill_(rows[:, 0] < 0, -math.inf)
-        own_rows = (rows % self.S).masked_fill_(rows < 0, -1).view(*self.batch, self.N + 1, k, columns)
-        return self.by_query(totals), own_rows[..., 1:, :, :].movedim(-1, -3)
+        for _ in range(k):
+            rounds.append(first_maxima(keys)[1])
+            keys.scatter_(1, rounds[-1], -math.inf)
+        taken = torch.cat(rounds, 1)
+        has_shot = torch.arange(k, device=tiles.device).unsqueeze(-1) < self.tiles.counts.view(-1, 1, 1)
+        totals = kept_or_zero(candidates.gather(1, taken), has_shot).sum(1).masked_fill_(~has_shot[:, 0], -math.inf)
+        rows = self.own_rows.take(size * chosen.gather(1, taken // size) + taken % size).where(has_shot, -1)
+        return self.by_query(totals), rows.view(*self.batch, self.N + 1, k, columns)[..., 1:, :, :].movedim(-1, -3)
 
-    def softmax_terms(self, scores: Tensor) -> tuple[Tensor, Tensor]:
+    def _best_tiles(self, tiles: Tensor, k: int) -> Tensor:
+        """Up to k of each group, in their own order, (groups, k, queries); −1 where there are no more."""
+        count, _, columns = tiles.shape
+        tops = tiles.new_empty(count + 1, columns)  # the last row takes what the groups without a tile strike out
+        tops[:-1] = as_keys(tiles.amax(1))
+        rounds = []
+        for _ in range(min(k, count)):
+            rounds.append(first_maxima_by_group(tops[:-1], self.tiles.groups, self.count))
+            tops.scatter_(0, rounds[-1] % (count + 1), -math.inf)
+        return rounds[0].unsqueeze(1) if len(rounds) == 1 else torch.stack(rounds, 1).sort(1).values
+
+    def softmax_terms(self, tiles: Tensor) -> tuple[Tensor, Tensor]:
         """Each group's largest finite score, and its sum of exp(score − largest), each (groups, queries)."""
-        tiles = self.tiles.of(scores)
         tops = maxima_by_group(as_keys(tiles.amax(1)), self.tiles.groups, self.count)
         tops.masked_fill_(tops.abs() >= torch.finfo(tops.dtype).max, 0)
         sums = tiles.sub_(tops.index_select(0, self.tiles.groups).unsqueeze(1)).exp_().sum(1)
@@ -139,12 +156,12 @@ def _forward(args: Sequence[Any], outputs: Sequence[Tensor], save: bool) -> Tens
     def fill(query: Tensor, support: Tensor, labels: Tensor, _: Tensor, out: Tensor, winners: Tensor | None) -> None:
         shots = _Shots(support, labels, out, scale, metric, by_products)
         for block in shots.blocks(k):
-            scores = shots.scores(shots.as_compared(query[..., block, :]))
+            tiles = shots.tiled_scores(shots.as_compared(query[..., block, :]))
             if reduce == "logsumexp":
-                tops, sums = shots.softmax_terms(scores)
+                tops, sums = shots.softmax_terms(tiles)
                 out[..., block, :] = shots.by_query(sums.log_().add_(tops))
                 continue
-            out[..., block, :], rows = shots.best(scores, k)
+            out[..., block, :], rows = shots.best(tiles, k)
             if winners is not None:
                 winners[..., block, :, :] = rows
 
@@ -163,7 +180,7 @@ def _logsumexp_gradients(
     for block in shots.blocks():
         queries = shots.as_compared(query[..., block, :]).expand(*shots.batch, -1, -1)
         scores = shots.scores(queries)
-        tops, sums = shots.softmax_terms(scores)
+        tops, sums = shots.softmax_terms(shots.tiles.of(scores))
         of_groups = torch.nn.functional.pad(grad[..., block, :].mT, (0, 0, 1, 0)).flatten(0, -2)
         shares = scores[:-1].sub_(tops.index_select(0, shots.groups)).exp_()
         shares.mul_((shots.scale * of_groups / sums).index_select(0, shots.groups))

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from fastproto.devices import is_capturing, products_are_exact
 from fastproto.eager.chunks import Chunks
@@ -103,16 +104,17 @@ def as_column(mask: Tensor | None) -> Tensor | None:
     return None if mask is None else mask.bool().unsqueeze(-1)
 
 
-def first_maxima(keys: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    """`keys.max(dim, keepdim=True)`, for keys without NaN. On a CPU, PyTorch's own takes one number at a time."""
-    count = keys.shape[dim]
-    if not keys.is_cpu or count > 1 << 24:
-        return keys.max(dim, keepdim=True)
-    keys = widened(keys)
-    top = keys.amax(dim, keepdim=True)
-    countdown = torch.arange(count, 0, -1, dtype=keys.dtype, device=keys.device).view(-1, *[1] * (-dim - 1))
-    ranks = torch.eq(keys, top, out=torch.empty_like(keys)).mul_(countdown)
-    return top, count - ranks.amax(dim, keepdim=True).long()
+def first_maxima(x: Tensor) -> tuple[Tensor, Tensor]:
+    """`x.max(-2, keepdim=True)`, except that of several NaN any may win.
+
+    On a CPU that call takes one number at a time, while pooling an image with its channels last takes whole vectors.
+    """
+    if not x.is_cpu:
+        return x.max(-2, keepdim=True)
+    *leading, rows, columns = x.shape
+    images = widened(x).reshape(-1, 1, rows, columns).permute(0, 3, 1, 2)
+    tops, places = functional.max_pool2d(images, (1, rows), return_indices=True)
+    return tops.view(*leading, 1, columns), places.view(*leading, 1, columns)
 
 
 def as_keys(values: Tensor) -> Tensor:
@@ -123,10 +125,3 @@ def as_keys(values: Tensor) -> Tensor:
 def softmax_gradient(weights: Tensor, grad: Tensor, dim: int) -> Tensor:
     """The gradient of the logits, from that of the weights, which is used up."""
     return grad.sub_((weights * grad).sum(dim, keepdim=True)).mul_(weights)
-
-
-def weight_gradient(grad: Tensor, features: Tensor, weights: Tensor) -> Tensor:
-    """For the layer `features @ weights.mT`. Weights that the batch shares get one product over all of it."""
-    if weights.dim() > 2:
-        return grad.mT @ features
-    return grad.flatten(0, -2).mT @ features.expand(*grad.shape[:-1], -1).flatten(0, -2)

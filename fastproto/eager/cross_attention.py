@@ -69,11 +69,11 @@ def _both(first: Tensor | None, second: Tensor | None) -> Tensor | None:
 
 _INPUTS = ("A D", "B D", "A", "B")
 _SHORT = Chunks(_INPUTS, ("A D", "B D"), "", lambda A, B, D: max(A * B, A * D, B * D))
-_LONG = Chunks(_INPUTS, ("A D",), "A", lambda A, B, D: A * max(B, D), room=2)
+_LONG = Chunks(_INPUTS, ("A D",), "A", lambda A, B, D: A * max(B, D), room=4)
 
 
 def _is_long(query: Tensor, support: Tensor) -> bool:
-    return query.shape[-2] * support.shape[-2] > numbers_at_once(query)
+    return query.shape[-2] * support.shape[-2] > 2 * numbers_at_once(query)
 
 
 def _swapped(operands: Sequence[Any]) -> list[Any]:

@@ -71,7 +71,8 @@ class Tiles:
         size = max(1, min(_LARGEST_TILE, S // count))
         sorted_groups, order = groups.sort(stable=True)
         bounds = torch.searchsorted(sorted_groups, torch.arange(count + 1, device=groups.device))
-        tile_counts = (bounds.diff() + (size - 1)) // size
+        self.counts = bounds.diff()  # of each group's rows
+        tile_counts = (self.counts + (size - 1)) // size
         ends = tile_counts.cumsum(0)
         most_tiles = int(ends[-1]) if _can_read_freely(ends) else S // size + min(count, S)  # spare ones are padding
         tiles = torch.arange(most_tiles, device=groups.device)

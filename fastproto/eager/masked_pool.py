@@ -35,7 +35,7 @@ def _gradient(x: Tensor, mask: Tensor | None, of_maxima: Tensor | None, of_means
         shares = (widened(of_means) / _count(x, keep)).unsqueeze(-2).expand(shape)
         gradient = shares.clone(memory_format=torch.contiguous_format) if keep is None else kept_or_zero(shares, keep)
     if of_maxima is not None:
-        _, winners = first_maxima(kept_or_lowest(as_keys(x), keep), -2)
+        _, winners = first_maxima(kept_or_lowest(as_keys(x), keep))
         grad = kept_or_zero(widened(of_maxima), None if keep is None else keep.any(-2)).unsqueeze(-2)
         gradient.scatter_add_(-2, winners.expand(grad.shape), grad)
     return (gradient,)

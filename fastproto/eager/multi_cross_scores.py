@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from fastproto.eager.chunks import Chunks
-from fastproto.eager.common import in_chunks, weight_gradient
+from fastproto.eager.common import in_chunks
 from fastproto.reference.dtypes import widened
 
 
@@ -40,12 +40,19 @@ def _gradients(needs: Sequence[bool], *operands: Tensor) -> list[Tensor | None]:
         of_products = (slopes @ layer.product_weights).unflatten(-2, layer.sizes)
         gradients[0] = (of_products * layer.support).sub_(of_differences).sum((-3, -2))
         gradients[1] = of_differences.addcmul_(of_products, layer.query).sum(-4)
-    gradients[2] = weight_gradient(slopes, layer.gaps, layer.gap_weights) if needs[2] else None
-    gradients[3] = weight_gradient(slopes, layer.products, layer.product_weights) if needs[3] else None
+    gradients[2] = _weight_gradient(slopes, layer.gaps, layer.gap_weights) if needs[2] else None
+    gradients[3] = _weight_gradient(slopes, layer.products, layer.product_weights) if needs[3] else None
     slopes = slopes.unflatten(-2, layer.sizes)
     gradients[4] = slopes.sum((-3, -2)) if needs[4] else None
     gradients[5] = slopes.sum(-4) if needs[5] else None
     return gradients
+
+
+def _weight_gradient(grad: Tensor, features: Tensor, weights: Tensor) -> Tensor:
+    """For the layer `features @ weights.mT`. Weights that the batch shares get one product over all of it."""
+    if weights.dim() > 2:
+        return grad.mT @ features
+    return grad.flatten(0, -2).mT @ features.expand(*grad.shape[:-1], -1).flatten(0, -2)
 
 
 _INPUTS = ("Q D", "N K D", "H D", "H D", "Q H", "N K H")

@@ -16,7 +16,7 @@ _CLASSES_AT_ONCE = 1 << 13
 _TILE = 32  # neighbouring classes, of which the selection first looks at the nearest alone
 
 _INPUTS = ("Q D", "N D", "N D")
-_CHUNKS = Chunks(_INPUTS, ("Q k", "Q k"), "Q", lambda Q, N, D, k: Q * min(N, max(k, _CLASSES_AT_ONCE)), room=8)
+_CHUNKS = Chunks(_INPUTS, ("Q k", "Q k"), "Q", lambda Q, N, D, k: Q * min(N, max(k, _CLASSES_AT_ONCE)), room=16)
 
 
 def _smallest(distances: Tensor, k: int) -> tuple[Tensor, Tensor]:

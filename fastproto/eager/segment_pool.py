@@ -13,9 +13,9 @@ from fastproto.eager.groups import first_maxima_by_group, flat_groups, sums_by_g
 from fastproto.reference.dtypes import widened
 
 _INPUTS = ("S D", "S", "N")
-_COPYING = Chunks(_INPUTS, ("N D",), "D", lambda S, D, N: (S + N) * D, room=4)
+_COPYING = Chunks(_INPUTS, ("N D",), "D", lambda S, D, N: (S + N) * D, room=8)
 _IN_PLACE = Chunks(
-    _INPUTS, ("N D",), "D", lambda S, D, N: S + (S // 64 + N) * D, room=4
+    _INPUTS, ("N D",), "D", lambda S, D, N: S + (S // 64 + N) * D, room=8
 )  # only the pieces' sums are made
 
 

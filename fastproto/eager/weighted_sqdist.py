@@ -39,7 +39,7 @@ def _gradients_from_differences(
 
 _INPUTS = ("Q D", "N D", "N D")
 _DIFFERENCES = Chunks(_INPUTS, ("Q N",), "Q N", lambda Q, N, D: Q * N * D)
-_PRODUCTS = Chunks(_INPUTS, ("Q N",), "Q N", lambda Q, N, D: max(Q * N, Q * D, N * D))
+_PRODUCTS = Chunks(_INPUTS, ("Q N",), "Q N", lambda Q, N, D: max(Q * N, Q * D, N * D), room=2)
 _BY_DIFFERENCES = in_chunks(_DIFFERENCES, _from_differences, _gradients_from_differences)
 
 

@@ -9,7 +9,7 @@ from torch.nn.functional import linear
 from fastproto import reference
 from fastproto.eager import multi_cross_scores as eager
 from fastproto.ops.core.execute import without_autocast
-from fastproto.ops.core.op import Op, check_call, register_composite
+from fastproto.ops.core.op import Op, check_call, register_composite, runs_cpp
 from fastproto.ops.core.signature import Input, Signature, layer
 from fastproto.ops.core.trial import Trial
 from fastproto.torch_internals import can_skip_dispatcher, is_in_forward_mode
@@ -48,6 +48,9 @@ def multi_cross_scores(query: Tensor, support: Tensor, weight: Tensor, bias: Ten
     """
     dtype = check_call(_SIGNATURE, (query, support, weight, bias)).dtypes[0]
     for_shots, for_query, gap_weights, product_weights = weight.unflatten(1, (4, query.shape[-1])).unbind(1)
+    if not runs_cpp(query):  # Triton would copy them in forward, and again in backward
+        gap_weights = gap_weights.contiguous()
+        product_weights = product_weights.contiguous()
     operands: list[Any] = [
         x if x is None or x.dtype == dtype else x.to(dtype) for x in (query, support, for_query, for_shots, bias)
     ]

@@ -84,7 +84,7 @@ def running_on(target):
             patch.setattr(eager.common, "_WORTH_A_SHORTCUT_ON_CPU", 0)
             patch.setattr(eager.weighted_sqdist, "_LEAST_ROWS", 1)
             patch.setattr(eager.weighted_sqdist, "_MOST_CLOSE", 0.5)
-            patch.setattr(eager.chunks, "NUMBERS_ON_CPU", 1 << 7)
+            patch.setattr(eager.chunks, "NUMBERS_ON_CPU", 1 << 6)
         spy(patch, Executor, "_eager_forward", lambda *_: "torch")
         spy(patch, Executor, "_eager_backward", lambda *_: "torch")
         for function in ("class_scores", "labelled_class_scores", "segment_pool"):
