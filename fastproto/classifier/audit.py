@@ -15,8 +15,9 @@ from fastproto.data.examples import Embedded, Examples
 from fastproto.data.reading import as_examples
 from fastproto.data.text import printable
 from fastproto.scoring.encoding import encode_examples, rows_of
-from fastproto.scoring.folds import Fold, covering_folds
+from fastproto.scoring.folds import Fold
 from fastproto.scoring.held_out import HeldOut, score_folds
+from fastproto.scoring.identity import identities_of
 from fastproto.scoring.resolving import ModelChoice, Source
 
 _LEAST_OVERLAP = 0.15  # the share of two classes' examples that are taken for the other
@@ -75,11 +76,14 @@ def audit(
         raise ValueError("an audit needs examples of at least two classes")
     source = ModelChoice(checkpoint, encoder, model, None, device, precision).resolve(examples)
     texts = [example.as_written() for example in examples]
-    contents = Contents(source, encode_examples(source.model, examples, progress), labels, texts, {})
+    encoded = encode_examples(source.model, examples, progress)
+    contents = Contents(source, encoded, labels, texts, {}, identities_of(examples))
     prepared = PreparedClassifier(contents, None, None)
     shots = prepared.shots
-    is_alone = (shots.classes.bincount()[shots.classes] == 1)[: len(examples)]
-    splits = covering_folds(shots.classes[: len(examples)], is_alone)
+    splits = shots.covering_folds()
+    is_alone = torch.ones(len(examples), dtype=torch.bool)
+    for fold in splits:
+        is_alone[fold.held_out] = False
     held_out = score_folds(prepared.model, shots, splits)
 
     duplicates = _duplicates(examples)

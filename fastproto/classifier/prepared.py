@@ -51,7 +51,7 @@ class PreparedClassifier:
         self.known_decisions = decisions
         self.shortlist = shortlist
         self.uses_names = decisions.uses_names if decisions else names_help(contents)
-        self.shots = shots_of(contents, self.uses_names)
+        self.shots = shots_of(contents, self.uses_names, with_groups=decisions is None)
         self.is_trained = not isinstance(model, Untrained)
         self.searches = self.is_trained or len(self.labels) > _MANY_CLASSES
         if has_undecided_head(model) and decisions:

@@ -1,4 +1,7 @@
-"""Leave-one-out on a support set. Classes and row numbers are on the CPU."""
+"""Leave-one-out on a support set. Classes and row numbers are on the CPU.
+
+`groups` gives each row the first of its copies, which may be itself. A group is held out as a whole.
+"""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -6,12 +9,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fastproto.scoring.identity import first_rows
+
 FOLDS = 10
 
 
 class Fold(NamedTuple):
     kept: Tensor  # row numbers
-    held_out: Tensor
+    held_out: Tensor  # those that are scored; their copies are in neither
 
 
 def _random_ranks(classes: Tensor, generator: torch.Generator) -> Tensor:
@@ -25,31 +30,40 @@ def _random_ranks(classes: Tensor, generator: torch.Generator) -> Tensor:
     return ranks
 
 
-def covering_folds(classes: Tensor, is_always_kept: Tensor) -> list[Fold]:
-    """Up to ten folds, which between them hold out every other row once."""
-    ranks = _random_ranks(classes, torch.Generator().manual_seed(0))
-    fold_of_row = (ranks % FOLDS).masked_fill(is_always_kept, -1)
+def _fold_of_rows(classes: Tensor, groups: Tensor, generator: torch.Generator, wraps_above: int) -> Tensor:
+    """Each group's rank in its class, modulo ten in a class of over `wraps_above`. It is −1 if it must stay a shot."""
+    leaders = (groups == torch.arange(len(groups))).nonzero().flatten()
+    sizes = classes[leaders].bincount(minlength=len(classes.bincount()))[classes]
+    ranks = torch.zeros_like(classes).index_copy(0, leaders, _random_ranks(classes[leaders], generator))
+    fold_of_leader = torch.where(sizes > wraps_above, ranks % FOLDS, ranks).masked_fill(sizes == 1, -1)
+    fold_of_leader[groups[sizes == 0]] = -1  # a class whose rows are all copies of other classes' rows
+    return fold_of_leader[groups]
+
+
+def covering_folds(classes: Tensor, groups: Tensor) -> list[Fold]:
+    """Up to ten folds, which between them score every row once, except those that their class cannot spare."""
+    fold_of_row = _fold_of_rows(classes, groups, torch.Generator().manual_seed(0), wraps_above=FOLDS)
     splits = [
         Fold((fold_of_row != n).nonzero().flatten(), (fold_of_row == n).nonzero().flatten()) for n in range(FOLDS)
     ]
     return [fold for fold in splits if len(fold.held_out)]
 
 
-def folds(classes: Tensor, enough: int) -> Iterator[Fold]:
+def folds(classes: Tensor, enough: int, groups: Tensor | None = None) -> Iterator[Fold]:
     """Splits the rows, which have these classes, until `enough` have been held out.
 
-    Each fold holds out one shot of every class that has two or more, so that the classes stay comparable. A class of
-    more than twenty shots gives up a tenth of them.
+    Each fold holds out one group of every class that has two or more, so that the classes stay comparable. A class of
+    more than twenty groups gives up a tenth of them. A group is scored once for each class that it is in.
     """
     generator = torch.Generator().manual_seed(0)
-    sizes = classes.bincount()
-    rank_in_class = _random_ranks(classes, generator)
-    fold_of_row = torch.where(sizes[classes] > 2 * FOLDS, rank_in_class % FOLDS, rank_in_class)
-    fold_of_row = fold_of_row.masked_fill(sizes[classes] == 1, -1)
+    groups = torch.arange(len(classes)) if groups is None else groups
+    fold_of_row = _fold_of_rows(classes, groups, generator, wraps_above=2 * FOLDS)
+    scored = torch.from_numpy(first_rows(groups.numpy() + 1, classes.numpy()))
     for fold in range(FOLDS):
-        held_out = (fold_of_row == fold).nonzero().flatten()
-        if enough <= 0 or len(held_out) == 0:
+        held_out = scored[fold_of_row[scored] == fold]
+        if enough <= 0:
             return
-        kept = (fold_of_row != fold).nonzero().flatten()
-        yield Fold(kept, held_out[torch.randperm(len(held_out), generator=generator)[:enough]])
-        enough -= len(held_out)
+        if len(held_out):
+            kept = (fold_of_row != fold).nonzero().flatten()
+            yield Fold(kept, held_out[torch.randperm(len(held_out), generator=generator)[:enough]])
+            enough -= len(held_out)

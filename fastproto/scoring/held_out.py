@@ -11,7 +11,7 @@ from fastproto.models import Model
 from fastproto.models.model import Encoded
 from fastproto.models.search.topk import best_of
 from fastproto.scoring.encoding import refuse_nan, rows_of
-from fastproto.scoring.folds import Fold, folds
+from fastproto.scoring.folds import Fold, covering_folds, folds
 from fastproto.scoring.support_set import SupportSet
 
 MOST_HELD_OUT = 4000
@@ -24,6 +24,7 @@ class Shots(NamedTuple):
     encoded: Encoded
     classes: Tensor  # from 0 to N − 1, on the CPU
     hints: Sequence[str] = ()  # the text of each row that is no example
+    groups: Tensor | None = None  # for each row, the first of its copies; None if each stands alone
 
     @property
     def example_count(self) -> int:
@@ -31,7 +32,13 @@ class Shots(NamedTuple):
 
     def folds(self, most: int) -> list[Fold]:
         """Leave-one-out for up to so many examples. There is no fold if no class has one to spare."""
-        return list(folds(self.classes[: self.example_count], most))
+        examples = slice(self.example_count)
+        return list(folds(self.classes[examples], most, None if self.groups is None else self.groups[examples]))
+
+    def covering_folds(self) -> list[Fold]:
+        """Folds that score every example which its class can spare, copies too."""
+        groups = torch.arange(len(self.classes)) if self.groups is None else self.groups
+        return covering_folds(self.classes[: self.example_count], groups[: self.example_count])
 
 
 class HeldOut(NamedTuple):

@@ -1,0 +1,95 @@
+"""When two examples are the same one. An identity is made of digests, so it holds no text."""
+
+import hashlib
+import json
+import re
+import unicodedata
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastproto.data.examples import Embedded, Example, Examples
+
+UNKNOWN = 0  # in place of a digest, for an example that an early file holds without its text
+_DIGEST_BYTES = 8
+_VECTORS_AT_ONCE = 1024
+_NO_LETTER = re.compile(r"[\W_]")
+
+
+class Identities(NamedTuple):
+    """Two digests for each of M examples, as int64."""
+
+    exact: np.ndarray  # of its text and entities, or of its vector
+    loose: np.ndarray  # the same, without a text's case, spacing and punctuation
+
+    def select(self, rows: np.ndarray) -> "Identities":
+        return Identities(self.exact[rows], self.loose[rows])
+
+    def followed_by(self, other: "Identities") -> "Identities":
+        return Identities(np.concatenate([self.exact, other.exact]), np.concatenate([self.loose, other.loose]))
+
+
+def identities_of(examples: Examples) -> Identities:
+    """A label is no part of an identity, and nor is the caption of a vector."""
+    if len(examples) and all(isinstance(example, Embedded) for example in examples):
+        digests = _digests(_vector_bytes(examples))
+        return Identities(digests, digests)
+    if any(isinstance(example, Embedded) for example in examples):
+        raise ValueError("the examples mix texts with ready-made vectors")
+    return Identities(_digests(map(_exact_form, examples)), _digests(map(_loose_form, examples)))
+
+
+def first_rows(digests: np.ndarray, classes: np.ndarray) -> np.ndarray:
+    """The rows that repeat no earlier row of their class, in ascending order."""
+    order = np.lexsort((classes, digests))
+    is_first = np.ones(len(order), dtype=bool)
+    is_first[1:] = (np.diff(digests[order]) != 0) | (np.diff(classes[order]) != 0)
+    return np.sort(order[is_first | (digests[order] == UNKNOWN)])
+
+
+def without_copies(examples: Examples) -> Examples:
+    """Of the labelled examples of one class that differ at most in case, spacing and punctuation, the first."""
+    number_of: dict[Any, int] = {}
+    classes = np.array([number_of.setdefault(example.label, len(number_of)) for example in examples])
+    rows = first_rows(identities_of(examples).loose, classes)
+    return examples if len(rows) == len(examples) else [examples[row] for row in rows.tolist()]
+
+
+def _digests(contents: Iterator[Any]) -> np.ndarray:
+    joined = bytearray()
+    for content in contents:
+        joined += hashlib.sha256(content).digest()[:_DIGEST_BYTES]
+    return np.frombuffer(joined, dtype="<i8")
+
+
+def _vector_bytes(examples: Examples) -> Iterator[np.ndarray]:
+    for start in range(0, len(examples), _VECTORS_AT_ONCE):
+        vectors = [examples[row].vector for row in range(start, min(start + _VECTORS_AT_ONCE, len(examples)))]
+        if len(set(map(len, vectors))) > 1:
+            raise ValueError(f"the vectors differ in their numbers of features: {sorted(set(map(len, vectors)))[:5]}")
+        yield from np.array(vectors, dtype="<f4") + np.float32(0)  # the sum turns −0 into 0
+
+
+def _parts(example: Example) -> list[str]:
+    """A plain text is one part. A relation has its sentence, and for each entity what precedes it and its words."""
+    if example.head is None or example.tail is None:
+        return [example.as_text()]
+    spans = [(0, len(example.tokens)), (0, example.head[0]), example.head, (0, example.tail[0]), example.tail]
+    return [" ".join(example.tokens[start:stop]) for start, stop in spans]
+
+
+def _exact_form(example: Example) -> bytes:
+    return json.dumps(_parts(example)).encode()
+
+
+def _loose_form(example: Example) -> bytes:
+    """A text of punctuation alone, such as ":)", keeps it."""
+    parts = [unicodedata.normalize("NFKC", part).casefold() for part in _parts(example)]
+    bare = [_NO_LETTER.sub(_unless_punctuation, part) for part in parts]
+    return json.dumps(bare if bare[0] else parts).encode()
+
+
+def _unless_punctuation(match: re.Match[str]) -> str:
+    """Symbols, such as emoji, and the marks that are vowels in many scripts carry meaning."""
+    return match[0] if unicodedata.category(match[0])[0] in "SM" else ""
