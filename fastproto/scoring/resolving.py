@@ -14,7 +14,7 @@ from fastproto.data.examples import Examples, are_vectors
 from fastproto.data.source import PathLike
 from fastproto.devices import usable_device
 from fastproto.models import HEADS, Encoder, Model, PretrainedEncoder, VectorEncoder
-from fastproto.models.encoders.pretrained import DEFAULT_ENCODER
+from fastproto.models.encoders.language import default_encoder_for
 from fastproto.models.encoders.vectors import as_encoder
 from fastproto.models.registry import Blueprint, brings_own_encoder, check_model_argument, construct, parameters_of
 from fastproto.models.through_forward import for_scoring
@@ -79,7 +79,7 @@ def encoder_for(examples: Examples, encoder: str | nn.Module | None, **options: 
             raise ValueError("finetune, pooling and max_length apply to an encoder that is given by its name")
         return as_encoder(encoder)
     if not are_vectors(examples):
-        return PretrainedEncoder(encoder or DEFAULT_ENCODER, **options)
+        return PretrainedEncoder(encoder or default_encoder_for(examples), **options)
     if encoder is not None or options.get("finetune"):
         raise ValueError(
             f"{argument('encoder')} and {argument('finetune')} apply to texts, and these are ready-made vectors"

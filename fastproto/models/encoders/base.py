@@ -121,6 +121,10 @@ class Encoder(nn.Module):
         """The example with the tokens that the encoder reads, to show beside their weights."""
         return example
 
+    def token_counts(self, texts: Sequence[str]) -> list[int]:
+        """How many tokens each of some short texts takes, with those that the encoder adds to every text."""
+        return [len(example_of(text).tokens) if text.strip() else 0 for text in texts]
+
     def vectors_of(self, batch: Batch) -> Tensor:
         """`forward`, for a batch (..., T) with any leading dimensions."""
         if self.takes_leading_dimensions:

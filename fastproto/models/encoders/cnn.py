@@ -102,7 +102,8 @@ class CNNEncoder(Encoder):
                 "place of its size, as in ProtoNet(Vocabulary.from_examples(examples))"
             )
         limit = self.max_length
-        note_cuts(sum(len(example.tokens[: limit + 1]) > limit for example in examples), len(examples), limit)
+        cut = [i for i, example in enumerate(examples) if len(example.tokens[: limit + 1]) > limit]
+        note_cuts(cut, len(examples), limit)
         return self.vocabulary.encode(examples, limit)
 
     def as_read(self, example: Example) -> Example:

@@ -1,7 +1,7 @@
 """Tells the user that texts were longer than an encoder reads."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -11,6 +11,7 @@ class CutTexts:
 
     def __init__(self) -> None:
         self.cut = 0
+        self.rows: Sequence[int] = ()  # the places of the texts that the last call cut
         self.total = 0
         self.limit = 0
 
@@ -31,11 +32,12 @@ class CutTexts:
 _collector: ContextVar[CutTexts | None] = ContextVar("collector", default=None)
 
 
-def note_cuts(cut: int, total: int, limit: int) -> None:
+def note_cuts(rows: Sequence[int], total: int, limit: int) -> None:
     """An encoder calls this whenever it has tokenized. Unless someone is collecting, the user is told at once."""
     collector = _collector.get()
     counts = collector or CutTexts()
-    counts.cut += cut
+    counts.cut += len(rows)
+    counts.rows = rows
     counts.total += total
     counts.limit = limit
     if collector is None:

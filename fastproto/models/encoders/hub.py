@@ -1,5 +1,6 @@
 """Finds a Hugging Face model, hashes it, and loads it without running its code or unpickling anything."""
 
+import functools
 import hashlib
 import json
 import logging
@@ -65,6 +66,24 @@ def locate(name: str, revision: str | None = None, ask_hub: bool = True) -> Path
             except Exception as error:  # each version of the client, and of its HTTP library, has errors of its own
                 reason = reason or str(error).strip().split("\n")[0][:200]
     raise ValueError(f"the encoder {name!r} is neither a folder nor a model that can be downloaded ({reason})")
+
+
+@functools.cache
+def tokenizer_of(name: str) -> Any:
+    """The `tokenizers.Tokenizer` of a model on the hub, without its weights."""
+    try:
+        from huggingface_hub import hf_hub_download, try_to_load_from_cache
+        from tokenizers import Tokenizer
+    except ImportError:
+        raise ValueError(_MISSING) from None
+    try:
+        cached = try_to_load_from_cache(name, "tokenizer.json")
+        tokenizer = Tokenizer.from_file(cached if isinstance(cached, str) else hf_hub_download(name, "tokenizer.json"))
+    except Exception as error:
+        raise ValueError(f"the encoder {name!r} cannot be downloaded ({str(error).strip()[:200]})") from None
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    return tokenizer
 
 
 @contextmanager

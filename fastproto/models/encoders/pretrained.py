@@ -20,11 +20,11 @@ from fastproto.models.batches import Batch
 from fastproto.models.encoders import hub, subwords
 from fastproto.models.encoders.base import TOKENS_AT_ONCE, Encoder
 from fastproto.models.encoders.cache import VectorCache, key_of
+from fastproto.models.encoders.language import DEFAULT_ENCODER
 from fastproto.models.encoders.pipeline import Pipeline
 from fastproto.ops.masked_pool import masked_avg_pool
 from fastproto.settings.names import POOLINGS, PRECISIONS
 
-DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 _UNIT_LOGIT_SCALE = 10.0  # on squared distances, which is 20 on cosines
 _TOKENS_A_CALL = 1 << 11  # in a call of the network, on a CPU
 _LEAST_TOKENS_A_CHUNK = 1 << 16  # the cache is read and written once a chunk
@@ -169,6 +169,9 @@ class PretrainedEncoder(Encoder):
             return example
         (ids,) = self._ids_of([example]).words.tolist()
         return Example(tuple(self.tokenizer.convert_ids_to_tokens(ids)), example.label)
+
+    def token_counts(self, texts: Sequence[str]) -> list[int]:
+        return list(map(len, self.pipeline.ids(texts, self.pipeline.token_limit + 1)))
 
     def unknown_share(self, batch: Batch) -> float:
         if not self.reads_tokens:

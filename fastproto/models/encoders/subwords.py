@@ -1,5 +1,6 @@
 """From examples to the token ids of a Hugging Face tokenizer."""
 
+import re
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -11,10 +12,11 @@ from fastproto.arguments import argument
 from fastproto.data.examples import Example
 from fastproto.data.vocabulary import Sentences
 from fastproto.models.encoders.cuts import note_cuts
+from fastproto.models.encoders.language import MULTILINGUAL_ENCODER
 from fastproto.models.encoders.pipeline import Pipeline
 
 _SPARE_TOKENS = 128  # more than a word has, so that cutting through one changes no token that is read
-_MULTILINGUAL_ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+_LONG_RUN = re.compile(r"\S{100,}|\s{100,}")
 _LAST_LATIN_CHARACTER = "\u036f"
 
 
@@ -50,7 +52,7 @@ def subword_ids(examples: Sequence[Example], pipeline: Pipeline, limit: int, fin
         if examples[i].head is not None:
             examples[i] = _cut_around_entities(examples[i], pipeline, limit)
             (rows[i],) = pipeline.ids([with_entities_marked(examples[i])], limit)
-    note_cuts(len(cut), len(examples), limit)
+    note_cuts(cut, len(examples), limit)
     lengths = np.array(list(map(len, rows)))
     mask = np.arange(max(1, lengths.max())) < lengths[:, None]
     ids = np.zeros(mask.shape, np.int64)
@@ -82,13 +84,20 @@ def _marker_positions(
 def _part_that_is_read(text: str, pipeline: Pipeline, limit: int) -> str:
     """A tokenizer splits all of a text before it cuts it, which for a huge one takes gigabytes."""
     enough = limit + _SPARE_TOKENS
-    characters = 16 * enough
+    characters = first_try = 16 * enough
     while characters < len(text):
         part = text[-characters:] if pipeline.tokenizer.truncation_side == "left" else text[:characters]
         if len(pipeline.ids([part], enough)[0]) >= enough:
             return part
+        if characters == first_try:
+            text = _with_runs_shortened(text, first_try)
         characters *= 4
     return text
+
+
+def _with_runs_shortened(text: str, kept: int) -> str:
+    """A huge word, or a huge run of spaces, keeps its two ends. A tokenizer makes the same few tokens of those."""
+    return _LONG_RUN.sub(lambda run: run[0] if len(run[0]) <= 2 * kept else run[0][:kept] + run[0][-kept:], text)
 
 
 def _cut_around_entities(example: Example, pipeline: Pipeline, limit: int) -> Example:
@@ -109,5 +118,5 @@ def warn_of_other_language(examples: Sequence[Example], name: str, tokenizer: An
     is_other_script = sum(c > _LAST_LATIN_CHARACTER for c in letters) > len(letters) / 3
     is_english_minilm = "MiniLM" in name and len(tokenizer) < 31_000
     if unknown_share > 0.1 or (is_english_minilm and is_other_script):
-        remedy = argument("encoder", _MULTILINGUAL_ENCODER)
+        remedy = argument("encoder", MULTILINGUAL_ENCODER)
         warnings.warn(f"the encoder {name} knows little of this language; try {remedy}", stacklevel=2)
