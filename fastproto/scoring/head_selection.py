@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor
 
+from fastproto.models import RidgeHead
 from fastproto.models.untrained import CANDIDATES, Untrained
 from fastproto.scoring.encoding import RowEncoder
 from fastproto.scoring.held_out import MOST_HELD_OUT, HeldOut, Scorer, Shots, joined, score_folds, search_classes
@@ -34,6 +35,9 @@ def choose_head(
     `candidates` gives each head's name, and a head start that is added to its accuracy. The first wins a tie.
     """
     models = {name: model.with_head(name) for name in candidates}
+    for candidate in models.values():
+        if isinstance(candidate.head, RidgeHead):
+            candidate.head.will_prepare_the_same_rows = True
     parts: dict[str, list[HeldOut]] = {name: [] for name in candidates}
     tried = 0
     for shots in supports:

@@ -12,6 +12,7 @@ from fastproto.models.model import Encoded
 from fastproto.models.search.topk import best_of
 from fastproto.scoring.encoding import refuse_nan, rows_of
 from fastproto.scoring.folds import Fold, covering_folds, folds
+from fastproto.scoring.ridge_folds import ScoredAlready, gains_by_one_factorisation, logits_of_folds
 from fastproto.scoring.support_set import SupportSet
 
 MOST_HELD_OUT = 4000
@@ -97,14 +98,18 @@ def search_classes(support: SupportSet, query: Encoded, truth: Tensor, k: int = 
 
 @torch.no_grad()
 def score_folds(
-    model: Model, shots: Shots, splits: Iterable[Fold], score: Scorer = score_all_classes, shortlist: int | None = None
+    model: Model, shots: Shots, splits: Sequence[Fold], score: Scorer = score_all_classes, shortlist: int | None = None
 ) -> HeldOut | None:
     """The folds split the examples. Names and descriptions are shots in all of them."""
     hints = torch.arange(shots.example_count, len(shots.classes))
+    all_kept = [torch.cat([fold.kept, hints]) for fold in splits]
+    if shortlist is None and gains_by_one_factorisation(model, len(shots.classes), all_kept):
+        asked = [fold.held_out for fold in splits]
+        found = zip(logits_of_folds(model, shots.encoded, shots.classes, all_kept, asked), asked, strict=True)
+        return joined(score(ScoredAlready(logits), (logits,), shots.classes[rows]) for logits, rows in found)
 
-    def score_fold(fold: Fold) -> HeldOut:
-        kept = torch.cat([fold.kept, hints])
+    def score_fold(fold: Fold, kept: Tensor) -> HeldOut:
         support = SupportSet(model, shots.encoded, kept, shots.classes[kept], shortlist)
         return score(support, rows_of(shots.encoded, fold.held_out), shots.classes[fold.held_out])
 
-    return joined(map(score_fold, splits))
+    return joined(map(score_fold, splits, all_kept))

@@ -37,11 +37,14 @@ class Head(nn.Module):
     prepares_groups_together = False
     # Whether the logits of unit vectors span only a unit or two, so that a softmax of them is nearly flat.
     has_unscaled_logits = False
+    # Whether turning all vectors by one rotation leaves the logits as they are. A subclass must say so itself.
+    ignores_rotation = False
     # Whether the class has a `prepare` that its `forward` does not add to. Set for each subclass.
     has_own_prepare = False
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
+        cls.ignores_rotation = vars(cls).get("ignores_rotation", False)
         nearest = next(owner for owner in cls.__mro__ if vars(owner).keys() & {"forward", "prepare"})
         cls.has_own_prepare = nearest is not Head and "prepare" in vars(nearest)
 

@@ -24,6 +24,7 @@ class ProtoHead(Head):
 
     takes_groups = True
     has_unscaled_logits = True
+    ignores_rotation = True
 
     def prepare(self, support: Tensor, support_mask: Tensor | None = None) -> PreparedClasses:
         return MeanPrototypes(*self.checked(support, support_mask))

@@ -22,6 +22,7 @@ class NearestHead(Head):
     """
 
     takes_groups = True
+    ignores_rotation = True
 
     def __init__(self, metric: str = "sqdist", reduce: str = "max", k: int = 1, scale: float = 1.0) -> None:
         super().__init__()

@@ -12,6 +12,7 @@ from fastproto.models.batches import select_rows
 from fastproto.models.heads.base import Head
 from fastproto.models.heads.mean import MeanPrototypes
 from fastproto.models.heads.prepared import PreparedClasses
+from fastproto.models.heads.solutions import solved
 from fastproto.models.search.topk import best_of, search_chunks
 from fastproto.ops.core.execute import without_autocast
 
@@ -28,6 +29,7 @@ class SubspaceHead(Head):
 
     takes_groups = True
     has_unscaled_logits = True
+    ignores_rotation = True
 
     def __init__(self, ridge: float = 0.3) -> None:
         super().__init__()
@@ -60,7 +62,11 @@ class _Subspaces(PreparedClasses):
         self.has_few_shots = K <= D
         self.numbers_per_pair = max(1, min(K, D))
         self.numbers_per_class = self.means.numbers_per_class
-        # The systems need float64, which not every device has, so they are solved on the CPU.
+        self.centre, *factors = solved(f"subspace {ridge}", support, 4, lambda: self._solve(support, ridge))
+        self.factors = _Factors(*factors)
+
+    def _solve(self, support: Tensor, ridge: float) -> list[Tensor]:
+        """The centre and the factors. They need float64, which not every device has, so they are found on the CPU."""
         device = support.device
         support = support.cpu()
         kept = self.means.kept.unsqueeze(-1).cpu()
@@ -71,8 +77,7 @@ class _Subspaces(PreparedClasses):
         size = max(1, _NUMBERS_TO_FACTORISE_AT_ONCE // max(1, support[..., :1, :, :].numel()))
         chunks = zip(support.split(size, -3), kept.split(size, -3), means.split(size, -2), strict=True)
         parts = [self._factorise(*chunk, centre, ridge) for chunk in chunks]
-        self.centre = upload(centre, device)
-        self.factors = _Factors(*(upload(torch.cat(field, -3), device) for field in zip(*parts, strict=True)))
+        return [upload(x, device) for x in (centre, *(torch.cat(field, -3) for field in zip(*parts, strict=True)))]
 
     def _factorise(self, shots: Tensor, kept: Tensor, mean: Tensor, centre: Tensor, ridge: float) -> _Factors:
         """In float64."""

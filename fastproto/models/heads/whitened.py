@@ -9,6 +9,7 @@ from torch.nn import functional
 from fastproto.models.heads.base import Head, prepare_with, takes_groups
 from fastproto.models.heads.mean import MeanPrototypes
 from fastproto.models.heads.prepared import PreparedClasses, TransformedQueries, check_features, kept_shots
+from fastproto.models.heads.solutions import solved
 from fastproto.models.heads.subspace import SubspaceHead
 from fastproto.ops.core.execute import without_autocast
 from fastproto.ops.masked_pool import masked_avg_pool
@@ -37,8 +38,13 @@ class WhitenedHead(Head):
         """A subclass's own `prepare` would be passed over by `prepare_groups`."""
         return type(self).prepare is WhitenedHead.prepare and (self.head is None or takes_groups(self.head))
 
+    @property
+    def _may_rotate(self) -> bool:
+        """Whitenings differ by a rotation. A head with a weight for each feature must always get the same one."""
+        return self.head is None or getattr(self.head, "ignores_rotation", False)
+
     def numbers_to_prepare(self, features: int) -> int:
-        return 2 * features**2
+        return 0 if self._may_rotate else 2 * features**2
 
     def prepare(self, support: Tensor, support_mask: Tensor | None = None) -> PreparedClasses:
         return self.prepare_groups([(support, support_mask)])[0]
@@ -48,43 +54,93 @@ class WhitenedHead(Head):
         whiten = self._whitening(groups)
         prepared: list[PreparedClasses] = []
         for support, mask in groups:
-            shots = whiten(support.flatten(-3, -2)).unflatten(-2, support.shape[-3:-1])
+            shots = _whitened_shots(whiten, support, self.shrinkage)
             classes = _unit_means(shots, mask) if self.head is None else prepare_with(self.head, shots, mask)
             prepared.append(TransformedQueries(classes, whiten))
         return prepared
 
     def _whitening(self, groups: Sequence[tuple[Tensor, Tensor | None]]) -> Callable[[Tensor], Tensor]:
-        first_support, _ = groups[0]
-        D = first_support.shape[-1]
-        dtype = torch.promote_types(first_support.dtype, torch.float32)
-        # Not every device has float64. The shrinkage keeps the system well conditioned without it.
-        identity = torch.eye(D, dtype=torch.float64 if first_support.is_cpu else dtype, device=first_support.device)
-        scatter = identity.new_zeros(D, D)
-        sum_of_means = identity.new_zeros(1, D)
-        class_count = identity.new_zeros(1, 1)
-        for support, mask in groups:
-            kept = kept_shots(support, mask).unsqueeze(-1)
-            means = masked_avg_pool(support.to(dtype), mask)
-            centred = torch.where(kept, support - means.unsqueeze(-2), 0).flatten(-3, -2)
-            with without_autocast(support):
-                scatter = scatter + centred.mT @ centred
-            sum_of_means = sum_of_means + means.sum(-2, keepdim=True)
-            class_count = class_count + kept.any(-2).sum(-2, keepdim=True)
-        # Single shots have no scatter, and then only the identity is left.
-        mean_variance = scatter.diagonal(0, -2, -1).mean(-1)[..., None, None] + torch.finfo(dtype).tiny
-        covariance = (1 - self.shrinkage) * (scatter / mean_variance) + self.shrinkage * identity
-        root = torch.linalg.cholesky_ex(covariance).L.to(dtype)
-        centre = (sum_of_means / class_count.clamp(min=1)).to(dtype)
+        """Works on a system of the S shots or of the D features, whichever is less work."""
+        centre, deviations = _centre_and_deviations(groups)
+        S, D = deviations.shape[-2:]
+        by_shots = self._may_rotate and 2 * S <= D
+        factorise = _factor_by_shots if by_shots else _factor_by_features
+        transform = _transform_by_shots if by_shots else _transform_by_features
+        problem = f"whitening by {'shots' if by_shots else 'features'} {self.shrinkage}"
+        with without_autocast(deviations):
+            (factor,) = solved(problem, deviations, 1, lambda: [factorise(deviations, self.shrinkage)])
+        factors = (factor, deviations) if by_shots else (factor,)
 
         def whiten(x: Tensor) -> Tensor:
             check_features("query", x, D)
             centred = x - centre
-            # One system for all rows is much quicker than one for each of many small batches.
-            rows = centred.flatten(0, -2) if root.dim() == 2 else centred
-            whitened = torch.linalg.solve_triangular(root.mT, rows, upper=True, left=False)
-            return functional.normalize(whitened, dim=-1).view_as(centred)
+            # One product for all rows is much quicker than one for each of many small batches.
+            rows = centred.flatten(0, -2) if factor.dim() == 2 else centred
+            with without_autocast(rows):
+                return functional.normalize(transform(rows, *factors), dim=-1).view_as(centred)
 
         return whiten
+
+
+def _centre_and_deviations(groups: Sequence[tuple[Tensor, Tensor | None]]) -> tuple[Tensor, Tensor]:
+    """The mean of the classes' means (..., 1, D), and each shot less its class's mean (..., S, D)."""
+    all_means = []
+    have_shots = []
+    deviations = []
+    for support, mask in groups:
+        kept = kept_shots(support, mask).unsqueeze(-1)
+        means = masked_avg_pool(support.to(torch.promote_types(support.dtype, torch.float32)), mask)
+        all_means.append(means)
+        have_shots.append(kept.any(-2))
+        deviations.append(torch.where(kept, support - means.unsqueeze(-2), 0).flatten(-3, -2))
+    class_count = torch.cat(have_shots, -2).sum(-2, keepdim=True).clamp(min=1)
+    return torch.cat(all_means, -2).sum(-2, keepdim=True) / class_count, torch.cat(deviations, -2)
+
+
+def _shrunk_root(gram: Tensor, deviations: Tensor, shrinkage: float) -> tuple[Tensor, Tensor]:
+    """The Cholesky factor of (1 − shrinkage) · gram / variance + shrinkage · I, and that mean variance of a feature."""
+    variance = gram.diagonal(0, -2, -1).sum(-1)[..., None, None] / deviations.shape[-1]
+    # Single shots have no scatter, and then only the identity is left.
+    variance = variance.where(variance > torch.finfo(deviations.dtype).tiny, 1)
+    identity = torch.eye(gram.shape[-1], dtype=gram.dtype, device=gram.device)
+    return torch.linalg.cholesky_ex((1 - shrinkage) * (gram / variance) + shrinkage * identity).L, variance
+
+
+def _widened(x: Tensor) -> Tensor:
+    """Not every device has float64. The shrinkage keeps the systems well conditioned without it."""
+    return x.double() if x.is_cpu else x
+
+
+def _factor_by_features(deviations: Tensor, shrinkage: float) -> Tensor:
+    """The covariance's Cholesky factor, (..., D, D)."""
+    root, _ = _shrunk_root(_widened(deviations.mT @ deviations), deviations, shrinkage)
+    return root.to(deviations.dtype)
+
+
+def _transform_by_features(rows: Tensor, root: Tensor) -> Tensor:
+    return torch.linalg.solve_triangular(root.mT, rows, upper=True, left=False)
+
+
+def _factor_by_shots(deviations: Tensor, shrinkage: float) -> Tensor:
+    """F, (..., S, D), such that W = I − Fᵀ E whitens up to a scale, where E is the deviations.
+
+    The covariance is a Eᵀ E + s I. With L Lᵀ = a E Eᵀ + s I, Woodbury's identity shows that W Wᵀ is s times its inverse
+    for F = a (L + √s I)⁻ᵀ L⁻¹ E.
+    """
+    wide = _widened(deviations)
+    root, variance = _shrunk_root(wide @ wide.mT, deviations, shrinkage)
+    shifted = root + shrinkage**0.5 * torch.eye(root.shape[-1], dtype=root.dtype, device=root.device)
+    half = torch.linalg.solve_triangular(root, (1 - shrinkage) * (wide / variance), upper=False)
+    return torch.linalg.solve_triangular(shifted.mT, half, upper=True).to(deviations.dtype)
+
+
+def _transform_by_shots(rows: Tensor, factor: Tensor, deviations: Tensor) -> Tensor:
+    return rows - rows @ factor.mT @ deviations
+
+
+def _whitened_shots(whiten: Callable[[Tensor], Tensor], support: Tensor, shrinkage: float) -> Tensor:
+    (rows,) = solved(f"whitened shots {shrinkage}", support, 1, lambda: [whiten(support.flatten(-3, -2))])
+    return rows.unflatten(-2, support.shape[-3:-1])
 
 
 def whitened_subspace() -> WhitenedHead:
