@@ -98,10 +98,14 @@ def test_the_cnn_reads_a_long_query_in_windows_too(kind):
     text = FILLER + REQUEST
     cnn = kind(Vocabulary.from_examples(examples(text)), max_length=LIMIT, position_dim=0)
     last = windows.windows_of(text, cnn.encoder, LIMIT)[-1]
-    wanted = first_tensor(encode_examples(cnn, examples(last)))
-    found = windows.encode_queries(cnn, examples(text), lambda x: -(first_tensor(x) - wanted).flatten(1).norm(dim=1))
+
+    def start_of(encoded):
+        return first_tensor(encoded).flatten(1)[:, :500]  # MLMAN's rows are as long as their batch's longest
+
+    wanted = start_of(encode_examples(cnn, examples(last)))
+    found = windows.encode_queries(cnn, examples(text), lambda x: -(start_of(x) - wanted).norm(dim=1))
     assert "kettle" in last
-    torch.testing.assert_close(first_tensor(found), wanted)
+    torch.testing.assert_close(start_of(found), wanted)
 
 
 def test_a_long_relation_is_cut_around_its_entities(model):

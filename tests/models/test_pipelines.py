@@ -106,10 +106,11 @@ def test_a_tokenizer_without_a_limit_gets_the_models(tmp_path, kind, limit):
     assert torch.equal(long, exact)
 
 
-def test_predict_says_once_how_many_were_cut(base):
+def test_predict_says_once_how_many_relations_were_cut(base):
     support = [example_of(text, text) for text in TEXTS]
+    relation = "<e1>my</e1> <e2>kettle</e2>" + " lamp" * 40
     with pytest.warns(UserWarning, match="were cut") as caught:
-        list(predict(["lamp " * 40, "dim"] * 3, support, encoder=base, model="proto", queries_at_once=2))
+        list(predict([relation, "dim"] * 3, support, encoder=base, model="proto", queries_at_once=2))
     assert [str(x.message)[:23] for x in caught if "cut" in str(x.message)] == ["3 of 9 texts were cut t"]
 
 
