@@ -118,7 +118,7 @@ class _Shots:
         taken = torch.cat(rounds, 1)
         has_shot = torch.arange(k, device=tiles.device).unsqueeze(-1) < self.tiles.counts.view(-1, 1, 1)
         totals = kept_or_zero(candidates.gather(1, taken), has_shot).sum(1).masked_fill_(~has_shot[:, 0], -math.inf)
-        rows = self.own_rows.take(size * chosen.gather(1, taken // size) + taken % size).where(has_shot, -1)
+        rows = self.own_rows[size * chosen.gather(1, taken // size) + taken % size].where(has_shot, -1)
         return self.by_query(totals), rows.view(*self.batch, self.N + 1, k, columns)[..., 1:, :, :].movedim(-1, -3)
 
     def _best_tiles(self, tiles: Tensor, k: int) -> Tensor:

@@ -35,8 +35,8 @@ class _Rows:
 
     def sizes(self) -> Tensor:
         """Of the groups, and at least 1, (count, 1)."""
-        sizes = self.groups.new_zeros(self.count).scatter_add_(0, self.groups, torch.ones_like(self.groups))
-        return sizes.clamp_(min=1).unsqueeze(-1)
+        ones = torch.ones_like(self.groups, dtype=torch.int32)
+        return ones.new_zeros(self.count).scatter_add_(0, self.groups, ones).clamp_(min=1).unsqueeze(-1)
 
     def winners(self) -> Tensor:
         return first_maxima_by_group(as_keys(self.values()), self.groups, self.count)

@@ -50,7 +50,7 @@ OP = Op(
     ),
     _formula,
     eager=eager.PASSES,
-    trial=Trial({"Q": 130, "N": 260}, needs_bfloat16=lambda *_: True, values_at=_distances_at),
+    trial=Trial({"Q": 130, "N": 260}, largest={"k": 40}, needs_bfloat16=lambda *_: True, values_at=_distances_at),
     cpp_backward=eager.PASSES.backward,
 )
 

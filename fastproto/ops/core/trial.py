@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -37,6 +37,7 @@ class Trial:
 
     Args:
         sizes: of the axes that are not compiled in, each longer than a tile. The others are those of the user's call.
+        largest: for an axis that is compiled in, a size from which on all run the same binary.
         weights: the inputs that are a layer's weights. They have no leading dimensions.
         tf32_switch: "matmul" or "conv", if the kernels have products that obey that switch of PyTorch's.
         needs_bfloat16: whether a call with this dtype, TF32 setting and options takes products of bfloat16 numbers.
@@ -47,6 +48,7 @@ class Trial:
     """
 
     sizes: dict[str, int]
+    largest: dict[str, int] = field(default_factory=dict)
     weights: tuple[str, ...] = ()
     tf32_switch: str | None = None
     needs_bfloat16: Callable[[torch.dtype, bool, Sequence[Any]], bool] = _never
@@ -67,8 +69,6 @@ class Comparison:
         self.device = device
         self.generator = torch.Generator().manual_seed(0)
         self.sizes = trial.sizes | variant.sizes
-        if "k" in self.sizes:  # the search needs that many classes
-            self.sizes["N"] += self.sizes["k"]
         self.inputs = [self._random(arg, name) for arg, name in zip(signature.inputs, variant.dtypes, strict=True)]
         self.scalars: list[Any] = [_SCALE] * signature.has_scale + variant.options
         self.plan = signature.check(self.inputs)

@@ -3,6 +3,7 @@
 import functools
 import operator
 import os
+import sys
 import warnings
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -84,7 +85,7 @@ class Trust:
     def _variant(self, plan: Plan, args: Sequence[Any], saves: bool, needs: tuple[bool, ...] | None) -> Variant:
         count = len(self.signature.inputs)
         dtypes = [None if x is None else str(x.dtype).removeprefix("torch.") for x in args[:count]]
-        sizes = {axis: plan.sizes[axis] for axis in self.compiled_axes}
+        sizes = {axis: min(plan.sizes[axis], self.trial.largest.get(axis, sys.maxsize)) for axis in self.compiled_axes}
         tf32 = _common_dtype(dtypes) == torch.float32 and self._precision() == "tf32" and not torch.version.hip
         options = list(args[self._first_option :])
         gradients = None if needs is None else list(needs[:count])

@@ -19,6 +19,8 @@ def hull_bounds(query: Tensor, planes: Tensor, offsets: Tensor) -> Tensor:
     """(Q, D), (N, P, D), (N, P) → (Q, N), in no less than the inputs' precision."""
     if runs_cpp(query):
         return OP(query, planes, offsets)
+    if query.device.type == "mps" and not products_are_exact():  # it has no float64
+        return hull_bounds(query.cpu(), planes.cpu(), offsets.cpu()).to(query.device, query.dtype)
     dtype = query.dtype if products_are_exact() else torch.float64
     query = query.to(dtype)
     classes_at_once = max(1, _NUMBERS_AT_ONCE // (max(query.shape) * planes.shape[1]))
