@@ -19,7 +19,7 @@ import torch
 from fastproto.settings.cache import cache_folder
 
 PASSED = "passed"
-KILLED = "its check ended the process that ran it"
+KILLED = "the process died during its check"
 _STARTED = "started"
 _SECONDS_TO_WAIT = 600  # for another process that is running the same check
 
@@ -86,7 +86,9 @@ def _read(path: Path | None) -> Verdict | None:
     with suppress(OSError, ValueError, TypeError, KeyError):
         if path is not None:
             record = json.loads(path.read_bytes())
-            return Verdict(Variant(**record["variant"]), str(record["finding"]))
+            variant = Variant(**record["variant"])
+            if path.stem == _digest(variant) and isinstance(record["finding"], str):
+                return Verdict(variant, record["finding"])
     return None
 
 
@@ -150,6 +152,6 @@ def stored(card: str) -> list[Verdict]:
     """All the verdicts on this card, for this Triton and these kernels."""
     folder = _folder(card)
     found = [verdict for path in (folder.glob("*.json") if folder else ()) if (verdict := _read(path))]
-    unfinished = "its check has not finished, or ended the process that ran it"
+    unfinished = "its check is running, or the process died during it"
     found = [Verdict(variant, unfinished if finding == _STARTED else finding) for variant, finding in found]
     return sorted(found, key=lambda verdict: str(verdict.variant))

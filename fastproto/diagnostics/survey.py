@@ -37,10 +37,16 @@ class Row(NamedTuple):
 
 
 def targets() -> list[tuple[str, str]]:
-    """Each back end that has kernels and can run, with its device: the CPU, and one GPU of each model."""
+    """Each back end that has kernels and can run, with its device: the CPU, and one GPU of each model.
+
+    `torch` is among them where it is forced, or is all that a GPU has.
+    """
     gpus = {torch.cuda.get_device_name(i): f"cuda:{i}" for i in reversed(range(torch.cuda.device_count()))}
     pairs = [("cpp", "cpu"), *((name, gpu) for gpu in sorted(gpus.values()) for name in ("triton", "cuda"))]
-    return [(name, device) for name, device in pairs if backends.obstacle(name, torch.device(device).type) is None]
+    usable = [(name, device) for name, device in pairs if backends.obstacle(name, torch.device(device).type) is None]
+    if backends.forced.get() == "torch":
+        return [*usable, *(("torch", device) for device in ["cpu", *gpus.values()])]
+    return [*usable, *(("torch", gpu) for gpu in gpus.values() if backends.obstacle("triton", "cuda"))]
 
 
 def _sizes(spec: Spec, backend: str) -> list[Sizes]:

@@ -20,6 +20,7 @@ from fastproto.eager.nearest_prototypes import distance_terms
 from fastproto.reference.dtypes import wide_dtype, widened
 
 _ROOM = 8  # on a CPU, a block of scores may be this many times the usual chunk
+_MOST_ROUNDS = 8  # for a larger k, sorting the scores is quicker than taking one winner after another
 _INPUTS = ("Q D", "S D", "S", "N")
 # These cut the batch alone. `_Shots` then takes the queries in blocks, so that it sorts the shots once.
 _FORWARD = Chunks(_INPUTS, ("Q N", "Q N k"), "", lambda Q, S, D, N, k=1: max(Q * (S + N * k), S * D))
@@ -65,11 +66,10 @@ class _Shots:
     def as_compared(self, x: Tensor) -> Tensor:
         return x * _inverse_lengths(x) if self.metric == "cosine" else widened(x)
 
-    def blocks(self, k: int = 1) -> list[slice]:
-        """Of the queries."""
+    def blocks(self, numbers_a_group: int = 1) -> list[slice]:
+        """Of the queries. Each has its scores, and so many numbers for each group."""
         numbers = numbers_at_once(self.vectors) * (_ROOM if self.vectors.is_cpu else 1)
-        tiles, rows_a_tile = self.tiles.rows.shape
-        size = max(1, numbers // (max(tiles, self.count * min(k, tiles)) * rows_a_tile + self.count * k))
+        size = max(1, numbers // (self.tiles.rows.numel() + self.count * numbers_a_group))
         return [slice(start, start + size) for start in range(0, self.Q, size)]
 
     def scores(self, query: Tensor) -> Tensor:
@@ -121,6 +121,22 @@ class _Shots:
         rows = self.own_rows[size * chosen.gather(1, taken // size) + taken % size].where(has_shot, -1)
         return self.by_query(totals), rows.view(*self.batch, self.N + 1, k, columns)[..., 1:, :, :].movedim(-1, -3)
 
+    def best_by_sorting(self, scores: Tensor, k: int, with_rows: bool) -> tuple[Tensor, Tensor | None]:
+        """`best`, at a cost that does not grow with k."""
+        values, by_value = scores[:-1].mT.sort(descending=True, stable=True)
+        groups, by_group = self.groups[by_value].sort(stable=True)
+        counts = self.tiles.counts.unsqueeze(-1)
+        starts = counts.cumsum(0) - counts
+        ranks = torch.arange(len(self.groups), device=scores.device).unsqueeze(-1) - starts[groups[0]]
+        totals = sums_by_group(kept_or_zero(values.gather(1, by_group).mT, ranks < k), groups[0], self.count)
+        totals = self.by_query(totals.masked_fill_(counts == 0, -math.inf))
+        if not with_rows:
+            return totals, None
+        slots = torch.arange(k, device=scores.device)
+        rows = (by_value.gather(1, by_group) % self.S)[:, (starts + slots).clamp_(max=len(self.groups) - 1)]
+        rows = rows.masked_fill_(slots >= counts, -1).view(-1, *self.batch, self.N + 1, k)
+        return totals, rows[..., 1:, :].movedim(0, -3)
+
     def _best_tiles(self, tiles: Tensor, k: int) -> Tensor:
         """Up to k of each group, in their own order, (groups, k, queries); −1 where there are no more."""
         count, _, columns = tiles.shape
@@ -155,14 +171,21 @@ def _forward(args: Sequence[Any], outputs: Sequence[Tensor], save: bool) -> Tens
 
     def fill(query: Tensor, support: Tensor, labels: Tensor, _: Tensor, out: Tensor, winners: Tensor | None) -> None:
         shots = _Shots(support, labels, out, scale, metric, by_products)
-        for block in shots.blocks(k):
-            tiles = shots.tiled_scores(shots.as_compared(query[..., block, :]))
+        sorts = k > _MOST_ROUNDS
+        numbers_a_group = 1 if reduce == "logsumexp" else k * shots.tiles.rows.shape[1]
+        if sorts:  # that makes several tensors of int64
+            numbers_a_group = 8 * len(shots.groups) // shots.count + k * (winners is not None)
+        for block in shots.blocks(numbers_a_group):
+            queries = shots.as_compared(query[..., block, :])
+            rows = None
             if reduce == "logsumexp":
-                tops, sums = shots.softmax_terms(tiles)
+                tops, sums = shots.softmax_terms(shots.tiled_scores(queries))
                 out[..., block, :] = shots.by_query(sums.log_().add_(tops))
-                continue
-            out[..., block, :], rows = shots.best(tiles, k)
-            if winners is not None:
+            elif sorts:
+                out[..., block, :], rows = shots.best_by_sorting(shots.scores(queries), k, winners is not None)
+            else:
+                out[..., block, :], rows = shots.best(shots.tiled_scores(queries), k)
+            if winners is not None and rows is not None:
                 winners[..., block, :, :] = rows
 
     _FORWARD.fill(fill, args[:4], [out, all_winners])

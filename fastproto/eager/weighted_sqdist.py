@@ -16,6 +16,7 @@ from fastproto.eager.common import Passes, in_chunks, may_take_shortcut
 from fastproto.reference.dtypes import widened
 
 _LEAST_ROWS = 8  # on each side, for a product to gain
+_ROWS_FOR_CENTRE = 64
 _MOST_CLOSE = 1 / 16  # the share of the pairs beyond which measuring all of them is quicker than picking those out
 
 Gradients = Sequence[Tensor | None]
@@ -43,12 +44,22 @@ _PRODUCTS = Chunks(_INPUTS, ("Q N",), "Q N", lambda Q, N, D: max(Q * N, Q * D, N
 _BY_DIFFERENCES = in_chunks(_DIFFERENCES, _from_differences, _gradients_from_differences)
 
 
+def _centre_of(vectors: Tensor) -> Tensor:
+    """Their mean, rounded to a power of two below their spread, so that integers stay exact and keep their ties."""
+    sample = vectors[..., :: -(-vectors.shape[-2] // _ROWS_FOR_CENTRE), :].nan_to_num(0, 0, 0)
+    mean = sample.mean(-2, keepdim=True)
+    spread = (sample - mean).square_().mean((-2, -1), keepdim=True).sqrt_()
+    step = spread.log2_().floor_().sub_(1).exp2_()
+    rounded = (mean / step).round_().mul_(step)
+    return rounded.where(rounded.isfinite(), sample[..., :1, :])
+
+
 class _Expansion:
     """The distances of one chunk by products, and its close pairs; `close` is None if there are too many."""
 
     def __init__(self, query: Tensor, prototypes: Tensor, scores: Tensor | None, shape: torch.Size) -> None:
         self.inputs = [x.expand(*shape[:-2], -1, -1) for x in (query, prototypes, scores) if x is not None]
-        centre = widened(query).mean(-2, keepdim=True).nan_to_num_(0, 0, 0)
+        centre = _centre_of(widened(query))
         self.x = x = query - centre
         self.y = y = prototypes - centre
         self.z = z = None if scores is None else widened(scores)

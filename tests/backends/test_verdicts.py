@@ -258,7 +258,7 @@ fastproto.attention_pool(torch.ones(2, 3), torch.ones(2))
 def test_a_check_that_killed_its_process_has_failed_until_it_is_renewed(card):
     assert python("-c", KILLER, check=False, FASTPROTO_BACKEND="triton").returncode == -9
     args = torch.randn(2, 3), torch.randn(2)
-    with pytest.warns(UserWarning, match="its check ended the process"):
+    with pytest.warns(UserWarning, match="the process died during its check"):
         torch.testing.assert_close(fastproto.attention_pool(*args), reference.attention_pool(*args))
     assert (card.checks, card.launches) == ([], [])
     assert f"{VARIANT}: {verdicts.KILLED}" in describe()
@@ -266,6 +266,21 @@ def test_a_check_that_killed_its_process_has_failed_until_it_is_renewed(card):
     start_a_new_process()
     fastproto.attention_pool(*args)
     assert (card.checks, card.launches) == ([], ["forward"])
+
+
+def test_a_job_that_is_cancelled_during_a_check_does_not_blame_the_kernel():
+    script = KILLER.replace("lambda *_: os.kill(os.getpid(), signal.SIGKILL)", "cancelling(triton.forward)")
+    cancelling = "cancelling = lambda run: lambda *args: (os.kill(os.getpid(), signal.SIGTERM), run(*args))[1]"
+    assert python("-c", cancelling + script, check=False, FASTPROTO_BACKEND="triton").returncode == -15
+    assert verdicts.stored(CARD) == [(VARIANT, PASSED)]
+
+
+@pytest.mark.parametrize("change", [{"finding": None}, {"variant": VARIANT._asdict() | {"sizes": 3}}])
+def test_a_verdict_with_a_wrong_field_counts_as_none(change):
+    verdicts.settle(CARD, VARIANT, lambda: PASSED)
+    path = verdicts._path(CARD, VARIANT)
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    assert (verdicts.stored(CARD), verdicts.known_finding(CARD, VARIANT)) == ([], None)
 
 
 def test_a_variant_survives_json():

@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+import fastproto
 from fastproto.backends import cpp
 from fastproto.cli import main
 from fastproto.diagnostics import survey
@@ -93,6 +94,12 @@ def test_triton_needs_at_most_100_binaries_with_the_first_use_checks():
     binaries, with_tf32, verdicts = map(int, done.stdout.split())
     assert binaries <= 100
     assert (with_tf32, verdicts) == (4, 2 * (2 * len(SPECS) + 2))
+
+
+def test_a_forced_torch_is_checked_too():
+    with fastproto.use_backend("torch"):
+        rows = list(survey.survey(["masked_avg_pool"], ["float32"]))
+    assert [(row.backend, row.result) for row in rows if row.device == "cpu"] == [("cpp", "pass"), ("torch", "pass")]
 
 
 def test_a_row_whose_process_dies_fails_and_the_others_go_on(monkeypatch):

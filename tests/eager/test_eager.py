@@ -128,6 +128,22 @@ def test_a_large_search_finds_the_first_of_equal_prototypes_in_any_block():
     assert not distances[:, 1:].any()
 
 
+def test_integers_stay_exact_and_keep_their_ties(differences):
+    query, prototypes = (torch.randint(2, (rows, 128)).float() for rows in (70, 300))
+    expected = reference.nearest_prototypes(query, prototypes, 5)
+    torch.testing.assert_close(fastproto.nearest_prototypes(query, prototypes, 5), expected, rtol=0, atol=0)
+    assert differences == [0]
+
+
+def test_a_large_k_is_not_taken_one_winner_at_a_time(monkeypatch):
+    monkeypatch.setattr(eager.class_scores, "first_maxima_by_group", None)
+    labels = torch.cat([torch.zeros(900), torch.arange(-1, 99)]).long().expand(2, -1)
+    args = [torch.randn(2, 20, 16), torch.randn(1000, 16), labels]
+    op, formula = (functools.partial(x.class_scores, classes=100, reduce="topk", k=300) for x in (fastproto, reference))
+    actual, grads = evaluate(op, args)
+    torch.testing.assert_close(actual, evaluate(formula, args, grads)[0], rtol=1e-4, atol=1e-3)
+
+
 def test_products_are_left_alone_where_pytorch_would_round_them(differences):
     torch.set_float32_matmul_precision("medium")
     try:

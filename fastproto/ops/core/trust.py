@@ -3,10 +3,13 @@
 import functools
 import operator
 import os
+import signal
 import sys
+import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -37,6 +40,22 @@ def checks_are_on() -> bool:
 
 def _common_dtype(names: Sequence[str | None]) -> torch.dtype:
     return functools.reduce(torch.promote_types, [getattr(torch, name) for name in names if name and "float" in name])
+
+
+@contextmanager
+def _sigterm_deferred() -> Iterator[None]:
+    """A job that is cancelled during a check ends after it, so that the kernel is not blamed for its death."""
+    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+    has_come = threading.Event()
+    signal.signal(signal.SIGTERM, lambda *_: has_come.set())
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        if has_come.is_set():
+            signal.raise_signal(signal.SIGTERM)
 
 
 class Trust:
@@ -122,7 +141,7 @@ class Trust:
         def compare() -> str:
             return Comparison(self.signature, self.trial, self.eager, variant, device).finding(self.kernel)
 
-        with ThreadPoolExecutor(1) as thread:
+        with _sigterm_deferred(), ThreadPoolExecutor(1) as thread:
             try:
                 return thread.submit(verdicts.settle, card, variant, compare, renews).result()
             except (torch.OutOfMemoryError, MemoryError, OSError) as error:  # the next process may have better luck
