@@ -10,6 +10,7 @@ from fastproto.models import RidgeHead
 from fastproto.models.untrained import CANDIDATES, Untrained
 from fastproto.scoring.encoding import RowEncoder
 from fastproto.scoring.held_out import MOST_HELD_OUT, HeldOut, Scorer, Shots, joined, score_folds, search_classes
+from fastproto.scoring.intervals import format_interval, wilson_interval
 
 EPISODES_TO_CHOOSE_BY = 20
 EQUAL_CANDIDATES = dict.fromkeys(CANDIDATES, 0.0)
@@ -50,7 +51,10 @@ def choose_head(
     results = {name: joined(found) for name, found in parts.items()}
     accuracies = {name: held_out.accuracy for name, held_out in results.items() if held_out}
     best = max(candidates, key=lambda name: accuracies.get(name, 0) + candidates[name])
-    figures = ", ".join(f"{name} {accuracy:.1%}" for name, accuracy in accuracies.items())
+    figures = ", ".join(
+        f"{name} {accuracy:.1%} ({format_interval(*wilson_interval(accuracy * tried, tried))})"
+        for name, accuracy in accuracies.items()
+    )
     reason = f"by leave-one-out on {tried} examples: {figures}" if tried else "since no class has a shot to spare"
     logging.getLogger("fastproto").info(f"chose the head {best}, {reason}")
     return models[best], results[best]

@@ -178,7 +178,8 @@ def test_leave_one_out_picks_each_head_for_its_own_kind_of_data(head):
     X, y = classes_for(head)
     assert FewShotClassifier().fit(X, y).model_ == head
     examples = [Embedded(x, str(label)) for x, label in zip(X.astype(np.float32), y, strict=True)]
-    assert evaluate(examples, support=examples, way="all", shot=240 // len(set(y)), episodes=1).model == head
+    queries = [examples[0]._replace(vector=examples[0].vector + 9)]
+    assert evaluate(queries, support=examples, way="all", shot=240 // len(set(y)), episodes=1).model == head
 
 
 def test_a_score_of_one_half_lies_midway_between_the_true_and_the_best_wrong_class():

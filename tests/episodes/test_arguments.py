@@ -29,7 +29,7 @@ def classifier(checkpoint):
 def test_tables_serve_as_examples_and_queries(checkpoint, classifier):
     dataset = pytest.importorskip("datasets").Dataset.from_pandas(FRAME)
     for table in (FRAME, dataset):
-        assert evaluate(table, checkpoint, support=table, way=2, shot=2, episodes=1).accuracy == 1
+        assert evaluate(table, checkpoint, way=2, shot=1, queries=1, episodes=1).scored == 2
         assert [row["label"] for row in predict(table, table, checkpoint)] == list("aabb")
     for X in (FRAME[["text"]], dataset, dataset["text"]):
         assert classifier.score(X, dataset["label"]) == 1

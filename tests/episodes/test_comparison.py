@@ -70,9 +70,26 @@ def test_one_seed_is_pointed_out_and_names_stay_text(folder):
     assert r"\textbackslash{}input\{x\}\% & 1 &" in comparison.latex()
 
 
-def test_one_seed_twice_is_no_spread(folder):
-    with pytest.warns(UserWarning, match="share a training seed"):
-        compare(UNSEEN, {"a": [folder / "long0", folder / "short0"], "b": [folder / "long1"]}, episodes=2)
+def test_one_seed_twice_counts_once(folder):
+    comparison = compare(UNSEEN, {"a": [folder / "long0", folder / "short0"], "b": [folder / "long1"]}, episodes=2)
+    both = [evaluate(UNSEEN, folder / name, episodes=2).accuracy for name in ("long0", "short0")]
+    assert comparison.groups[0]["accuracies"] == [pytest.approx(np.mean(both))]
+    assert "do not cover the training seed of a, b" in comparison.notes[1]
+
+
+@pytest.mark.filterwarnings("ignore:the model was trained on")
+def test_the_table_marks_a_run_that_was_trained_on_the_test_classes(folder):
+    leaked = train(UNSEEN, "proto", steps=1, way=5, batch=1, settings={"dim": 8})
+    comparison = compare(UNSEEN, {"clean": [folder / "long0"], "leaked": [folder / "long1", leaked]}, episodes=2)
+    for table in (comparison.markdown(), comparison.latex()):
+        (marked,) = [line for line in table.splitlines() if "trained on test classes" in line]
+        assert "leaked" in marked
+        assert "with 50 queries" in table
+
+
+def test_episodes_that_all_score_alike_leave_doubt():
+    perfect = np.ones((3, 500))
+    assert [estimate(perfect, other, 6).ci95 for other in (None, perfect)] == pytest.approx([0.39, 0.39], abs=0.001)
 
 
 @pytest.mark.parametrize(

@@ -17,9 +17,9 @@ def points(**places):
 def test_the_figures_of_one_episode():
     """Of three queries of a, one is taken for b."""
     support = points(a=[0], b=[10])
-    report = evaluate(points(a=[0, 1, 9], b=[10]), support=support, model="proto", way=2, shot=1, episodes=1)
+    report = evaluate(points(a=[2, 1, 9], b=[11]), support=support, model="proto", way=2, shot=1, episodes=1)
     assert report.accuracy == 0.75
-    assert report.ci95 == pytest.approx(1.96 * (0.75 * 0.25 / 4) ** 0.5)
+    assert (report.scored, report.interval) == (4, pytest.approx([0.3006, 0.9544], abs=1e-4))
     assert [(row["precision"], row["recall"]) for row in report.per_class] == [(1, 2 / 3), (0.5, 1)]
     assert report.confusions == [{"label": "a", "predicted": "b", "count": 1}]
 

@@ -38,6 +38,7 @@ SEEN, UNSEEN = synthetic_sample(per_class=8)
 WORDS = Vocabulary.from_examples(SEEN)
 POINTS = np.eye(6)[np.arange(60) % 6] + 0.4 * np.random.default_rng(0).normal(size=(60, 6))
 VECTORS = [Embedded(x, str(i % 6)) for i, x in enumerate(POINTS.astype(np.float32))]
+OTHER_VECTORS = [row._replace(vector=-row.vector) for row in VECTORS]
 EPISODE = {"way": 3, "shot": 3, "queries": 2}
 QUICK = {"steps": 9, "batch": 2, **EPISODE}
 
@@ -65,7 +66,7 @@ OWN = {
 
 
 def data_for(model):
-    return (VECTORS, VECTORS) if model.encoder.reads_vectors else (SEEN, UNSEEN)
+    return (VECTORS, OTHER_VECTORS) if model.encoder.reads_vectors else (SEEN, UNSEEN)
 
 
 @pytest.fixture(params=OWN)
@@ -109,7 +110,6 @@ def test_prediction_gives_what_forward_gives_for_uneven_classes(new, tmp_path):
         np.testing.assert_allclose(twin.predict_proba(queries), fitted.predict_proba(queries))
 
 
-@pytest.mark.filterwarnings("ignore:the training classes overlap")
 def test_it_trains_resumes_and_loads_as_itself_or_says_what_to_pass(new, tmp_path, monkeypatch):
     def seeded():
         torch.manual_seed(1)

@@ -17,6 +17,7 @@ import torch
 from fastproto.cli import main
 from fastproto.data import synthetic_sample, write_fewrel
 from fastproto.episodes import Checkpoint, evaluate, train
+from fastproto.episodes.training.history import HistoryFiles
 from fastproto.episodes.training.stepper import Stepper
 from fastproto.models import MODELS
 from tests.support.backends import python
@@ -94,6 +95,31 @@ def test_ctrl_c_saves_the_step_that_it_fell_in(tmp_path, monkeypatch):
         evaluate(TEST, tmp_path, shot=2, queries=2, episodes=1)
     train(TRAIN, **QUICK, out=tmp_path, resume=True)
     assert_same(tmp_path, train(TRAIN, **QUICK))
+
+
+def test_sigterm_saves_the_step_where_ctrl_c_is_ignored(tmp_path, monkeypatch):
+    if threading.current_thread() is not threading.main_thread():
+        pytest.skip("signals go to the main thread")
+    handlers = {signal.SIGINT: signal.SIG_IGN, signal.SIGTERM: signal.default_int_handler}
+    before = {number: signal.signal(number, handler) for number, handler in handlers.items()}
+    try:
+        with pytest.raises(KeyboardInterrupt, match="step 6, and resume=True continues"):
+            stopped(monkeypatch, 6, lambda: signal.raise_signal(signal.SIGTERM), out=tmp_path)
+        assert {number: signal.getsignal(number) for number in handlers} == handlers
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def test_a_full_disk_names_the_metrics(tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    files = HistoryFiles(tmp_path, replace=False)
+    files.log([{"step": 1}])
+    monkeypatch.setattr("fastproto.episodes.training.history.json.dumps", full)
+    with pytest.raises(OSError, match=r"metrics\.jsonl"):
+        files.log([{"step": 1}, {"step": 2}])
 
 
 @pytest.mark.parametrize("files_written", range(4))

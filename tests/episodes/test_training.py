@@ -71,11 +71,24 @@ def test_evaluation_equals_episode_by_episode(name, monkeypatch):
     assert sum(encoded) == 1 + len(TEST)  # one more tells their size
 
 
-def test_overlapping_classes_are_warned_of():
-    with pytest.warns(UserWarning, match=r"overlap the validation classes \(30 of 30"):
-        checkpoint = train(TRAIN, **QUICK, val=TRAIN, val_episodes=1)
+def test_an_accuracy_on_the_training_classes_says_so(capsys):
+    checkpoint = train(TRAIN[::2], **QUICK, val=TRAIN, val_episodes=1, progress=True)
+    assert "on 10 queries; the model was trained on 30 of these 30 classes (5-way" in capsys.readouterr().err
     with pytest.warns(UserWarning, match="trained on 30 of these 30 classes"):
-        evaluate(TRAIN, checkpoint, episodes=1)
+        report = evaluate(TRAIN, checkpoint, episodes=1)
+    assert "trained on 30 of these 30 classes" in str(report).splitlines()[0]
+
+
+def test_a_model_that_cannot_run_the_validation_episodes_is_refused_before_a_step():
+    class ThreeWay(torch.nn.Module):
+        def forward(self, support, query, support_mask=None):
+            steps.append(self.training)
+            return (query @ support.mean(-2).T)[:, :3]
+
+    steps = []
+    with pytest.raises(ValueError, match="a logit for each query and class"):
+        train(TRAIN, ThreeWay(), **QUICK, val=TEST)
+    assert not any(steps)
 
 
 def test_a_run_that_diverges_stops_and_saves_nothing(tmp_path):

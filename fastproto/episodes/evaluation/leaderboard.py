@@ -15,6 +15,7 @@ from fastproto.data.limits import JSON_LINE
 from fastproto.data.reading import as_examples
 from fastproto.data.source import PathLike
 from fastproto.devices import chunk_size
+from fastproto.episodes.distinct import distinct
 from fastproto.episodes.evaluation.run import sampler_for
 from fastproto.episodes.none_of_the_above import threshold_for
 from fastproto.episodes.sampler import NO_CLASS, EpisodeSampler
@@ -24,6 +25,7 @@ from fastproto.models.through_forward import for_scoring
 from fastproto.models.untrained import has_undecided_head
 from fastproto.scoring.encoding import RowEncoder, evaluating, refuse_nan, with_descriptions
 from fastproto.scoring.head_selection import EPISODES_TO_CHOOSE_BY, choose_head_for_episodes
+from fastproto.scoring.intervals import format_interval, wilson_interval
 from fastproto.scoring.progress import progress_bar
 from fastproto.scoring.resolving import ModelChoice, Source
 from fastproto.settings.evaluation import EPISODE_OPTIONS, EvaluationConfig, check_threshold
@@ -37,7 +39,7 @@ def save_episodes(path: PathLike, examples: Examples, **options: Any) -> None:
     The options are `way`, `shot`, `queries`, `episodes`, `noise`, `seed`, `drop_small_classes` and `na_rate`.
     """
     config = EvaluationConfig.of_only(EPISODE_OPTIONS, options)
-    examples = as_examples(examples, "examples")
+    examples = distinct(as_examples(examples, "examples"))
     if are_vectors(examples):
         raise ValueError("a file of episodes holds sentences, and these are ready-made vectors")
     check_at_least(1, shot=options.get("shot", 1))
@@ -139,4 +141,6 @@ def _best_classes(
 def _note_accuracy(questions: Sequence[Question], answers: Sequence[int]) -> None:
     if all(question.answer is not None for question in questions):
         right = sum(question.answer == answer for question, answer in zip(questions, answers, strict=True))
-        logging.getLogger("fastproto").info(f"{right / len(answers):.2%} agree with the answers in the file")
+        interval = format_interval(*wilson_interval(right, len(answers)), 2)
+        text = f"{right / len(answers):.2%} agree with the answers in the file: {right:,} of {len(answers):,}"
+        logging.getLogger("fastproto").info(f"{text}, {interval}")

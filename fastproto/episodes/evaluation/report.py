@@ -1,21 +1,25 @@
 """What an evaluation found."""
 
+import math
 import time
 from dataclasses import InitVar, dataclass, field
 from typing import Any, Literal
 
 from fastproto.backends import backend_for
 from fastproto.data.text import printable
+from fastproto.episodes.evaluation.intervals import plus_minus
 from fastproto.episodes.evaluation.tally import Counts
 from fastproto.models import Model
+from fastproto.scoring.intervals import format_interval, wilson_interval
 
+TRAINED_ON_TEST_CLASSES = " (trained on test classes)"  # after a name in a table
 _SHOWN = 5  # of the weakest classes, and of the confusions
 
 
 @dataclass(frozen=True)
 class Report:
     accuracy: float  # from 0 to 1
-    ci95: float  # half the width of the 95% interval, over episodes
+    ci95: float  # the distance to the farther end of its 95% interval
     episodes: int
     way: int
     shot: int | Literal["all"]
@@ -46,6 +50,10 @@ class Report:
     na_rate: float = 0.0  # the share of the queries that were none of the above
     na_threshold: float | None = None  # the best logit below which that was the answer
     counts: InitVar[Counts | None] = None  # for comparisons and pictures; no field, so that the fields stay plain data
+    scored: int = 0  # the queries that the accuracy counts
+    interval: list[float] = field(default_factory=lambda: [0.0, 1.0], hash=False)  # the ends of its 95% interval
+    top_k_interval: list[float] = field(default_factory=lambda: [0.0, 1.0], hash=False)
+    trained_classes: int = 0  # those of the classes that the model was trained on
 
     def __post_init__(self, counts: Counts | None) -> None:
         object.__setattr__(self, "_counts", counts)
@@ -56,18 +64,33 @@ class Report:
             raise ValueError("this report has only its figures; use one that `evaluate` returned")
         return counts
 
+    def accuracy_in_words(self) -> str:
+        """With its interval, its count, and whether the classes were new to the model."""
+        low, high = self.interval
+        spread = f"({format_interval(low, high, 2)})"
+        if math.isclose(self.accuracy - low, high - self.accuracy):
+            spread = f"{plus_minus(self.ci95)}% (95% interval)"
+        text = f"{self.accuracy:.2%} {spread}, on {self.scored:,} queries"
+        if self.trained_classes:
+            text += f"; the model was trained on {self.trained_classes} of these {self.classes} classes"
+        return text
+
     def __str__(self) -> str:
         other_figures = []
         if self.top_k > 1:
-            other_figures.append(f"top-{self.top_k} {self.top_k_accuracy:.2%}")
+            other_figures.append(
+                f"top-{self.top_k} {self.top_k_accuracy:.2%} ({format_interval(*self.top_k_interval, 2)})"
+            )
         if self.macro_f1 is not None:
             other_figures.append(f"macro-F1 {self.macro_f1:.2%}")
         if self.calibration_error is not None:
             other_figures.append(f"calibration error {self.calibration_error:.3f}")
         rejects = []
-        if self.false_rejects is not None:
+        if self.false_rejects is not None and self.accuracy_after_rejecting is not None:
+            interval = wilson_interval(self.accuracy_after_rejecting * self.scored, self.scored)
             rejects.append(
-                f"{self.false_rejects:.2%} of in-scope rows, leaving {self.accuracy_after_rejecting:.2%} right"
+                f"{self.false_rejects:.2%} of in-scope rows, leaving {self.accuracy_after_rejecting:.2%} right "
+                f"of {self.scored:,} ({format_interval(*interval, 2)})"
             )
         if self.out_of_scope_caught is not None:
             rejects.append(f"{self.out_of_scope_caught:.2%} of out-of-scope rows")
@@ -89,14 +112,16 @@ class Report:
             notes.append(f"approximate: a shortlist of {self.shortlist}, with recall {self.shortlist_recall:.2%}")
         weakest = sorted((row for row in self.per_class if row["queries"]), key=lambda row: row["f1"])
         sections = {
-            "accuracy": [f"{self.accuracy:.2%} ± {self.ci95:.2%} (95% interval)"],
+            "accuracy": [self.accuracy_in_words()],
             "also": [", ".join(other_figures)] if other_figures else [],
             "rejects": rejects,
             "setting": [setting],
             "data": [f"{self.classes} classes, {self.sentences} sentences, {self.unknown_words:.1%} unknown words"],
             "model": [f"{model}, on the {self.backend} back end ({self.device}), in {self.seconds:.1f} s"],
             "note": notes,
-            "weakest": [f"{row['label']} (F1 {row['f1']:.1%})" for row in weakest[:_SHOWN]],
+            "weakest": [
+                f"{row['label']} (F1 {row['f1']:.1%}, on {row['queries']:,} queries)" for row in weakest[:_SHOWN]
+            ],
             "confused": [f"{x['label']} → {x['predicted']} ({x['count']})" for x in self.confusions[:_SHOWN]],
         }
         lines = [f"{'' if i else title:9}{text}" for title, texts in sections.items() for i, text in enumerate(texts)]

@@ -13,6 +13,7 @@ from fastproto.data.descriptions import descriptions_of
 from fastproto.data.examples import Examples
 from fastproto.data.labels import spelled_alike
 from fastproto.data.reading import as_examples
+from fastproto.episodes.distinct import distinct
 from fastproto.episodes.evaluation.report import Report, what_ran
 from fastproto.episodes.evaluation.scorer import EpisodeScorer
 from fastproto.episodes.evaluation.whole_set import evaluate_classifier
@@ -34,11 +35,12 @@ def evaluate(examples: Examples, checkpoint: Source | None = None, **options: An
         pool, examples = spelled_alike(as_examples(config.support, "support"), examples)
     if config.shot == "all":
         return evaluate_classifier(examples, _fitted(pool, config), top_k=config.top_k, progress=config.progress)
+    pool = distinct(pool)
     sampler = sampler_for(pool, config)
     answerable: Examples = []
     truth = None
     if config.support is not None:
-        answerable = _answerable(examples, {example.label for example in pool}, sampler)
+        answerable = _unseen(_answerable(examples, {example.label for example in pool}, sampler), pool)
         class_of_label = {label: number for number, label in enumerate(sampler.classes)}
         truth = torch.tensor([class_of_label[example.label] for example in answerable])
     source = ModelChoice.of(config).resolve(pool)
@@ -46,11 +48,11 @@ def evaluate(examples: Examples, checkpoint: Source | None = None, **options: An
     if seen:
         warnings.warn(f"the model was trained on {len(seen)} of these {len(sampler.classes)} classes", stacklevel=2)
     rows = [*with_descriptions(source.model, pool, sampler.classes, config.descriptions), *answerable]
-    return score(source.model, source.model.encoder.inputs_of(rows), sampler, config, truth)
+    return score(source.model, source.model.encoder.inputs_of(rows), sampler, config, truth, len(seen))
 
 
 def sampler_for(pool: Examples, config: EvaluationConfig) -> EpisodeSampler:
-    """Draws the episodes that `evaluate` runs."""
+    """Draws the episodes that `evaluate` runs, if the pool is `distinct`."""
     if config.shot == "all":
         raise ValueError(f"{argument('shot')} must be a number here, since these are episodes")
     return EpisodeSampler(
@@ -68,6 +70,13 @@ def _fitted(support: Examples, config: EvaluationConfig) -> FewShotClassifier:
         classes = sorted(set(labels))
         classifier.descriptions = dict(zip(classes, descriptions_of(classes, config.descriptions), strict=True))
     return classifier.fit(support, labels)
+
+
+def _unseen(examples: Examples, support: Examples) -> Examples:
+    queries = distinct(examples, support, "queries")
+    if not queries:
+        raise ValueError(f"every row is also in {argument('support')}, so none is left to score")
+    return queries
 
 
 def _answerable(examples: Examples, support_labels: set[str], sampler: EpisodeSampler) -> Examples:
@@ -88,7 +97,12 @@ def _answerable(examples: Examples, support_labels: set[str], sampler: EpisodeSa
 
 
 def score(
-    model: Model, sentences: Batch, sampler: EpisodeSampler, config: EvaluationConfig, truth: Tensor | None = None
+    model: Model,
+    sentences: Batch,
+    sampler: EpisodeSampler,
+    config: EvaluationConfig,
+    truth: Tensor | None = None,
+    trained_classes: int = 0,
 ) -> Report:
     """`evaluate` on tokenized rows. With `truth`, the last rows are the queries, and those are their classes."""
     started = time.perf_counter()
@@ -101,12 +115,15 @@ def score(
             f"no episode had a class with a row to score; raise {argument('way')} or {argument('episodes')}"
         )
     na_share = sampler.na_queries / max(1, sampler.query_count)
+    rows = len(first_tensor(sentences)) - sampler.described * len(sampler.classes)
+    labels = [*sampler.classes, LABEL] if sampler.na_queries else sampler.classes
     return Report(
-        **tally.figures([*sampler.classes, LABEL] if sampler.na_queries else sampler.classes),
+        **tally.figures(labels, rows if truth is None else len(truth)),
         **{name: getattr(sampler, name) for name in ("way", "shot", "queries", "noise", "seed")},
         **what_ran(scorer.model, started),
         classes=len(sampler.classes),
-        sentences=len(first_tensor(sentences)) - sampler.described * len(sampler.classes),
+        sentences=rows,
+        trained_classes=trained_classes,
         unknown_words=encoder.unknown_share(sentences),
         top_k=scorer.k,
         shortlist=config.shortlist,

@@ -9,7 +9,8 @@ from fastproto.data.descriptions import as_mapping
 from fastproto.data.examples import Examples
 from fastproto.data.markdown import aligned, escaped
 from fastproto.data.reading import as_examples
-from fastproto.episodes.evaluation.report import Report
+from fastproto.episodes.evaluation.intervals import plus_minus
+from fastproto.episodes.evaluation.report import TRAINED_ON_TEST_CLASSES, Report
 from fastproto.episodes.evaluation.run import evaluate
 from fastproto.scoring.resolving import ModelChoice
 
@@ -36,12 +37,13 @@ def sweep(
 
 
 def table(reports: Sequence[Report]) -> str:
-    """Markdown, with a column for each way and shot and a row for each noise rate, in percent."""
+    """Markdown, with a column for each way and shot and a row for each noise rate, in percent of the queries."""
     columns = list(dict.fromkeys((report.way, report.shot) for report in reports))
-    cells = {(x.noise, x.way, x.shot): f"{100 * x.accuracy:.2f} ± {100 * x.ci95:.2f}" for x in reports}
+    cells = {(x.noise, x.way, x.shot): f"{100 * x.accuracy:.2f} {plus_minus(x.ci95)} of {x.scored:,}" for x in reports}
     rows = [["model", *(f"{way}-way {shot}-shot" for way, shot in columns)]]
     models = " or ".join(dict.fromkeys(report.model for report in reports))
     for noise in dict.fromkeys(report.noise for report in reports):
         name = f"{models}, noise {noise:g}" if noise else models
+        name += TRAINED_ON_TEST_CLASSES * any(report.trained_classes for report in reports)
         rows.append([escaped(name), *(cells[noise, way, shot] for way, shot in columns)])
     return "\n".join(aligned(rows, 1))

@@ -1,10 +1,11 @@
 """Counts of a model's answers, and the figures that follow from them."""
 
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from fastproto.episodes.evaluation.intervals import interval_over_episodes, margin_of
 
 _CONFUSIONS = 20
 _MOST_UNCOUNTED_BATCHES = 100
@@ -23,9 +24,9 @@ class Tally:
     def __init__(self, classes: int) -> None:
         self.classes = classes
         self.queries = 0
-        self.within_k = 0  # the queries whose class was among the k answers
         self.on_shortlist = 0
         self.accuracies: dict[int, float] = {}  # by the episode's number
+        self.top_k_accuracies: dict[int, float] = {}
         # The confusion matrix is sparse. A pair of a true class and an answer is the number class · classes + answer.
         self.pairs = np.empty(0, np.int64)
         self.counts = np.empty(0, np.int64)
@@ -35,17 +36,17 @@ class Tally:
         """For consecutive episodes: each query's class (B, Q), and its best classes (B, Q, k)."""
         hits = ranked == truth[..., None]
         self.accuracies.update(enumerate(hits[..., 0].mean(1).tolist(), first_episode))
+        self.top_k_accuracies.update(enumerate(hits.any(2).mean(1).tolist(), first_episode))
         self.queries += truth.size
-        self.within_k += int(np.count_nonzero(hits))
         self.uncounted.append((truth * self.classes + ranked[..., 0]).ravel())
         if len(self.uncounted) >= _MOST_UNCOUNTED_BATCHES:
             self._count_pairs()
 
     def merge(self, other: "Tally") -> "Tally":
         self.queries += other.queries
-        self.within_k += other.within_k
         self.on_shortlist += other.on_shortlist
         self.accuracies |= other.accuracies
+        self.top_k_accuracies |= other.top_k_accuracies
         self.uncounted += other.uncounted
         self._add_counts(other.pairs, other.counts)
         return self
@@ -75,20 +76,24 @@ class Tally:
         times_asked = np.bincount(truth, self.counts, self.classes)[chosen]
         return chosen, counts / times_asked.clip(min=1)[:, None]
 
-    def figures(self, labels: Sequence[Any]) -> dict[str, Any]:
-        """Fields of a `Report`."""
+    def figures(self, labels: Sequence[Any], rows: int | None = None) -> dict[str, Any]:
+        """Fields of a `Report`. The queries were drawn from so many `rows`, and one that is asked again is no news."""
         self._count_pairs()
         accuracies = self.episode_accuracies()
         accuracy = float(accuracies.mean())
-        # One episode has no spread of its own, so its queries stand in.
-        variance = accuracies.var(ddof=1) if len(accuracies) > 1 else accuracy * (1 - accuracy) / self.queries
+        top_k_accuracies = np.array([share for _, share in sorted(self.top_k_accuracies.items())])
+        count = min(self.queries, rows or self.queries)
+        interval = interval_over_episodes(accuracies, count)
         per_class = self._per_class(labels)
         return {
             "counts": Counts(self, labels),
             "episodes": len(accuracies),
             "accuracy": accuracy,
-            "ci95": 1.96 * math.sqrt(variance / len(accuracies)),
-            "top_k_accuracy": self.within_k / self.queries,
+            "ci95": margin_of(accuracy, *interval),
+            "interval": interval,
+            "scored": self.queries,
+            "top_k_accuracy": float(top_k_accuracies.mean()),
+            "top_k_interval": interval_over_episodes(top_k_accuracies, count),
             "macro_f1": sum(row["f1"] for row in per_class) / len(per_class),
             "per_class": per_class,
             "confusions": self._confusions(labels),

@@ -7,6 +7,7 @@ import torch
 from fastproto.arguments import argument, check_at_least
 from fastproto.data.examples import Embedded, Example, Examples
 from fastproto.data.reading import as_examples
+from fastproto.episodes.distinct import distinct
 from fastproto.episodes.evaluation.run import sampler_for
 from fastproto.episodes.explaining.page import Episode, page
 from fastproto.models import Encoder
@@ -30,7 +31,7 @@ def explain(
     """
     config = EvaluationConfig.of_only(OPTIONS, options | {"checkpoint": checkpoint, "queries": queries})
     check_at_least(2, way=2 if config.way == "all" else config.way)
-    examples = as_examples(examples, "examples")
+    examples = distinct(as_examples(examples, "examples"))
     sampler = sampler_for(examples, config)
     count = sampler.way * sampler.support_size + sampler.query_count
     if count > _MOST_SENTENCES:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fastproto.arguments import argument
-from fastproto.data.writing import replacing
+from fastproto.data.writing import naming_if_full, replacing
 
 LINES = "metrics.jsonl"
 CURVE = "curve.png"
@@ -32,7 +32,7 @@ class HistoryFiles:
         self.folder.mkdir(parents=True, exist_ok=True)
         path = self.folder / LINES
         entries = history[-1:] if self.has_written else history
-        with path.open("a") if self.has_written else replacing(path, "w") as file:
+        with naming_if_full(path), path.open("a") if self.has_written else replacing(path, "w") as file:
             file.writelines(json.dumps(entry) + "\n" for entry in entries)
         self.has_written = True
 

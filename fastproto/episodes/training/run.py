@@ -23,7 +23,7 @@ from fastproto.episodes.training.building import blueprint_of, build_model
 from fastproto.episodes.training.record import digest, record_of
 from fastproto.episodes.training.stepper import Stepper
 from fastproto.episodes.training.trainer import Trainer
-from fastproto.episodes.training.validation import Validation, training_sampler, validation_sampler
+from fastproto.episodes.training.validation import Validation, ValidationEpisodes, training_sampler
 from fastproto.models import Model
 from fastproto.models.encoders.cuts import CutTexts
 from fastproto.scoring.encoding import with_descriptions
@@ -76,7 +76,7 @@ def _train(
     labels = [example.label for example in examples]
     descriptions = None if config.descriptions is None else as_mapping(config.descriptions)
     sampler = training_sampler(labels, config.way, config.noise, config)
-    val_sampler = None if val is None else validation_sampler(val, sampler.classes, config)
+    val_episodes = None if val is None else ValidationEpisodes(val, examples, sampler.classes, config)
     batch = config.batch or getattr(blueprint_of(model), "recipe", Model.recipe).batch
     _check_step_fits(sampler, -(-batch // group.size), device)
 
@@ -89,9 +89,8 @@ def _train(
         with cuts.collecting():
             inputs = network.encoder.inputs_of(with_descriptions(network, examples, sampler.classes, descriptions))
             validation = None
-            if val and val_sampler:
-                val_rows = with_descriptions(network, val, val_sampler.classes, descriptions)
-                validation = Validation(network, val_rows, val_sampler, config.val_episodes)
+            if val_episodes is not None:
+                validation = Validation(network, val_episodes, descriptions, config.val_episodes)
         cuts.report()
         if group.rank > 0:  # the processes have the same weights, and different dropout
             torch.manual_seed((int(config.seed) + group.rank) % 2**64)

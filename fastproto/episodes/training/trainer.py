@@ -141,7 +141,7 @@ class Trainer:
             if self.validation is not None:
                 report = self.validation(self.stepper.group)
                 entry["val_accuracy"] = report.accuracy
-                text += f", validation {report.accuracy:.2%} ± {report.ci95:.2%} ({report.way}-way {report.shot}-shot)"
+                text += f", validation {report.accuracy_in_words()} ({report.way}-way {report.shot}-shot)"
             if self.config.keep == "best" and self._best_step() == self.stepper.done:
                 self.best_weights = storable(self.model.state_dict())
         self.stepper.report_to_schedules(entry["loss"], entry.get("val_accuracy"))

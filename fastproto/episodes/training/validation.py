@@ -1,17 +1,19 @@
 """A run's episodes, and the accuracy on other classes that it reports."""
 
-import warnings
 from typing import Literal
 
+import torch
+
 from fastproto.arguments import argument
+from fastproto.data.descriptions import Descriptions
 from fastproto.data.examples import Examples
+from fastproto.episodes.distinct import distinct_rows, note_left_out
 from fastproto.episodes.distributed import ProcessGroup
 from fastproto.episodes.evaluation import Report, score
 from fastproto.episodes.sampler import EpisodeSampler
 from fastproto.episodes.training.record import digest
 from fastproto.models import Model
-from fastproto.models.batches import select_rows
-from fastproto.scoring.encoding import evaluating
+from fastproto.scoring.encoding import rows_of, with_descriptions
 from fastproto.settings.evaluation import EvaluationConfig
 from fastproto.settings.training import TrainingConfig
 
@@ -25,37 +27,50 @@ def training_sampler(
     return EpisodeSampler(labels, way, *setting, described=config.descriptions is not None, na_rate=config.na_rate)
 
 
-def validation_sampler(examples: Examples, training_classes: list[str], config: TrainingConfig) -> EpisodeSampler:
-    labels = [example.label for example in examples]
-    classes = set(labels)
-    shared = sorted(classes.intersection(training_classes))
-    if shared:
-        warnings.warn(
-            f"the training classes overlap the validation classes ({len(shared)} of {len(classes)}, such as "
-            f"{shared[0]!r}), so validation overstates few-shot accuracy; {argument('select_classes')} leaves them out",
-            stacklevel=3,
-        )
-    classes_outside = 1 if config.val_noise > 0 or config.na_rate > 0 else 0
-    way = max(2, min(WAY, len(classes) - classes_outside))
-    try:
-        return training_sampler(labels, way, config.val_noise, config)
-    except ValueError as error:
-        raise ValueError(f"in the validation data, {error}") from None
+class ValidationEpisodes:
+    """Draws them from the rows that copy neither each other nor a row of the training data."""
+
+    def __init__(
+        self, examples: Examples, training: Examples, training_classes: list[str], config: TrainingConfig
+    ) -> None:
+        self.examples = examples
+        self.rows = distinct_rows(examples, training)
+        if not self.rows:
+            raise ValueError(f"every row of {argument('val')} is also in the training data, so none is left to score")
+        note_left_out(len(examples) - len(self.rows), "validation rows")
+        labels = [examples[row].label for row in self.rows]
+        classes_outside = 1 if config.val_noise > 0 or config.na_rate > 0 else 0
+        way = max(2, min(WAY, len(set(labels)) - classes_outside))
+        try:
+            self.sampler = training_sampler(labels, way, config.val_noise, config)
+        except ValueError as error:
+            without = " without its copies" * (len(labels) < len(examples))
+            raise ValueError(f"in the validation data{without}, {error}") from None
+        self.trained_classes = len(set(self.sampler.classes).intersection(training_classes))
 
 
 class Validation:
     """Scores the model on the same episodes at every report."""
 
-    def __init__(self, model: Model, examples: Examples, sampler: EpisodeSampler, episodes: int) -> None:
+    def __init__(
+        self, model: Model, episodes: ValidationEpisodes, descriptions: Descriptions | None, count: int
+    ) -> None:
         self.model = model
-        self.sampler = sampler
         self.episodes = episodes
-        encoder = model.encoder
-        self.inputs = encoder.inputs_of(examples)
-        self.digest = digest(examples, self.inputs)
-        with evaluating(model):  # data that the encoder cannot read fails now, and not at the first report
-            encoder.vectors_of(encoder.placed(select_rows(self.inputs, slice(1))))
+        self.count = count
+        examples = with_descriptions(model, episodes.examples, episodes.sampler.classes, descriptions)
+        inputs = model.encoder.inputs_of(examples)
+        self.digest = digest(examples, inputs)
+        described = range(len(episodes.examples), len(examples))
+        self.inputs = rows_of(inputs, torch.tensor([*episodes.rows, *described]))
+        # What the model cannot score fails now, and not at the first report. Training gets the same random numbers.
+        device = model.encoder.device
+        with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+            self._scored(EvaluationConfig(episodes=min(2, count), top_k=1))
 
     def __call__(self, group: ProcessGroup) -> Report:
-        config = EvaluationConfig(episodes=self.episodes, top_k=1, distributed=group.size > 1)
-        return score(self.model, self.inputs, self.sampler, config)
+        return self._scored(EvaluationConfig(episodes=self.count, top_k=1, distributed=group.size > 1))
+
+    def _scored(self, config: EvaluationConfig) -> Report:
+        episodes = self.episodes
+        return score(self.model, self.inputs, episodes.sampler, config, trained_classes=episodes.trained_classes)
