@@ -61,8 +61,11 @@ def rebuild_model(
         return Untrained(part, description["head"]).eval()
 
 
-def check_fits(where: PathLike, description: Description, weights: Tensors, part: nn.Module, is_given: bool) -> None:
+def check_fits(
+    where: PathLike, description: Description, weights: Tensors, part: Model | Encoder, is_given: bool
+) -> None:
     """Raises unless `part` has the stored structure, and a place of the right shape for each weight."""
+    (part.encoder if isinstance(part, Model) else part).recognise(description["encoder"])
     difference = first_difference(description["structure"], structure_of(part))
     if difference and not is_given:
         raise _needs_model(where, difference)

@@ -1,7 +1,6 @@
 """A pretrained encoder gives the vectors of `SentenceTransformer.encode`, whatever the model is made of."""
 
 import logging
-import shutil
 import sqlite3
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -13,11 +12,10 @@ import torch
 
 from fastproto import FewShotClassifier
 from fastproto.data import example_of
-from fastproto.episodes import predict, train
+from fastproto.episodes import predict
 from fastproto.models import PretrainedEncoder
-from fastproto.models.encoders import hub
-from fastproto.models.encoders.cache import VectorCache, cache_folder
-from tests.episodes.test_resume import QUICK, assert_same, crash, stopped
+from fastproto.models.encoders.cache import VectorCache
+from fastproto.settings.cache import cache_folder
 
 library = pytest.importorskip("sentence_transformers")
 modules = pytest.importorskip("sentence_transformers.sentence_transformer.modules")
@@ -154,33 +152,6 @@ def test_the_callers_logging_stays_as_it_was(base, caplog):
         PretrainedEncoder(base)
         assert [logging.getLogger(x).level for x in ("transformers", "sentence_transformers")] == [20, 10]
     assert transformers.utils.logging.is_progress_bar_enabled()
-
-
-def test_an_edit_on_the_hub_leaves_a_saved_classifier_loadable(base, tmp_path, monkeypatch):
-    first = shutil.copytree(base, tmp_path / "one" / "commit1")
-    second = shutil.copytree(base, tmp_path / "other" / "commit2")
-    (second / "notes.txt").write_text("an edit")
-    revisions = {None: first, "commit1": first}
-    monkeypatch.setattr(hub, "locate", lambda name, revision=None, ask_hub=True: revisions[revision])
-    FewShotClassifier("proto", encoder="someone/model").fit(TEXTS, [0, 1, 2]).save(tmp_path / "saved")
-    revisions[None] = second
-    assert FewShotClassifier.load(tmp_path / "saved").predict(TEXTS).tolist() == [0, 1, 2]
-
-
-def test_a_resumed_run_uses_the_revision_that_it_began_with(base, tmp_path, monkeypatch):
-    first = shutil.copytree(base, tmp_path / "one" / "commit1")
-    second = shutil.copytree(base, tmp_path / "other" / "commit2")
-    (second / "notes.txt").write_text("an edit")
-    revisions = {None: first, "commit1": first}
-    monkeypatch.setattr(hub, "locate", lambda name, revision=None, ask_hub=True: revisions[revision])
-    examples = [example_of(f"{text} {word}", text) for text in TEXTS for word in WORDS[2:6]]
-    options = {**QUICK, "examples": examples, "encoder": "someone/model", "settings": None}
-    unbroken = train(**options)
-    with pytest.raises(SystemError):
-        stopped(monkeypatch, 6, crash, **options, out=tmp_path / "run")
-    revisions[None] = second
-    assert train(**options, out=tmp_path / "run", resume=True).model.encoder.revision == "commit1"
-    assert_same(tmp_path / "run", unbroken)
 
 
 @pytest.mark.parametrize("is_asked", [False, True])

@@ -49,6 +49,8 @@ def check_same_run(out: Path, stored: Contents, model: Model, record: dict[str, 
     def refusal(change: str) -> ValueError:
         return ValueError(f"cannot resume {out}: {change}; {argument('resume')} needs the same arguments")
 
+    with reporting_damage(out):
+        model.encoder.recognise(stored.description["encoder"])
     new = json.loads(to_json(describe_model(model)))
     asked = {"model": new["model"], **record, **new["settings"], "encoder": without_name(new["encoder"])}
     old = stored.description

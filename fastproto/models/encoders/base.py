@@ -71,6 +71,9 @@ class Encoder(nn.Module):
         """`type(encoder)(**encoder.settings)` builds another of the same shape."""
         return {}
 
+    def recognise(self, stored: dict[str, Any]) -> None:
+        """Is given stored settings before they are compared with its own, and takes over those that mean the same."""
+
     @property
     def display_name(self) -> str:
         return self.kind if ENCODERS.get(self.kind) is type(self) else type(self).__name__

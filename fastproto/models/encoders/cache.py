@@ -12,6 +12,8 @@ from pathlib import Path
 
 import numpy as np
 
+from fastproto.settings.cache import cache_folder
+
 _KEYS_A_QUERY = 500
 _DEFAULT_GIGABYTES = 4
 
@@ -20,15 +22,6 @@ _is_storing = ContextVar("is_storing", default=True)
 
 class DamagedCacheWarning(UserWarning):
     """The commands stop at it. A program that calls the library goes on without the cache."""
-
-
-def cache_folder() -> Path | None:
-    chosen = os.environ.get("FASTPROTO_CACHE")
-    if chosen == "off":
-        return None
-    if chosen:
-        return Path(chosen).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "fastproto").expanduser()
 
 
 def size_limit() -> float:
@@ -59,7 +52,8 @@ class VectorCache:
 
     def __init__(self, fingerprint: str) -> None:
         folder = cache_folder()
-        self.path = None if folder is None else folder / f"vectors-1-{fingerprint}.sqlite"
+        name = hashlib.sha256(fingerprint.encode()).hexdigest()[:24]
+        self.path = None if folder is None else folder / f"vectors-1-{name}.sqlite"
 
     @contextmanager
     def _open(self, path: Path) -> Iterator[sqlite3.Connection]:

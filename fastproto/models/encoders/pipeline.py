@@ -14,6 +14,7 @@ from torch import Tensor
 from fastproto.devices import upload
 
 _PROBES = ["a text", "Another text, which is Longer than the first."]
+_IDENTIFYING_TEXT = "The Café is open, and a text tells of it."  # stored fingerprints depend on it
 _TOKENS_AT_ONCE = 1 << 17  # that the tokenizer is asked for, padding included
 _LIMIT_IF_NONE = 8192
 _NO_LIMIT = 1 << 20  # tokenizers state a huge number where they have none
@@ -80,6 +81,12 @@ class Pipeline:
         with _tokenizer_lock:
             vectors = self.network.encode(list(texts), show_progress_bar=False, device=str(device), **options)
         return torch.from_numpy(vectors).float()
+
+    def probe(self) -> Tensor:
+        """One text's vector, in full precision whatever the caller has set."""
+        exact = torch.backends.mkldnn.flags(enabled=False, deterministic=None, allow_tf32=None, fp32_precision=None)
+        with torch.autocast("cpu", enabled=False), exact:
+            return self.encode([_IDENTIFYING_TEXT], torch.device("cpu"))[0]
 
     @torch.no_grad()
     def halves_equal_encode(self) -> bool:

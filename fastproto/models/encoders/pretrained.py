@@ -17,11 +17,10 @@ from fastproto.data.tokenizer import example_of
 from fastproto.data.vocabulary import Sentences
 from fastproto.devices import chunk_size, upload
 from fastproto.models.batches import Batch
-from fastproto.models.encoders import hub, subwords
+from fastproto.models.encoders import identity, subwords
 from fastproto.models.encoders.base import TOKENS_AT_ONCE, Encoder
 from fastproto.models.encoders.cache import VectorCache, key_of
 from fastproto.models.encoders.language import DEFAULT_ENCODER
-from fastproto.models.encoders.pipeline import Pipeline
 from fastproto.ops.masked_pool import masked_avg_pool
 from fastproto.settings.names import POOLINGS, PRECISIONS
 
@@ -75,23 +74,23 @@ class PretrainedEncoder(Encoder):
         self.pooling = pooling
         self.precision = precision
         name = os.fspath(name)
-        folder, self.fingerprint = hub.find(name, revision, fingerprint)
+        self.found = identity.find(name, revision, fingerprint, whole_pipeline)
+        self.fingerprint = fingerprint or self.found.fingerprint
         self.name = os.path.abspath(name) if os.path.isdir(name) else name
-        self.revision = None if os.path.isdir(name) else folder.name
+        self.revision = self.found.place.commit
         self.finetune = finetune
         self.whole_pipeline = whole_pipeline
-        network = hub.load(name, folder)
+        self.pipeline = self.found.pipeline  # no module, so a frozen model stays out of `state_dict`
+        network = self.pipeline.network
         network.requires_grad_(finetune)
         if finetune:
             self.network = network
-        with hub.quietly():
-            self.pipeline = Pipeline(network, whole_pipeline)  # no module, so a frozen model stays out of `state_dict`
-            self.reads_tokens = self.pipeline.has_halves
-            if self.reads_tokens and whole_pipeline and not finetune:
-                self.reads_tokens = self.pipeline.halves_equal_encode()
+        self.reads_tokens = self.pipeline.has_halves
+        if self.reads_tokens and whole_pipeline and not finetune:
+            self.reads_tokens = self.pipeline.halves_equal_encode()
         self.tokenizer = self.pipeline.tokenizer
         self.normalises = pooling == "entities" or any(type(module).__name__ == "Normalize" for module in network)
-        self.cache = VectorCache(self.fingerprint) if self.reads_tokens and not finetune else None
+        self.cache = VectorCache(self.found.fingerprint) if self.reads_tokens and not finetune else None
         self.encoded = 0  # texts that have been through the network
         if self.reads_tokens:
             self._measure(max_length)
@@ -121,6 +120,11 @@ class PretrainedEncoder(Encoder):
     def settings(self) -> dict[str, Any]:
         names = ["name", "finetune", "max_length", "fingerprint", "revision", "whole_pipeline", "pooling"]
         return {name: getattr(self, name) for name in names}
+
+    def recognise(self, stored: dict[str, Any]) -> None:
+        fingerprint = stored.get("fingerprint", self.fingerprint)
+        if fingerprint != self.fingerprint and self.found.matches(fingerprint):
+            self.fingerprint = fingerprint
 
     @property
     def precision(self) -> str:
