@@ -78,8 +78,9 @@ class Report:
     def __str__(self) -> str:
         other_figures = []
         if self.top_k > 1:
+            top_low, top_high = self.top_k_interval
             other_figures.append(
-                f"top-{self.top_k} {self.top_k_accuracy:.2%} ({format_interval(*self.top_k_interval, 2)})"
+                f"top-{self.top_k} {self.top_k_accuracy:.2%} ({format_interval(top_low, top_high, 2)})"
             )
         if self.macro_f1 is not None:
             other_figures.append(f"macro-F1 {self.macro_f1:.2%}")
