@@ -67,6 +67,8 @@ class WhitenedHead(Head):
         factorise = _factor_by_shots if by_shots else _factor_by_features
         transform = _transform_by_shots if by_shots else _transform_by_features
         problem = f"whitening by {'shots' if by_shots else 'features'} {self.shrinkage}"
+        if by_shots and deviations.is_cpu:  # a device must not be given this factor
+            problem += " in float64"
         with without_autocast(deviations):
             (factor,) = solved(problem, deviations, 1, lambda: [factorise(deviations, self.shrinkage)])
         factors = (factor, deviations) if by_shots else (factor,)
@@ -122,20 +124,21 @@ def _transform_by_features(rows: Tensor, root: Tensor) -> Tensor:
 
 
 def _factor_by_shots(deviations: Tensor, shrinkage: float) -> Tensor:
-    """F, (..., S, D), such that W = I − Fᵀ E whitens up to a scale, where E is the deviations.
+    """M, (..., S, S), such that W = I − Eᵀ M E whitens up to a scale, where E is the deviations.
 
     The covariance is a Eᵀ E + s I. With L Lᵀ = a E Eᵀ + s I, Woodbury's identity shows that W Wᵀ is s times its inverse
-    for F = a (L + √s I)⁻ᵀ L⁻¹ E.
+    for M = a L⁻ᵀ (L + √s I)⁻¹.
     """
     wide = _widened(deviations)
     root, variance = _shrunk_root(wide @ wide.mT, deviations, shrinkage)
-    shifted = root + shrinkage**0.5 * torch.eye(root.shape[-1], dtype=root.dtype, device=root.device)
-    half = torch.linalg.solve_triangular(root, (1 - shrinkage) * (wide / variance), upper=False)
-    return torch.linalg.solve_triangular(shifted.mT, half, upper=True).to(deviations.dtype)
+    identity = torch.eye(root.shape[-1], dtype=root.dtype, device=root.device)
+    half = torch.linalg.solve_triangular(root + shrinkage**0.5 * identity, identity, upper=False)
+    return torch.linalg.solve_triangular(root.mT, half, upper=True) * (1 - shrinkage) / variance
 
 
-def _transform_by_shots(rows: Tensor, factor: Tensor, deviations: Tensor) -> Tensor:
-    return rows - rows @ factor.mT @ deviations
+def _transform_by_shots(rows: Tensor, mixing: Tensor, deviations: Tensor) -> Tensor:
+    weights = (rows @ deviations.mT).to(mixing.dtype) @ mixing
+    return rows - weights.to(rows.dtype) @ deviations
 
 
 def _whitened_shots(whiten: Callable[[Tensor], Tensor], support: Tensor, shrinkage: float) -> Tensor:
