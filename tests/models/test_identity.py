@@ -76,7 +76,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(folder, tmp_path, monkeypatch):
     """`commits` maps each commit to a folder, and the last is the main branch."""
-    from huggingface_hub import HfApi, constants
+    from huggingface_hub import HfApi, constants, file_download, hf_hub_url
 
     server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub)
     server.commits = {FIRST: folder}
@@ -84,6 +84,8 @@ def hub(folder, tmp_path, monkeypatch):
     address = f"http://127.0.0.1:{server.server_port}"
     template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
     monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(file_download, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)  # older clients copy it
+    assert hf_hub_url(NAME, "config.json").startswith(address)
     # The libraries keep clients of their own, which were made before this test or will outlive it.
     real = constants.ENDPOINT
     endpoint = property(lambda _: address, lambda client, _: vars(client).update(endpoint=real))
@@ -91,6 +93,7 @@ def hub(folder, tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "ENDPOINT", address)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.delenv("SENTENCE_TRANSFORMERS_HOME", raising=False)
     server.go_offline = lambda: monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     server.cache = tmp_path / "cache"
     yield server
@@ -177,7 +180,8 @@ def test_the_library_chooses_the_files_and_they_then_serve_offline(folder, hub):
 
 
 @pytest.mark.parametrize("is_earlier_release", [False, True])
-def test_a_cache_that_the_library_filled_serves_offline(folder, hub, is_earlier_release):
+def test_a_cache_that_the_library_filled_serves_offline(folder, hub, monkeypatch, is_earlier_release):
+    monkeypatch.setenv("SENTENCE_TRANSFORMERS_HOME", str(folder.with_name("home")))
     (folder / "unread.json").write_text("{}")
     stored = identity._hash_of_files(folder) if is_earlier_release else PretrainedEncoder(folder).fingerprint
     library.SentenceTransformer(NAME)

@@ -30,6 +30,11 @@ class Place:
     def commit(self) -> str | None:
         return self.repository and self.folder.name
 
+    @property
+    def in_cache(self) -> dict[str, Any]:
+        """The arguments that name this version to the hub's client."""
+        return {"repo_id": self.repository, "revision": self.commit, "cache_dir": str(self.folder.parents[2])}
+
     def has(self, file: Path) -> bool:
         return file.as_posix() in self.on_hub or (self.folder / file).exists()
 
@@ -37,7 +42,7 @@ class Place:
         if not (self.folder / file).exists():
             from huggingface_hub import hf_hub_download
 
-            hf_hub_download(self.repository, file.as_posix(), revision=self.commit)
+            hf_hub_download(filename=file.as_posix(), **self.in_cache)
         return (self.folder / file).read_bytes()
 
 
@@ -54,7 +59,7 @@ def locate(name: str, revision: str | None = None, ask_hub: bool = True) -> Plac
     check_installed()
     if os.path.isdir(name):
         return Place(Path(name))
-    from huggingface_hub import HfApi, constants, try_to_load_from_cache
+    from huggingface_hub import HfApi, constants
 
     repositories = [name] if "/" in name else [f"sentence-transformers/{name}", name]
     reason = "it is not in the cache"
@@ -66,15 +71,31 @@ def locate(name: str, revision: str | None = None, ask_hub: bool = True) -> Plac
         except Exception as error:  # each version of the client, and of its HTTP library, has errors of its own
             reason = _first_line(error)
             continue
-        cache = Path(constants.HF_HUB_CACHE, "models--" + repository.replace("/", "--"))
+        cache = Path(_caches()[0], "models--" + repository.replace("/", "--"))
         files = frozenset(file.rfilename for file in model.siblings)
         return Place(cache / "snapshots" / model.sha, repository, files)
     for repository in repositories:
         for file in _CONFIGURATIONS:
-            with suppress(ValueError):  # it is no valid name
-                if isinstance(found := try_to_load_from_cache(repository, file, revision=revision), str):
-                    return Place(Path(found).parent, repository)
+            if found := _cached(repository, file, revision):
+                return Place(Path(found).parent, repository)
     raise ValueError(f"the encoder {name!r} is neither a folder nor a model that can be downloaded ({reason})")
+
+
+def _caches() -> list[str]:
+    """Downloads go to the first, as those of sentence-transformers do."""
+    from huggingface_hub import constants
+
+    return list(filter(None, [os.environ.get("SENTENCE_TRANSFORMERS_HOME"), constants.HF_HUB_CACHE]))
+
+
+def _cached(repository: str, file: str, revision: str | None = None) -> str | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    for cache in _caches():
+        with suppress(ValueError):  # it is no valid name
+            if isinstance(found := try_to_load_from_cache(repository, file, cache, revision), str):
+                return found
+    return None
 
 
 def _note_commit(repository: str, revision: str | None, model: Any) -> None:
@@ -82,7 +103,7 @@ def _note_commit(repository: str, revision: str | None, model: Any) -> None:
     from huggingface_hub import hf_hub_download
 
     for file in [x.rfilename for x in model.siblings if x.rfilename in _CONFIGURATIONS][:1]:
-        hf_hub_download(repository, file, revision=revision)
+        hf_hub_download(repository, file, revision=revision, cache_dir=_caches()[0])
 
 
 def places_to_look(name: str, revision: str | None) -> Iterator[Place]:
@@ -102,12 +123,12 @@ def places_to_look(name: str, revision: str | None) -> Iterator[Place]:
 def tokenizer_of(name: str) -> Any:
     """The `tokenizers.Tokenizer` of a model on the hub, without its weights."""
     check_installed()
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    from huggingface_hub import hf_hub_download
     from tokenizers import Tokenizer
 
     try:
-        cached = try_to_load_from_cache(name, "tokenizer.json")
-        tokenizer = Tokenizer.from_file(cached if isinstance(cached, str) else hf_hub_download(name, "tokenizer.json"))
+        file = _cached(name, "tokenizer.json") or hf_hub_download(name, "tokenizer.json", cache_dir=_caches()[0])
+        tokenizer = Tokenizer.from_file(file)
     except Exception as error:
         raise ValueError(f"the encoder {name!r} cannot be downloaded ({_first_line(error)})") from None
     tokenizer.no_padding()

@@ -89,7 +89,7 @@ def _downloaded(place: hub.Place) -> Path:
 
         patterns = {"allow_patterns": _HASHED_FILES, "ignore_patterns": _UNHASHED_FILES}
         with suppress(OSError):
-            snapshot_download(place.repository, revision=place.commit, **patterns)
+            snapshot_download(**place.in_cache, **patterns)
     return place.folder
 
 
@@ -97,7 +97,7 @@ def _was_loaded_whole(place: hub.Place) -> bool:
     """Whether sentence-transformers filled the cache. Another library leaves out the modules, such as the pooling."""
     from huggingface_hub import try_to_load_from_cache
 
-    return try_to_load_from_cache(place.repository, "modules.json", revision=place.commit) is not None
+    return try_to_load_from_cache(filename="modules.json", **place.in_cache) is not None
 
 
 def _hash_of_files(folder: Path) -> str:

@@ -29,6 +29,7 @@ def load(name: str, place: Place, whole_pipeline: bool) -> Pipeline:
             network = SentenceTransformer(
                 source,
                 revision=place.commit if place.on_hub else None,
+                cache_folder=place.in_cache["cache_dir"] if place.on_hub else None,
                 device="cpu",
                 trust_remote_code=False,
                 model_kwargs=dict(_OPTIONS),
