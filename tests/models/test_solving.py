@@ -45,7 +45,7 @@ def test_whitening_by_shots_gives_the_logits_and_gradients_of_whitening_by_featu
     assert factorised == [3 * shots, 40]
     torch.testing.assert_close(*logits)
     torch.testing.assert_close(*(torch.autograd.grad(x.sum(), support) for x in logits))
-    in_float32 = WhitenedHead(ProtoHead(), shrinkage)(support.float(), query.float(), mask)
+    in_float32 = WhitenedHead(ProtoHead(), shrinkage)(support.float(), query, mask)
     torch.testing.assert_close(in_float32, logits[1].float(), atol=1e-5, rtol=0)
 
 

@@ -75,7 +75,7 @@ class WhitenedHead(Head):
 
         def whiten(x: Tensor) -> Tensor:
             check_features("query", x, D)
-            centred = x - centre
+            centred = (x - centre).to(centre.dtype)
             # One product for all rows is much quicker than one for each of many small batches.
             rows = centred.flatten(0, -2) if factor.dim() == 2 else centred
             with without_autocast(rows):
