@@ -4,16 +4,14 @@ import itertools
 import math
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from fastproto.arguments import argument
+from fastproto.classifier.snapshot import Snapshot
 from fastproto.data.examples import Examples
 from fastproto.models.encoders.cuts import CutTexts
 from fastproto.scoring.progress import progress_bar
 from fastproto.settings.evaluation import AnswerConfig
-
-if TYPE_CHECKING:
-    from fastproto.classifier.estimator import FewShotClassifier
 
 Cells = dict[str, Any]
 
@@ -27,18 +25,24 @@ class AnswerRows:
     """
 
     def __init__(
-        self, classifier: "FewShotClassifier", config: AnswerConfig, columns: Sequence[str], false_rejects: float | None
+        self,
+        snapshot: Snapshot,
+        config: AnswerConfig,
+        columns: Sequence[str],
+        false_rejects: float | None,
+        cache_queries: bool,
     ) -> None:
-        self.classifier = classifier
+        self.snapshot = snapshot
+        self.cache_queries = cache_queries
         self.config = config
         self.columns = columns
         self.false_rejects = false_rejects
         self.may_reject = bool(false_rejects or config.reject_below)
-        if self.may_reject and config.reject_label in classifier.classes_.tolist():
+        if self.may_reject and config.reject_label in snapshot.contents.classes.tolist():
             raise ValueError(
                 f"{config.reject_label!r} is a class of the support set; choose another {argument('reject_label')}"
             )
-        self.k = min(config.top_k, len(classifier.classes_), classifier.shortlist or config.top_k)
+        self.k = min(config.top_k, len(snapshot.contents.classes), snapshot.shortlist or config.top_k)
         if self.k < config.top_k:
             text = f"{argument('top_k')} is {config.top_k}, and there are only {self.k} classes to give"
             warnings.warn(text, stacklevel=3)
@@ -51,8 +55,9 @@ class AnswerRows:
         with progress_bar(None, "query", progress) as bar:
             while batch := list(itertools.islice(numbered, self.config.queries_at_once)):
                 examples = [example for _, example in batch if example is not None]
+                rows = [number for number, example in batch if example is not None]
                 with cuts.collecting():
-                    found = iter(self._cells(examples) if examples else [])
+                    found = iter(self._cells(examples, rows) if examples else [])
                 for number, example in batch:
                     row = {"row": number, "text": "" if example is None else example.as_written()}
                     for suffix, cells in zip(suffixes, no_answer if example is None else next(found), strict=True):
@@ -61,10 +66,10 @@ class AnswerRows:
                 bar.update(len(batch))
         cuts.report()
 
-    def _cells(self, examples: Examples) -> list[list[Cells]]:
+    def _cells(self, examples: Examples, rows: Sequence[int]) -> list[list[Cells]]:
         """For each query, the cells of its best classes."""
-        query = self.classifier.encoded(examples)
-        prepared = self.classifier.prepared()
+        query = self.snapshot.encoded(examples, is_cached=self.cache_queries, rows=rows)
+        prepared = self.snapshot.prepared()
         classes, logits, probabilities = prepared.answers(query, self.k, "probability" in self.columns)
         scores = prepared.scale.scores(logits)
         threshold = prepared.decisions.calibration.threshold(self.false_rejects) if self.false_rejects else -math.inf

@@ -65,7 +65,7 @@ class Calibration:
     softmax: Softmax
     count: int = 0
     accuracy: float | None = None
-    weakest: Sequence[dict[str, Any]] = ()  # each with its label, its recall, and the label that it is most taken for
+    weakest: Sequence[dict[str, Any]] = ()  # each has label, recall, count, and the label it is most taken_for
     best_logits: Sequence[float] = ()  # of the examples, or of evenly spaced ones among them; ascending
 
     @classmethod
@@ -87,14 +87,23 @@ class Calibration:
         """A new query of a known class has a best logit below this with about that chance."""
         if not false_rejects:
             return -math.inf
-        rank = math.floor(false_rejects * (len(self.best_logits) + 1))
-        if rank == 0:
-            needed = math.ceil(1 / false_rejects) - 1
-            raise ValueError(
-                f"{argument('false_rejects', false_rejects)} needs {needed} held-out examples, "
-                f"and there are {len(self.best_logits)}; raise it, or calibrate on more labelled rows"
-            )
-        return self.best_logits[rank - 1]
+        check_enough_held_out(false_rejects, len(self.best_logits))
+        return self.best_logits[max(math.floor(false_rejects * (len(self.best_logits) + 1)) - 1, 0)]
+
+    def without_figures(self) -> "Calibration":
+        return Calibration(self.scale, self.softmax, best_logits=self.best_logits)
+
+
+def held_out_needed(false_rejects: float | None) -> int:
+    return math.ceil(1 / false_rejects) - 1 if false_rejects else 0
+
+
+def check_enough_held_out(false_rejects: float | None, count: int) -> None:
+    if count < held_out_needed(false_rejects):
+        raise ValueError(
+            f"{argument('false_rejects', false_rejects)} needs {held_out_needed(false_rejects)} held-out examples, "
+            f"and there are {count}; raise it, or calibrate on more labelled rows"
+        )
 
 
 def calibration_of(held_out: HeldOut, labels: Sequence[Any]) -> Calibration:
@@ -202,5 +211,6 @@ def _weakest(held_out: HeldOut, labels: Sequence[Any]) -> list[dict[str, Any]]:
         if len(rivals):
             recall = round(1 - float(rates[number]), 4)
             commonest_rival = int(rivals.bincount().argmax())
-            weakest.append({"label": labels[number], "recall": recall, "taken_for": labels[commonest_rival]})
+            figures = {"recall": recall, "count": int(asked[number])}
+            weakest.append({"label": labels[number], **figures, "taken_for": labels[commonest_rival]})
     return weakest

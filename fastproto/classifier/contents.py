@@ -12,7 +12,12 @@ import torch
 from torch import Tensor
 
 from fastproto.checkpoint import Checkpoint
-from fastproto.data import Example, example_of
+from fastproto.classifier.labels import label_array
+from fastproto.classifier.windows import encode_shots
+from fastproto.data import Embedded, Example, example_of
+from fastproto.data.examples import Examples
+from fastproto.data.formats.options import NO_COLUMNS, ColumnNames
+from fastproto.models import VectorEncoder
 from fastproto.models.model import Encoded
 from fastproto.models.through_forward import for_scoring
 from fastproto.models.untrained import Untrained
@@ -21,15 +26,12 @@ from fastproto.ops.segment_pool import segment_pool
 from fastproto.scoring.copies import copy_radius, groups_of, near_copies
 from fastproto.scoring.encoding import concatenated, encode_examples
 from fastproto.scoring.held_out import Shots
-from fastproto.scoring.identity import Identities
+from fastproto.scoring.identity import UNKNOWN, Identities, identities_of
 
 _BETWEEN_WORDS = re.compile(r"[\s_\-./:|]+|(?<=[a-z])(?=[A-Z])")
 _WORD = re.compile(r"[^\W\d_]{2}")
 _LEAD_OVER_CHANCE = 0.25  # that the names must have in finding their own classes
 _MOST_NAMES_TRIED = 1024
-# Within this share of the usual distance between any two rows, two of a class are near-copies even if it has no others.
-_TEXT_COPIES_SHARE = 0.15  # a cosine of about 0.98 for MiniLM
-_VECTOR_COPIES_SHARE = 0.003
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,14 +39,45 @@ class Contents:
     source: Checkpoint
     encoded: Encoded  # of the examples
     labels: np.ndarray
-    texts: Sequence[str | None] | None  # as the examples were written; None if none has a text
+    texts: Sequence[str | None] | None  # as the examples were written; None if no text is kept
     descriptions: Mapping[Any, str]  # by label
     identities: Identities | None = None  # None in a file of formats 1 to 4, whose decisions took no account of copies
+    rows: np.ndarray | None = None  # each example's number among all the rows given; None counts the examples
+    rows_given: int = 0  # with copies, and with the rows of removed classes
+    columns: ColumnNames = NO_COLUMNS  # of the table that it was fitted on
+    feature_names: np.ndarray | None = None  # the columns of X, if that was a DataFrame
+    reads_whole: bool = True  # false if it comes from a file of formats 1 to 4, which cut long texts
 
     @functools.cached_property
     def classes(self) -> np.ndarray:
         """The sorted labels. A class may have a description and no example."""
-        return np.unique(np.concatenate([self.labels, list(self.descriptions)]) if self.descriptions else self.labels)
+        if not self.descriptions:
+            return np.unique(self.labels)
+        return np.unique(np.concatenate([self.labels, label_array(list(self.descriptions))]))
+
+    @functools.cached_property
+    def known_identities(self) -> Identities:
+        """For a file that has none, as much as its vectors or its texts tell."""
+        if self.identities is not None:
+            return self.identities
+        model = self.source.model
+        unknown = np.full(len(self.labels), UNKNOWN, dtype=np.int64)
+        if isinstance(model, Untrained) and model.source is None and isinstance(model.encoder, VectorEncoder):
+            return identities_of(list(map(Embedded, self.vectors_of(self.encoded).numpy())))
+        if model.encoder.reads_vectors or not self.texts:
+            return Identities(unknown, unknown)
+        loose = [identities_of([example_of(text)]).loose[0] if text else UNKNOWN for text in self.texts]
+        return Identities(unknown, np.array(loose, dtype=np.int64))
+
+    @property
+    def holds_tokens(self) -> bool:
+        """A model with a `forward` of its own is given the examples' tokens, from which their texts can be read."""
+        model = self.source.model
+        return not model.encoder.reads_vectors and for_scoring(model) is not model
+
+    @functools.cached_property
+    def known_rows(self) -> np.ndarray:
+        return np.arange(1, len(self.labels) + 1) if self.rows is None else self.rows
 
     @functools.cached_property
     def class_numbers(self) -> Tensor:
@@ -61,8 +94,7 @@ class Contents:
     def copy_radius(self) -> float:
         encoder = self.source.model.encoder
         is_frozen_text_model = encoder.reads_names and not encoder.pretrained_parameters()
-        share = _TEXT_COPIES_SHARE if is_frozen_text_model else _VECTOR_COPIES_SHARE
-        return copy_radius(self.vectors_of(self.encoded), self.class_numbers, share)
+        return copy_radius(self.vectors_of(self.encoded), self.class_numbers, are_texts=is_frozen_text_model)
 
     @functools.cached_property
     def groups(self) -> Tensor:
@@ -71,6 +103,15 @@ class Contents:
             return torch.arange(len(self.labels))
         pairs = near_copies(self.vectors_of(self.encoded), self.class_numbers, self.copy_radius)
         return groups_of(self.identities.loose, pairs)
+
+    def encoded_shots(self, examples: Examples, progress: bool = False, rows: Sequence[int] | None = None) -> Encoded:
+        """Further shots, read as the examples were. `rows` are the numbers that an error names them by."""
+        model = self.source.model
+        return (
+            encode_shots(model, examples, progress, rows)
+            if self.reads_whole
+            else encode_examples(model, examples, progress)
+        )
 
     @torch.no_grad()
     def vectors_of(self, encoded: Encoded) -> Tensor:
@@ -97,16 +138,19 @@ def hints_of(contents: Contents, uses_names: bool) -> list[tuple[int, Example]]:
 
 def shots_of(contents: Contents, uses_names: bool, with_groups: bool = True) -> Shots:
     """The groups are needed only for holding examples out."""
-    model = contents.source.model
     classes = contents.class_numbers
     hints = hints_of(contents, uses_names)
     encoded = contents.encoded
     if hints:
         numbers, examples = zip(*hints, strict=True)
-        encoded = concatenated(encoded, encode_examples(model, examples))
+        encoded = concatenated(encoded, contents.encoded_shots(examples))
         classes = torch.cat([classes, torch.tensor(numbers)])
-    groups = torch.cat([contents.groups, torch.arange(len(contents.labels), len(classes))]) if with_groups else None
-    return Shots(encoded, classes, [example.as_written() for _, example in hints], groups)
+    shots = Shots(encoded, classes, [example.as_written() for _, example in hints])
+    if not with_groups or contents.identities is None:
+        return shots
+    of_hints = torch.arange(len(contents.labels), len(classes))
+    keys = torch.cat([torch.tensor(contents.identities.loose), of_hints])
+    return shots._replace(groups=torch.cat([contents.groups, of_hints]), keys=keys)
 
 
 @torch.no_grad()

@@ -20,7 +20,7 @@ class Decisions:
     uses_names: bool
     calibration: Calibration
     # Where the held-out examples came from: "examples", by leave-one-out; "tuning", which left them out at first; or
-    # "given". Only the first can be had again, so the others outlast a change of the examples.
+    # "given". It is "outdated" if the examples have changed since, and leave-one-out could not calibrate again.
     origin: str = "examples"
 
     @classmethod

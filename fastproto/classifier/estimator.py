@@ -1,35 +1,48 @@
 """A scikit-learn estimator over texts or vectors. It works without scikit-learn too."""
 
 import dataclasses
+import logging
+import threading
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import nn
 
+from fastproto.arguments import argument
 from fastproto.checkpoint.description import stored_part
 from fastproto.classifier import fitting
 from fastproto.classifier.answers import AnswerRows
 from fastproto.classifier.contents import Contents
 from fastproto.classifier.decisions import Decisions
 from fastproto.classifier.file import SavedClassifier, read_classifier, write_classifier
-from fastproto.classifier.inputs import check_column_names, column_names_of, examples_of, has_no_rows, labels_of
+from fastproto.classifier.inputs import (
+    ReadExamples,
+    as_read,
+    check_column_names,
+    chosen_column,
+    column_names_of,
+    examples_of,
+    has_no_rows,
+)
+from fastproto.classifier.labels import class_numbers, labels_of, refuse_case_twins
+from fastproto.classifier.overlap import rows_to_calibrate_on
 from fastproto.classifier.prepared import PreparedClassifier
+from fastproto.classifier.snapshot import Snapshot
 from fastproto.classifier.summary import Summary
 from fastproto.data import example_of
 from fastproto.data.examples import Embedded, Examples
-from fastproto.data.labels import spelled_as
+from fastproto.data.formats.options import NO_COLUMNS
 from fastproto.data.outputs import claiming_file
 from fastproto.data.reading import as_queries
 from fastproto.data.source import PathLike
 from fastproto.models import Model
-from fastproto.models.batches import first_tensor, tensors_of, with_tensors
-from fastproto.models.encoders.cache import storing
 from fastproto.models.encoders.cuts import CutTexts
 from fastproto.models.model import Encoded
-from fastproto.models.untrained import has_undecided_head
-from fastproto.scoring.encoding import encode_examples
+from fastproto.models.untrained import Untrained, has_undecided_head
+from fastproto.scoring.encoding import rows_of
 from fastproto.scoring.resolving import ModelChoice, Source
 from fastproto.settings.evaluation import AnswerConfig
 
@@ -41,6 +54,8 @@ except ImportError:
     ClassifierMixin = type("ClassifierMixin", (), {})
     NotFittedError = ValueError
 
+_List = TypeVar("_List", bound=list[Any])
+
 
 class FewShotClassifier(ClassifierMixin, BaseEstimator):
     """`fit` encodes the examples and keeps them. Nothing is trained, unless `finetune` is on.
@@ -48,7 +63,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
     Args:
         model: the name of a head that needs no training, or a model or a head of your own. By default it is the
             checkpoint's, or else the best by leave-one-out. A model is not copied, so fit again after training it.
-        encoder: a Hugging Face model or its folder, for texts; all-MiniLM-L6-v2 by default.
+        encoder: a Hugging Face model or its folder, for texts; by default all-MiniLM-L6-v2, or a multilingual one.
         checkpoint: a trained model, or its folder.
         shortlist: for MLMAN, score only this many nearest classes, which is approximate.
         device: where to compute.
@@ -59,6 +74,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         false_rejects: `classify` rejects the queries that look least like any class: so many that it would lose this
             share of the queries that do belong to one.
         progress: show a bar while encoding and tuning.
+        keep_texts: answers quote the examples' texts, and `save` stores them. Off, `example` is a row's number.
 
     Attributes:
         classes_: the sorted labels, in the order of `predict_proba`'s columns.
@@ -67,7 +83,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
     """
 
     classes_: np.ndarray
-    _decisions: Decisions | None
+    _snapshot: Snapshot
 
     def __init__(
         self,
@@ -82,6 +98,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         descriptions: Mapping[Any, str] | None = None,
         false_rejects: float | None = None,
         progress: bool = False,
+        keep_texts: bool = False,
     ) -> None:
         self.model = model
         self.encoder = encoder
@@ -94,124 +111,124 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         self.descriptions = descriptions
         self.false_rejects = false_rejects
         self.progress = progress
+        self.keep_texts = keep_texts
 
     def fit(self, X: Any, y: Any) -> "FewShotClassifier":
         """X is texts or an array of vectors. Earlier examples are forgotten. With descriptions, both may be empty."""
         fitting.check_rate(self.false_rejects)
-        examples = [] if self.descriptions and has_no_rows(X) else examples_of(X)
-        labels = labels_of(y, len(examples))
+        given = ReadExamples([]) if self.descriptions and has_no_rows(X) else as_read(X)
+        labels = labels_of(y, len(given))
         descriptions = fitting.checked_descriptions(self.descriptions, labels)
-        source = ModelChoice.of(self).resolve(examples or list(map(example_of, descriptions.values())), self.finetune)
-        contents = fitting.contents_of(source, examples, labels, descriptions, self.progress)
+        source = ModelChoice.of(self).resolve(given or list(map(example_of, descriptions.values())), self.finetune)
+        contents, examples = fitting.contents_of(source, given, labels, descriptions, self.keep_texts, self.progress)
+        contents = dataclasses.replace(contents, feature_names=column_names_of(chosen_column(X, NO_COLUMNS)))
         decisions = None
         if self.finetune:
-            contents, decisions = fitting.tuned(contents, examples, self.progress)
-        self._hold(contents, decisions)._with_column_names(column_names_of(X))
-        return self.calibrate() if self.false_rejects else self
+            contents, decisions = fitting.tuned(contents, examples, self.false_rejects, self.progress)
+        snapshot = Snapshot(contents, decisions, self.shortlist)
+        if self.false_rejects:
+            snapshot.prepared().decisions.calibration.threshold(self.false_rejects)  # raises if there are too few
+        with self._changing():
+            return self._hold(snapshot)
 
     def partial_fit(
         self, X: Any, y: Any, classes: Any = None, descriptions: Mapping[Any, str] | None = None
     ) -> "FewShotClassifier":
-        """Adds examples and descriptions, of old or new classes, and encodes those alone. The encoder stays as it is.
+        """Adds the examples that are new, and descriptions, of old or new classes. The encoder stays as it is.
 
-        `classes` is not needed, and is ignored.
+        `classes` is needed only to declare a new label that differs from an old one only in case.
         """
-        if not hasattr(self, "classes_"):
-            self.fit(X, y)
-            return self.partial_fit([], [], descriptions=descriptions) if descriptions else self
-        examples = [] if descriptions and has_no_rows(X) else self._examples_like_the_fitted(X)
-        labels = labels_of(y, len(examples), self.classes_)
-        return self._change(fitting.grown(self._contents, examples, labels, descriptions, self.progress))
-
-    def not_yet_held(self, examples: Examples) -> list[Any]:
-        """The examples whose text is not among those of their class already."""
-        self._check_fitted()
-        held = set(zip(self._contents.texts or [], self._contents.labels.tolist(), strict=False))
-        labels = spelled_as(self.classes_.tolist(), [example.label for example in examples])
-        return [x for x, label in zip(examples, labels, strict=True) if (x.as_written(), label) not in held]
+        with self._changing():
+            if not hasattr(self, "classes_"):
+                self.fit(X, y)
+                return self.partial_fit([], [], descriptions=descriptions) if descriptions else self
+            contents = self.snapshot().contents
+            examples = ReadExamples([]) if descriptions and has_no_rows(X) else _labelled_rows(X, contents)
+            labels = labels_of(y, len(examples), contents.classes)
+            declared = set(() if classes is None else classes)
+            undeclared = (label for label in labels.tolist() if label not in declared)
+            refuse_case_twins(undeclared, contents.classes.tolist(), "spell them alike, or name the label in classes=")
+            contents = fitting.grown(contents, examples, labels, self.keep_texts, self.progress)
+            return self._change(fitting.described(contents, descriptions))
 
     def remove(self, *labels: Any) -> "FewShotClassifier":
         """Forgets these classes: their examples and their descriptions. A list of labels will do too."""
-        self._check_fitted()
-        return self._change(fitting.without(self._contents, [x for some in labels for x in np.ravel(some).tolist()]))
+        flat = [x for some in labels for x in np.ravel(some).tolist()]
+        with self._changing():
+            contents = self.snapshot().contents
+            return self._change(fitting.without(contents, flat) if flat else contents)
 
     def calibrate(self, X: Any = None, y: Any = None, false_rejects: float | None = None) -> "FewShotClassifier":
         """Sets the rate of false rejects, where 0 rejects nothing.
 
         Given further labelled examples, it also takes the scores, the probabilities and the threshold from those, in
-        place of held-out ones of its own. They do not become shots.
+        place of held-out ones of its own. They do not become shots, and those that are shots already are left out.
         """
         fitting.check_rate(false_rejects)
-        self._check_fitted()
-        if X is None:
-            decisions = self.prepared().decisions
-        else:
-            examples = self._examples_like_the_fitted(X)
-            truth = fitting.class_numbers(labels_of(y, len(examples)), self.classes_.tolist())
-            query = self.encoded(examples, self.progress)
-            decisions = self.prepared().calibrated_on(query, truth)
-        rate = self.false_rejects if false_rejects is None else false_rejects
-        decisions.calibration.threshold(rate)  # raises if there are too few examples for that rate
-        self._decisions = self.prepared().known_decisions = decisions
-        self.false_rejects = rate
+        with self._changing():
+            snapshot = self.snapshot()
+            decisions = snapshot.prepared().decisions if X is None else self._calibrated_on(snapshot, X, y)
+            rate = self.false_rejects if false_rejects is None else false_rejects
+            if decisions.origin == "outdated" and rate and rate != self.false_rejects:
+                raise ValueError("the classifier has changed since it was calibrated; a new rate needs labelled rows")
+            decisions.calibration.threshold(rate)  # raises if there are too few examples for that rate
+            self._hold(snapshot.calibrated(decisions))
+            self.false_rejects = rate
         return self
+
+    def _calibrated_on(self, snapshot: Snapshot, X: Any, y: Any) -> Decisions:
+        examples = _labelled_rows(X, snapshot.contents)
+        truth = class_numbers(labels_of(y, len(examples)).tolist(), snapshot.contents.classes.tolist())
+        query = snapshot.encoded(examples, self.progress, self.cache_queries)
+        rows = rows_to_calibrate_on(snapshot.contents, examples, query, truth)
+        if not len(rows):
+            raise ValueError("every row to calibrate on is one of the classifier's own examples; give other rows")
+        if len(rows) < len(examples):
+            text = (
+                f"left out {len(examples) - len(rows)} rows of the calibration, which repeat an example or each other"
+            )
+            logging.getLogger("fastproto").info(text)
+        return snapshot.prepared().calibrated_on(rows_of(query, rows), truth[rows])
+
+    def _changing(self) -> AbstractContextManager[Any]:
+        """Changes take turns. Predicting never waits for one."""
+        return self.__dict__.setdefault("_lock", threading.RLock())
 
     def _change(self, contents: Contents) -> "FewShotClassifier":
-        return self._hold(contents, fitting.decisions_that_last(self._decisions, contents))
+        if contents is self._snapshot.contents:
+            return self
+        decisions = fitting.decisions_that_last(self._snapshot.known_decisions, contents, self.false_rejects)
+        return self._hold(Snapshot(contents, decisions, self.shortlist))
 
-    def _hold(self, contents: Contents, decisions: Decisions | None) -> "FewShotClassifier":
-        self._contents = contents
-        self._decisions = decisions
-        # It is made on first use, so that a run of `partial_fit` prepares once. Predicting may not set an attribute.
-        self._prepared: list[PreparedClassifier] = []
-        self.classes_ = contents.classes
-        self.__dict__.pop("n_features_in_", None)
-        if contents.source.model.encoder.input_features is not None:
-            self.n_features_in_ = contents.source.model.encoder.input_features
+    def _hold(self, snapshot: Snapshot) -> "FewShotClassifier":
+        contents = snapshot.contents
+        attributes = {
+            "n_features_in_": contents.source.model.encoder.input_features,
+            "feature_names_in_": contents.feature_names,
+            "classes_": contents.classes,
+        }
+        self._snapshot = snapshot
+        for name, value in attributes.items():
+            if value is None:
+                self.__dict__.pop(name, None)
+            else:
+                setattr(self, name, value)
         return self
 
-    def _with_column_names(self, names: np.ndarray | None) -> "FewShotClassifier":
-        self.__dict__.pop("feature_names_in_", None)
-        if names is not None:
-            self.feature_names_in_ = names
-        return self
-
-    def _examples_like_the_fitted(self, X: Any, may_be_empty: bool = False) -> list[Any]:
-        check_column_names(X, getattr(self, "feature_names_in_", None))
-        examples = examples_of(X, may_be_empty)
-        expected = getattr(self, "n_features_in_", None)
-        if isinstance(examples[0], Embedded) and expected not in (None, len(examples[0].vector)):
-            raise ValueError(
-                f"X has {len(examples[0].vector)} features, but FewShotClassifier is expecting {expected} "
-                "features as input"
-            )
-        return examples
-
-    def _check_fitted(self) -> None:
+    def snapshot(self) -> Snapshot:
+        """The classifier as it is now. Later changes leave the result as it is."""
         if not hasattr(self, "classes_"):
             raise NotFittedError("this FewShotClassifier has no examples yet; call fit first")
+        return self._snapshot
 
     def prepared(self) -> PreparedClassifier:
-        self._check_fitted()
-        if not self._prepared:
-            self._prepared[:] = [PreparedClassifier(self._contents, self._decisions, self.shortlist)]
-        return self._prepared[0]
-
-    def _queries(self, X: Any, may_be_empty: bool = False) -> list[Any]:
-        self._check_fitted()
-        return [] if has_no_rows(X) else self._examples_like_the_fitted(X, may_be_empty)
+        return self.snapshot().prepared()
 
     def encoded(self, queries: Examples, progress: bool = False) -> Encoded:
-        with storing(self.cache_queries):
-            query = encode_examples(self._contents.source.model, queries, progress)
-        held = self._contents.encoded
-        if type(held) is not type(query):  # a file holds bare tensors, which now take the queries' form
-            tensors = [x.to(first_tensor(query).device) for x in tensors_of(held)]
-            self._contents = dataclasses.replace(self._contents, encoded=with_tensors(query, tensors))
-        return query
+        return self.snapshot().encoded(queries, progress, self.cache_queries)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_prepared": []}
+        return {name: value for name, value in vars(self).items() if name != "_lock"}
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -220,9 +237,9 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
 
     @property
     def model_(self) -> str:
-        self._check_fitted()
-        model = self._contents.source.model
-        return self.prepared().model.name if has_undecided_head(model) else model.name
+        snapshot = self.snapshot()
+        model = snapshot.contents.source.model
+        return snapshot.prepared().model.name if has_undecided_head(model) else model.name
 
     def summary(self) -> Summary:
         """The held-out accuracy, the weakest classes, and what was chosen. Print it."""
@@ -232,7 +249,9 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         self, X: Any, top_k: int = AnswerConfig.top_k, reject_label: str = AnswerConfig.reject_label
     ) -> list[dict[str, Any]]:
         """For each query, the row that `fastproto predict` writes. An empty text gets a row with no label."""
-        return list(self.classify_stream(self._queries(X, may_be_empty=True), top_k, reject_label))
+        snapshot = self.snapshot()
+        queries = _queries(X, snapshot.contents, may_be_empty=True)
+        return list(self._rows(snapshot, queries, AnswerConfig(top_k, 0, reject_label), self.false_rejects, False))
 
     def classify_stream(
         self,
@@ -244,48 +263,71 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         progress: bool = False,
     ) -> Iterator[dict[str, Any]]:
         """`classify` for queries that arrive one by one. `reject_below` is a score to use as the threshold."""
-        self._check_fitted()
         config = AnswerConfig(top_k, reject_below or 0, reject_label, queries_at_once)
         rate = self.false_rejects if reject_below is None else None
-        answers = AnswerRows(self, config, ("label", "score", "probability", "example"), rate)
-        rows = answers.stream(as_queries(queries), progress, CutTexts())
-        return (row | {"rejected": answers.may_reject and row["label"] == reject_label} for row in rows)
+        return self._rows(self.snapshot(), queries, config, rate, progress)
+
+    def _rows(
+        self, snapshot: Snapshot, queries: Iterable[Any], config: AnswerConfig, rate: float | None, progress: bool
+    ) -> Iterator[dict[str, Any]]:
+        answers = AnswerRows(snapshot, config, ("label", "score", "probability", "example"), rate, self.cache_queries)
+        rows = answers.stream(as_queries(queries, snapshot.contents.columns), progress, CutTexts())
+        return (row | {"rejected": answers.may_reject and row["label"] == config.reject_label} for row in rows)
 
     def predict(self, X: Any) -> np.ndarray:
         """The best class of each query. Only `classify` rejects."""
-        queries = self._queries(X)
+        snapshot = self.snapshot()
+        return snapshot.contents.classes[self._best_classes(snapshot, X)]
+
+    def _best_classes(self, snapshot: Snapshot, X: Any) -> np.ndarray:
+        queries = _queries(X, snapshot.contents)
         if not queries:
-            return self.classes_[:0].copy()
-        query = self.encoded(queries)
-        return self.classes_[self.prepared().answers(query, 1).classes[:, 0].numpy()]
+            return np.empty(0, dtype=np.int64)
+        query = snapshot.encoded(queries, is_cached=self.cache_queries)
+        return snapshot.prepared().answers(query, 1).classes[:, 0].numpy()
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """Softmax of the logits, at the temperature that fits held-out support examples best.
 
         An empty text says nothing, so all classes get the same probability.
         """
-        queries = self._queries(X, may_be_empty=True)
-        probabilities = np.full((len(queries), len(self.classes_)), 1 / len(self.classes_))
+        snapshot = self.snapshot()
+        queries = _queries(X, snapshot.contents, may_be_empty=True)
+        count = len(snapshot.contents.classes)
+        probabilities = np.full((len(queries), count), 1 / count)
         filled = [i for i, query in enumerate(queries) if query is not None]
         if filled:
-            query = self.encoded([queries[i] for i in filled])
-            probabilities[filled] = self.prepared().probabilities(query).numpy()
+            rows = [i + 1 for i in filled]
+            query = snapshot.encoded([queries[i] for i in filled], is_cached=self.cache_queries, rows=rows)
+            probabilities[filled] = snapshot.prepared().probabilities(query).numpy()
         return probabilities
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """The accuracy."""
-        predicted = self.predict(X)
-        return float(np.average(predicted == labels_of(y, len(predicted), self.classes_), weights=sample_weight))
+        """The accuracy. Labels match as they do in files, where "3" is 3; one that is no class counts as wrong."""
+        snapshot = self.snapshot()
+        predicted = self._best_classes(snapshot, X)
+        labels = labels_of(y, len(predicted)).tolist()
+        truth = class_numbers(labels, snapshot.contents.classes.tolist(), may_be_unknown=True)
+        return float(np.average(predicted == truth.numpy(), weights=sample_weight))
 
     def save(self, path: PathLike, overwrite: bool = False) -> None:
-        """One safetensors file with the examples, their encodings and trained weights. A frozen encoder is named."""
-        self._check_fitted()
-        model = self.model if isinstance(self.model, str) else None
-        parameters = {"model": model, "shortlist": self.shortlist, "false_rejects": self.false_rejects}
-        names = getattr(self, "feature_names_in_", None)
-        decisions = self._prepared[0].known_decisions if self._prepared else self._decisions
+        """One safetensors file with the examples' encodings, all that was fitted, and trained weights.
+
+        A frozen encoder is only named.
+        """
+        snapshot = self.snapshot()
+        if snapshot.contents.holds_tokens and not self.keep_texts:
+            raise ValueError(
+                "a model with a forward of its own needs the examples' tokens, so the file would give their texts "
+                f"away; {argument('keep_texts', True)} allows that"
+            )
+        parameters = {name: getattr(self, name) for name in ("shortlist", "false_rejects", "keep_texts")}
+        parameters["model"] = self.model if isinstance(self.model, str) else None
         with claiming_file(path, overwrite):
-            write_classifier(path, SavedClassifier(self._contents, decisions, parameters, names))
+            decisions = snapshot.known_decisions or snapshot.prepared().decisions
+            is_untrained = isinstance(snapshot.contents.source.model, Untrained)
+            solved = snapshot.prepared().solutions.tensors if is_untrained else {}
+            write_classifier(path, SavedClassifier(snapshot.contents, decisions, parameters, solved))
 
     @classmethod
     def load(
@@ -298,7 +340,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
     ) -> "FewShotClassifier":
         """`encoder` and `model` are as in `Checkpoint.load`."""
         choice = ModelChoice(None, encoder, model, None, device, precision)
-        contents, decisions, parameters, column_names = read_classifier(path, choice)
+        contents, decisions, parameters, solved = read_classifier(path, choice)
         source = contents.source
         if isinstance(stored_part(source.model), Model):
             parameters["checkpoint"] = source
@@ -306,4 +348,26 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
             parameters["encoder"] = encoder or source.model.encoder.settings.get("name")
             parameters["finetune"] = bool(source.model.encoder.pretrained_parameters())
         classifier = cls(device=device, precision=precision, descriptions=contents.descriptions or None, **parameters)
-        return classifier._hold(contents, decisions)._with_column_names(column_names)
+        return classifier._hold(Snapshot(contents, decisions, classifier.shortlist, solved))
+
+
+def _queries(X: Any, contents: Contents, may_be_empty: bool = False) -> list[Any]:
+    if has_no_rows(X):
+        return []
+    X = chosen_column(X, contents.columns)
+    check_column_names(X, contents.feature_names)
+    return _with_features_checked(examples_of(X, may_be_empty, contents.columns), contents)
+
+
+def _labelled_rows(X: Any, contents: Contents) -> ReadExamples:
+    check_column_names(chosen_column(X, contents.columns), contents.feature_names)
+    return _with_features_checked(as_read(X, contents.columns), contents)
+
+
+def _with_features_checked(examples: _List, contents: Contents) -> _List:
+    expected = contents.source.model.encoder.input_features
+    if isinstance(examples[0], Embedded) and expected not in (None, len(examples[0].vector)):
+        raise ValueError(
+            f"X has {len(examples[0].vector)} features, but FewShotClassifier is expecting {expected} features as input"
+        )
+    return examples

@@ -1,10 +1,12 @@
 """A saved `FewShotClassifier`: one safetensors file.
 
-Its metadata, which is limited to 100 MB, holds only the format and its version. All else that is no tensor is JSON,
-whose bytes are the tensor `state`. The tensor `classes` gives each example's place in the state's list of labels.
+Its metadata, which is limited to 100 MB, holds only the format, its version and a checksum of all tensors. All else
+that is no tensor is JSON, whose bytes are the tensor `state`. For each example, the tensor `classes` gives its place
+in the state's list of labels, `rows` its row, and `identities` its two digests.
 """
 
 import dataclasses
+import hashlib
 import json
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,13 +17,16 @@ import torch
 
 from fastproto.checkpoint import Checkpoint, CheckpointError
 from fastproto.checkpoint.errors import reporting_damage
-from fastproto.checkpoint.folder import storable, to_json
+from fastproto.checkpoint.folder import Tensors, storable, to_json
 from fastproto.classifier import migrations
 from fastproto.classifier.contents import Contents
 from fastproto.classifier.decisions import Decisions
+from fastproto.classifier.labels import label_array
+from fastproto.data.formats.options import ColumnNames
 from fastproto.data.source import PathLike
 from fastproto.data.writing import replacing
 from fastproto.models.batches import tensors_of
+from fastproto.scoring.identity import Identities
 from fastproto.scoring.resolving import ModelChoice, place
 
 FORMAT = "fastproto-classifier"
@@ -30,9 +35,9 @@ VERSION = 5  # migrations.py lists the earlier ones
 
 class SavedClassifier(NamedTuple):
     contents: Contents  # when it is read, its encodings are bare tensors in the order of their fields
-    decisions: Decisions | None  # None if they were not yet made
+    decisions: Decisions | None  # None if an early file has none
     parameters: dict[str, Any]  # those of the classifier that the source does not tell
-    column_names: np.ndarray | None = None
+    solved: Tensors  # by the head, so that it need not be fitted again
 
 
 def write_classifier(path: PathLike, saved: SavedClassifier) -> None:
@@ -48,15 +53,34 @@ def write_classifier(path: PathLike, saved: SavedClassifier) -> None:
         "descriptions": list(contents.descriptions.items()),
         "decisions": saved.decisions and dataclasses.asdict(saved.decisions),
         "parameters": saved.parameters,
-        "column_names": None if saved.column_names is None else saved.column_names.tolist(),
+        "column_names": None if contents.feature_names is None else contents.feature_names.tolist(),
+        "columns": contents.columns._asdict(),
+        "rows_given": contents.rows_given,
+        "reads_whole": contents.reads_whole,
     }
     tensors = storable({f"encoded.{i}": x for i, x in enumerate(tensors_of(contents.encoded))})
     tensors |= {f"weights.{name}": x for name, x in weights.items()}
     tensors["classes"] = torch.from_numpy(classes)
+    tensors["rows"] = torch.tensor(contents.known_rows)
+    tensors["identities"] = torch.from_numpy(np.stack(contents.known_identities))
+    tensors |= storable({f"solved.{name}": x for name, x in saved.solved.items()})
     tensors["state"] = torch.frombuffer(bytearray(to_json(state).encode()), dtype=torch.uint8)
-    metadata = {"fastproto": to_json({"format": FORMAT, "format_version": VERSION})}
+    metadata = {"fastproto": to_json({"format": FORMAT, "format_version": VERSION, "sha256": _checksum(tensors)})}
     with replacing(Path(path), "wb") as file:
         file.write(safetensors.torch.save(tensors, metadata))
+
+
+def _checksum(tensors: Tensors) -> str:
+    digest = hashlib.sha256()
+    for name, x in sorted(tensors.items()):
+        digest.update(f"{name} {x.dtype} {tuple(x.shape)}".encode())
+        if x.numel():
+            digest.update(x.flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def _with_prefix(tensors: Tensors, prefix: str) -> Tensors:
+    return {name.removeprefix(prefix): x for name, x in tensors.items() if name.startswith(prefix)}
 
 
 def read_classifier(path: PathLike, choice: ModelChoice) -> SavedClassifier:
@@ -71,25 +95,46 @@ def read_classifier(path: PathLike, choice: ModelChoice) -> SavedClassifier:
         raise CheckpointError(
             f"{path} has the format {found}, and this fastproto reads up to version {VERSION}; upgrade"
         )
+    has_checksum = "sha256" in metadata or metadata["format_version"] >= 5
+    if has_checksum and metadata.get("sha256") != _checksum(tensors):
+        raise CheckpointError(f"the classifier {path} is damaged: its content does not match its checksum")
     with reporting_damage(path):
         state, tensors = migrations.migrated(metadata, tensors)
         description, words = state["source"], state["vocabulary"]
-    weights = {name.removeprefix("weights."): x for name, x in tensors.items() if name.startswith("weights.")}
+    weights = _with_prefix(tensors, "weights.")
     source = Checkpoint.rebuild(path, description, weights, words, choice.encoder, choice.model)
     place(source.model, choice.device, choice.precision)
     with reporting_damage(path):
         count = sum(name.startswith("encoded.") for name in tensors)
         encoded = tuple(tensors[f"encoded.{i}"].to(source.model.encoder.device) for i in range(count))
-        labels = np.array(state["labels"], dtype=state["label_dtype"])
+        are_strings = np.dtype(state["label_dtype"]).kind in "UO" and state["labels"]
+        labels = label_array(state["labels"]) if are_strings else np.array(state["labels"], dtype=state["label_dtype"])
         labels = labels[_checked_classes(tensors["classes"].numpy(), len(labels))]
         if {x.shape[:1] for x in encoded} != {labels.shape}:
             raise ValueError("its labels do not fit its examples")
         if state["texts"] is not None and len(state["texts"]) != len(labels):
             raise ValueError("its texts do not fit its examples")
-        contents = Contents(source, encoded, labels, state["texts"], dict(state["descriptions"]))
-        parameters = {name: state["parameters"][name] for name in ("model", "shortlist", "false_rejects")}
-        column_names = state["column_names"] and np.array(state["column_names"], dtype=object)
-        return SavedClassifier(contents, migrations.decisions_of(state, contents), parameters, column_names)
+        identities = Identities(*tensors["identities"].numpy()) if "identities" in tensors else None
+        rows = tensors["rows"].numpy()
+        if {x.shape for x in (rows, *(identities or ()))} != {labels.shape}:
+            raise ValueError("its rows or identities do not fit its examples")
+        contents = Contents(
+            source,
+            encoded,
+            labels,
+            state["texts"],
+            dict(state["descriptions"]),
+            identities,
+            rows,
+            rows_given=int(state["rows_given"]),
+            columns=ColumnNames(**state["columns"]),
+            feature_names=state["column_names"] and np.array(state["column_names"], dtype=object),
+            reads_whole=state["reads_whole"],
+        )
+        parameters = {name: state["parameters"][name] for name in ("model", "shortlist", "false_rejects", "keep_texts")}
+        parameters["keep_texts"] |= contents.holds_tokens
+        decisions = migrations.decisions_of(state, contents)
+        return SavedClassifier(contents, decisions, parameters, _with_prefix(tensors, "solved."))
 
 
 def _checked_classes(classes: np.ndarray, count: int) -> np.ndarray:

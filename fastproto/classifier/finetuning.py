@@ -12,14 +12,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fastproto.classifier.windows import encode_shots
 from fastproto.data.examples import Examples
 from fastproto.devices import upload
 from fastproto.models import Model
 from fastproto.models.batches import Batch, select_rows
-from fastproto.models.encoders.vectors import Vectors
+from fastproto.models.model import Encoded
 from fastproto.ops.class_scores import class_scores
 from fastproto.ops.segment_pool import segment_pool
-from fastproto.scoring.encoding import encode_all, evaluating
+from fastproto.scoring.encoding import evaluating
 from fastproto.scoring.folds import Fold
 from fastproto.scoring.held_out import Shots
 from fastproto.scoring.progress import progress_bar
@@ -36,13 +37,6 @@ _LARGE_MODEL = 50_000_000  # parameters
 class Schedule(NamedTuple):
     epochs: int
     rate: float
-
-
-class Tuned(NamedTuple):
-    """For calibration, which the tuned examples would flatter. One example of each class sat out the first epochs."""
-
-    vectors: Vectors  # of all rows, at the end of those epochs
-    fold: Fold | None  # None if no class has an example to spare
 
 
 def schedule_for(encoder: nn.Module, rows: int) -> Schedule:
@@ -69,15 +63,23 @@ def _batches(rows: Tensor, lengths: Tensor) -> Iterator[Tensor]:
     return (batches[number] for number in torch.randperm(len(batches)).tolist())
 
 
-def _spare_examples(shots: Shots) -> Fold | None:
-    """One of each class that keeps at least two."""
+def spare_examples(shots: Shots, wanted: int) -> Fold | None:
+    """One of each class that keeps at least two; and more, up to half of a class, until there are `wanted`."""
     classes = shots.classes[: shots.example_count]
-    splits = shots.folds(_MOST_HELD_OUT)
-    if not splits:
-        return None
-    held_out = splits[0].held_out
-    held_out = held_out[classes.bincount()[classes[held_out]] > 2]
-    is_kept = torch.ones(len(classes), dtype=torch.bool).index_fill(0, held_out, False)
+    groups = torch.arange(len(classes)) if shots.groups is None else shots.groups[: len(classes)]
+    sizes = classes[groups.unique()].bincount(minlength=int(shots.classes.max()) + 1)
+    left = sizes.clone()
+    held_out = torch.empty(0, dtype=torch.int64)
+    for fold in shots.folds(len(classes)):
+        own = classes[groups[fold.held_out]]
+        after = left - own.bincount(minlength=len(sizes))
+        rows = fold.held_out[((after >= 2) & (2 * after >= sizes))[own]]
+        rows = rows[: wanted - len(held_out) if len(held_out) else max(wanted, _MOST_HELD_OUT)]
+        left -= classes[groups[rows]].bincount(minlength=len(sizes))
+        held_out = torch.cat([held_out, rows])
+        if len(held_out) >= wanted:
+            break
+    is_kept = ~torch.isin(groups, groups[held_out])
     return Fold(is_kept.nonzero().flatten(), held_out) if len(held_out) else None
 
 
@@ -119,13 +121,19 @@ def _rows_to_learn_from(classes: Tensor) -> Tensor:
     return ((classes >= 0) & ((classes + 1).bincount()[classes + 1] > 1)).nonzero().flatten()
 
 
-def finetune(model: Model, examples: Examples, shots: Shots, progress: bool = False) -> Tuned:
-    """Tunes the model's encoder in place. `examples` are all the rows of `shots`. The result is repeatable."""
+def finetune(model: Model, examples: Examples, shots: Shots, fold: Fold | None, progress: bool = False) -> Encoded:
+    """Tunes the model's encoder in place. `examples` are all the rows of `shots`. The result is repeatable.
+
+    The examples that `fold` does not keep sit out the first half of the epochs. This gives all rows' vectors at the
+    end of that half, for a calibration that learnt examples would flatter.
+    """
     inputs = model.encoder.inputs_of(examples)
     lengths = inputs.mask.sum(1)
     epochs, rate = schedule_for(model.encoder, len(examples))
-    fold = _spare_examples(shots)
-    at_first = shots.classes if fold is None else shots.classes.index_fill(0, fold.held_out, -1)
+    at_first = shots.classes.clone()
+    if fold is not None:
+        at_first[: shots.example_count] = -1
+        at_first[fold.kept] = shots.classes[fold.kept]
     plan = [at_first] * (epochs // 2) + [shots.classes] * (epochs - epochs // 2)
     if not len(_rows_to_learn_from(at_first)) or not shots.classes.any():
         raise ValueError("fine-tuning needs at least two classes, and one with two examples or a description")
@@ -139,7 +147,7 @@ def finetune(model: Model, examples: Examples, shots: Shots, progress: bool = Fa
         for epoch, classes in enumerate(plan):
             if epoch == epochs // 2:
                 with evaluating(model):
-                    vectors = encode_all(model, inputs)
+                    vectors = encode_shots(model, examples)
                 tuner.bank = functional.normalize(model.vectors_in(vectors), dim=-1)
             model.train()
             for rows in _batches(_rows_to_learn_from(classes), lengths):
@@ -148,4 +156,4 @@ def finetune(model: Model, examples: Examples, shots: Shots, progress: bool = Fa
                 bar.update()
     tuner.finish()
     model.eval()
-    return Tuned(vectors, fold)
+    return vectors

@@ -1,6 +1,6 @@
-"""From scikit-learn's `X` and `y` to examples and labels. Some messages have the words that its checks look for."""
+"""From scikit-learn's `X` to examples. Some messages have the words that its checks look for."""
 
-import warnings
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,22 +8,81 @@ import torch
 
 from fastproto.data import Embedded, Example, example_of
 from fastproto.data.formats import frames
+from fastproto.data.formats.options import NO_COLUMNS, ColumnNames, ReadOptions
 from fastproto.data.formats.tables.cells import is_missing
-from fastproto.data.labels import Spellings
-from fastproto.data.reading import as_queries
-
-try:
-    from sklearn.exceptions import DataConversionWarning
-except ImportError:
-    DataConversionWarning = UserWarning
+from fastproto.data.formats.tables.names import BOOKKEEPING_NAMES, LABEL_NAMES, TEXT_NAMES, is_one_of
+from fastproto.data.reading import as_queries, read_with
 
 
-def examples_of(X: Any, may_be_empty: bool = False) -> list[Any]:
+class ReadExamples(list[Any]):
+    """Examples as X, with what a classifier should remember of their files.
+
+    Attributes:
+        rows: each one's number from 1, among the `rows_read`, of which some may have been left out.
+    """
+
+    def __init__(self, examples: Iterable[Any], columns: ColumnNames = NO_COLUMNS) -> None:
+        super().__init__(examples)
+        self.columns = columns
+        self.rows_read = len(self)
+        self.rows = np.arange(1, len(self) + 1)
+
+    def replaced(self, examples: Iterable[Any], places: Sequence[int] | None = None) -> "ReadExamples":
+        """Other examples, which stand for those at these places, or for all."""
+        result = ReadExamples(examples, self.columns)
+        result.rows_read = self.rows_read
+        result.rows = self.rows if places is None else self.rows[list(places)]
+        return result
+
+
+def read_table(table: Any) -> ReadExamples:
+    """The labelled examples of a DataFrame or a data set."""
+    told: list[ColumnNames] = []
+    examples = read_with(ReadOptions(on_columns=told.append), table)
+    return ReadExamples(examples, *told[:1])
+
+
+def as_read(X: Any, remembered: ColumnNames = NO_COLUMNS) -> ReadExamples:
+    """`examples_of`, with their rows and the name of their column."""
+    if isinstance(X, ReadExamples):
+        return X
+    X = chosen_column(X, remembered)
+    examples = examples_of(X, remembered=remembered)
+    names = list(getattr(X, "columns", [getattr(X, "name", None)]))
+    is_one_named_column = len(names) == 1 and isinstance(names[0], str) and isinstance(examples[0], Example)
+    return ReadExamples(examples, ColumnNames(text=names[0]) if is_one_named_column else NO_COLUMNS)
+
+
+def chosen_column(X: Any, remembered: ColumnNames) -> Any:
+    """Of a DataFrame, the remembered column, or a named index that holds the texts. Anything else is left as it is."""
+    if not frames.is_table(X) or frames.is_dataset(X):
+        return X
+    columns = list(X.columns)
+    levels = [name for name in getattr(getattr(X, "index", None), "names", []) if name not in (None, *columns)]
+    name = remembered.vector or remembered.text
+    if name is not None and name in columns:
+        return X[[name]]
+    if name in levels:
+        return X.index.to_frame(index=False)[[name]]
+    if levels and not columns:
+        return X.index.to_frame(index=False)[levels]
+    for level in levels:
+        if is_one_of(str(level), TEXT_NAMES) and holds_text(X.index.get_level_values(level)[:1]):
+            if len(columns) == 1 and is_one_of(str(columns[0]), LABEL_NAMES + BOOKKEEPING_NAMES):
+                return X.index.to_frame(index=False)[[level]]
+            raise ValueError(
+                f"X has texts in its index {level!r}, and further columns; pass X.index for those texts, or "
+                "X.reset_index(drop=True) for the columns"
+            )
+    return X
+
+
+def examples_of(X: Any, may_be_empty: bool = False, remembered: ColumnNames = NO_COLUMNS) -> list[Any]:
     """X is texts, vectors, or examples as they are. If a text `may_be_empty`, it gives None."""
     if isinstance(X, str | bytes):
         raise TypeError("X must be a list of texts, not one string")
     if frames.is_dataset(X):
-        return _checked_texts(list(as_queries(X)), may_be_empty)
+        return _checked_texts(list(as_queries(X, remembered)), may_be_empty)
     is_list = isinstance(X, list | tuple)
     if is_list and X and all(issubclass(kind, Example | Embedded) for kind in set(map(type, X))):
         return list(X)
@@ -32,9 +91,9 @@ def examples_of(X: Any, may_be_empty: bool = False) -> list[Any]:
     elif hasattr(X, "toarray"):  # a sparse matrix
         X = X.toarray()
     if is_list:
-        _refuse_missing("X", X)
+        refuse_missing("X", X)
     # As objects, texts are not padded to the longest, and a None or a number among them stays what it is.
-    array = np.array(X, dtype=object) if is_list and _holds_text(X) else np.asarray(X)
+    array = np.array(X, dtype=object) if is_list and holds_text(X) else np.asarray(X)
     is_one_column = array.shape[1:] in ((), (1,))
     if array.dtype.kind in "OUT" and is_one_column and any(isinstance(x, str) for x in array.flat):
         return _checked_texts([_text(i, text) for i, text in enumerate(array.flat)], may_be_empty)
@@ -45,12 +104,12 @@ def has_no_rows(X: Any) -> bool:
     return (X.shape[:1] == (0,)) if hasattr(X, "shape") else (isinstance(X, list | tuple) and not X)
 
 
-def _holds_text(rows: Any) -> bool:
+def holds_text(rows: Any) -> bool:
     cells = (row[0] if isinstance(row, list | tuple) and len(row) == 1 else row for row in rows)
     return any(isinstance(cell, str) for cell in cells)
 
 
-def _refuse_missing(name: str, values: Any) -> None:
+def refuse_missing(name: str, values: Any) -> None:
     for i, value in enumerate(values):
         if not isinstance(value, torch.Tensor) and is_missing(value):
             raise ValueError(f"{name}[{i}] is missing: it is {'NaN' if isinstance(value, float) else value}")
@@ -97,7 +156,7 @@ def _vectors(array: np.ndarray) -> list[Embedded]:
 
 def _stacked(column: np.ndarray) -> np.ndarray:
     """A DataFrame's column with a vector in each cell."""
-    _refuse_missing("X", column)
+    refuse_missing("X", column)
     for i, vector in enumerate(column):
         if np.shape(vector) != np.shape(column[0]):
             raise ValueError(f"X[{i}] has the shape {np.shape(vector)}, where the first has {np.shape(column[0])}")
@@ -133,43 +192,3 @@ def check_column_names(X: Any, fitted: np.ndarray | None) -> None:
     if not any(differences.values()):
         message += "Feature names must be in the same order as they were in fit.\n"
     raise ValueError(message)
-
-
-def labels_of(y: Any, count: int, known: Any = ()) -> np.ndarray:
-    """Labels that equal one of the `known` ones, by the rule for files, are spelled as it is."""
-    if y is None:
-        raise ValueError("this classifier requires y to be passed, but the target y is None")
-    if isinstance(y, list | tuple) and set(map(type, y)) != {str} and _holds_text(y):
-        y = np.array(y, dtype=object)  # NumPy would turn NaN into "nan", and 1 into "1"
-    labels = np.asarray(y.cpu() if isinstance(y, torch.Tensor) else y)
-    if labels.shape not in ((count,), (count, 1)):
-        raise ValueError(f"y must hold one label for each of the {count} rows of X, got shape {labels.shape}")
-    if labels.ndim == 2:
-        text = "A column-vector y was passed when a 1d array was expected. It is read as one"
-        warnings.warn(text, DataConversionWarning, stacklevel=3)
-    labels = labels.flatten()
-    if labels.dtype == object:
-        _refuse_missing("y", labels)
-        if len({isinstance(label, str) for label in labels}) > 1:
-            raise ValueError("Unknown label type: y must be all strings or all numbers")
-        labels = np.array(labels.tolist())
-    if labels.dtype.kind == "f":
-        if not np.isfinite(labels).all():
-            raise ValueError(f"y[{np.isfinite(labels).argmin()}] is missing: it is NaN or infinity")
-        if (labels % 1 != 0).any():
-            raise ValueError("Unknown label type: y must hold labels, and these are continuous")
-    return _spelled_as(known, labels) if labels.dtype.kind in "UT" else labels
-
-
-def _spelled_as(known: Any, labels: np.ndarray) -> np.ndarray:
-    if not len(known) and all(label and label.isascii() and label == label.strip() for label in labels.tolist()):
-        return labels  # only accents and spaces can make two labels of one file the same
-    distinct, first_rows, places = np.unique(labels, return_index=True, return_inverse=True)
-    for label, row in zip(distinct.tolist(), first_rows, strict=True):
-        if not label.strip():
-            raise ValueError(f"y[{row}] is missing: it is empty")
-    spellings = Spellings()
-    kept = set(np.asarray(known).tolist())
-    spellings.of(sorted(label for label in kept if isinstance(label, str)))
-    spelled = spellings.of(distinct[first_rows.argsort()].tolist())
-    return np.array([label if label in kept else spelled[label] for label in distinct.tolist()])[places]

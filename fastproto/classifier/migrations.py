@@ -5,7 +5,9 @@
 3. The state is a tensor, and the tensor `classes` gives each example's label. It has the names of the columns.
 4. The state has texts, descriptions and a rate of false rejects, and the decisions if they had been made. `is_early`
    marks a file of formats 1 to 3 that was saved again.
-5. The temperature is part of the softmax, and no longer of the scale.
+5. The temperature is part of the softmax, and no longer of the scale. There are a checksum, each example's row and
+   identity, the columns of the table, what the head has solved, and always the decisions. Texts are kept on request.
+   Long texts are read whole.
 """
 
 import json
@@ -37,6 +39,11 @@ def migrated(metadata: State, tensors: Tensors) -> tuple[State, Tensors]:
     if version < 4:
         state |= {"texts": None, "descriptions": [], "decisions": None, "is_early": True}
         state["parameters"]["false_rejects"] = None
+    if version < 5:
+        count = len(tensors["classes"])
+        state |= {"columns": {}, "rows_given": count, "reads_whole": False}
+        state["parameters"]["keep_texts"] = False  # of examples that are added; the file's own texts stay
+        tensors = tensors | {"rows": torch.arange(1, count + 1)}
     if version < 5 and state["decisions"]:
         calibration = state["decisions"]["calibration"]
         centre, slope, temperature, _ = calibration["scale"]

@@ -9,9 +9,12 @@ from torch import nn
 
 from fastproto.classifier.answers import AnswerRows
 from fastproto.classifier.estimator import FewShotClassifier
+from fastproto.classifier.inputs import ReadExamples, read_table
 from fastproto.data.examples import Examples
+from fastproto.data.formats import frames
 from fastproto.data.reading import as_examples, as_queries
 from fastproto.models.encoders.cuts import CutTexts
+from fastproto.scoring.intervals import format_interval, wilson_interval
 from fastproto.scoring.resolving import Source
 from fastproto.settings.evaluation import AnswerConfig
 
@@ -32,6 +35,7 @@ def predict(
     precision: str | None = None,
     cache_queries: bool = False,
     queries_at_once: int = AnswerConfig.queries_at_once,
+    keep_texts: bool = False,
 ) -> Iterator[dict[str, Any]]:
     """One row of results for each query, in order, reading a few thousand queries at a time.
 
@@ -45,26 +49,38 @@ def predict(
         reject_below: a query whose best score is lower gets `reject_label`. Scores run from 0 to 1.
         cache_queries: keep the queries' vectors in the cache on disk, as the support's are.
         queries_at_once: 1 answers each query before the next is read.
+        keep_texts: `example` quotes the example's text, instead of giving its row.
 
     The other arguments are those of `evaluate`.
     """
     config = AnswerConfig(top_k, reject_below, reject_label, queries_at_once)
-    queries = as_queries(queries)
-    support = list(as_examples(support, "support"))
+    if not isinstance(support, ReadExamples):
+        is_table = frames.is_table(support)
+        support = read_table(support) if is_table else ReadExamples(as_examples(support, "support"))
+    queries = as_queries(queries, support.columns)
     if not support:
         raise ValueError("support has no examples")
     classifier = FewShotClassifier(
-        model, encoder, checkpoint, shortlist, device, precision, cache_queries=cache_queries, progress=progress
+        model,
+        encoder,
+        checkpoint,
+        shortlist,
+        device,
+        precision,
+        cache_queries=cache_queries,
+        progress=progress,
+        keep_texts=keep_texts,
     )
     cuts = CutTexts()
     with cuts.collecting():
         classifier.fit(support, [example.label for example in support])
-    rows = AnswerRows(classifier, config, ("label", "score", "example"), false_rejects=None)
+    rows = AnswerRows(classifier.snapshot(), config, ("label", "score", "example"), None, cache_queries)
     prepared = classifier.prepared()
     if shortlist:
         note = f"approximate: the {shortlist} nearest classes are scored"
-        if len(support) > len(prepared.labels):
-            recall = float(prepared.sample.was_found.float().mean())
-            note += f"; they held the right one for {recall:.1%} of held-out support examples"
+        if prepared.shots.folds(1):
+            found, count = int(prepared.sample.was_found.sum()), len(prepared.sample.was_found)
+            note += f"; they held the right one for {found / count:.1%} of {count} held-out support examples"
+            note += f" ({format_interval(*wilson_interval(found, count))})"
         logging.getLogger("fastproto").info(note)
     return rows.stream(queries, progress, cuts)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from fastproto.classifier.contents import Contents, names_help, shots_of
 from fastproto.classifier.decisions import Decisions, candidates_for
 from fastproto.devices import upload
 from fastproto.models.batches import first_tensor
+from fastproto.models.heads.solutions import Solutions
 from fastproto.models.model import Encoded
 from fastproto.models.search.topk import best_of
 from fastproto.models.through_forward import for_scoring
@@ -44,7 +46,13 @@ class PreparedClassifier:
     """
 
     @torch.no_grad()
-    def __init__(self, contents: Contents, decisions: Decisions | None, shortlist: int | None) -> None:
+    def __init__(
+        self,
+        contents: Contents,
+        decisions: Decisions | None,
+        shortlist: int | None,
+        solved: Mapping[str, Tensor] | None = None,
+    ) -> None:
         model = contents.source.model
         self.contents = contents
         self.labels = contents.classes.tolist()
@@ -63,7 +71,9 @@ class PreparedClassifier:
                 self.held_out = held_out
         self.model = for_scoring(model).eval()
         rows = torch.arange(len(self.shots.classes))
-        self.support = SupportSet(self.model, self.shots.encoded, rows, self.shots.classes, shortlist)
+        self.solutions = Solutions(solved)
+        with self.solutions.in_use():
+            self.support = SupportSet(self.model, self.shots.encoded, rows, self.shots.classes, shortlist)
 
     @functools.cached_property
     def held_out(self) -> HeldOut | None:
@@ -158,4 +168,4 @@ class PreparedClassifier:
         if row >= self.shots.example_count:
             return self.shots.hints[row - self.shots.example_count]
         text = self.contents.texts[row] if self.contents.texts else None
-        return text or f"row {row + 1}"
+        return text or f"row {self.contents.known_rows[row]}"

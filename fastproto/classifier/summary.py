@@ -6,8 +6,11 @@ from typing import Any
 
 import torch
 
+from fastproto.arguments import argument
 from fastproto.classifier.prepared import PreparedClassifier
 from fastproto.data.text import printable
+from fastproto.models.encoders.language import MULTILINGUAL_ENCODER
+from fastproto.scoring.intervals import format_interval, wilson_interval
 
 _SHOWN = 5
 _ORIGINS = {
@@ -15,6 +18,18 @@ _ORIGINS = {
     "tuning": "that sat out the first half of fine-tuning",
     "given": "that were given for calibration",
 }
+
+
+def _interval(accuracy: float, count: int) -> list[float]:
+    return list(wilson_interval(round(accuracy * count), count))
+
+
+def _recall(weak: dict[str, Any]) -> str:
+    """Format 4 stored no count, and without one a recall says too little."""
+    if "count" not in weak:
+        return ""
+    low, high = _interval(weak["recall"], weak["count"])
+    return f"recall {weak['recall']:.0%} of {weak['count']}, {format_interval(low, high, 0)}; "
 
 
 @dataclass(frozen=True)
@@ -28,8 +43,9 @@ class Summary:
     head: str
     uses_names: bool
     held_out: int  # examples
-    held_out_from: str  # "examples", "tuning" or "given"
+    held_out_from: str  # "examples", "tuning" or "given"; or "outdated", if the figures are withheld after a change
     held_out_accuracy: float | None
+    held_out_interval: Sequence[float] | None  # the ends of its 95% interval
     weakest: Sequence[dict[str, Any]]
     false_rejects: float | None
     reject_below: float | None  # the score
@@ -54,6 +70,7 @@ class Summary:
             held_out=calibration.count,
             held_out_from=decisions.origin,
             held_out_accuracy=calibration.accuracy,
+            held_out_interval=_interval(calibration.accuracy or 0, calibration.count) if calibration.count else None,
             weakest=[row for row in calibration.weakest if {row["label"], row["taken_for"]} <= with_examples],
             false_rejects=false_rejects or None,
             reject_below=round(float(calibration.scale.scores(threshold)), 4) if false_rejects else None,
@@ -61,21 +78,25 @@ class Summary:
 
     def __str__(self) -> str:
         accuracy = "not known, since no class has an example to spare"
-        if self.held_out:
-            accuracy = (
-                f"{self.held_out_accuracy:.1%} on {self.held_out} held-out examples, {_ORIGINS[self.held_out_from]}"
-            )
+        if self.held_out_interval:
+            low, high = self.held_out_interval
+            accuracy = f"{self.held_out_accuracy:.1%} ({format_interval(low, high)}) "
+            accuracy += f"on {self.held_out} held-out examples, {_ORIGINS[self.held_out_from]}"
         zero_shot = ", ".join(map(str, self.zero_shot[:_SHOWN])) + ", ..." * (len(self.zero_shot) > _SHOWN)
         rejecting = f"scores below {self.reject_below}, to lose {self.false_rejects or 0:.1%} of in-scope queries"
+        if self.held_out_from == "outdated":
+            accuracy = f"not known since the classifier changed; calibrate it on new labelled rows ({argument('val')})"
+            rejecting = f"scores below {self.reject_below}, as before the change; what that loses now is not known"
         sections = {
             "data": [f"{self.examples} examples, {self.classes} classes, {self.described} descriptions"],
             "zero-shot": [f"{len(self.zero_shot)} classes have no example: {zero_shot}"] * bool(self.zero_shot),
             "chose": [
                 f"the head {self.head} over {self.encoder}" + ", fine-tuned" * self.finetuned,
+                *["that encoder reads many languages, and not only English"] * (self.encoder == MULTILINGUAL_ENCODER),
                 "each class's name as one more example" if self.uses_names else "not to use the classes' names",
             ],
             "accuracy": [accuracy],
-            "weakest": [f"{x['label']} (recall {x['recall']:.0%}, taken for {x['taken_for']})" for x in self.weakest],
+            "weakest": [f"{x['label']} ({_recall(x)}taken for {x['taken_for']})" for x in self.weakest],
             "rejects": [rejecting] * bool(self.false_rejects),
         }
         lines = [f"{'' if i else title:10}{text}" for title, texts in sections.items() for i, text in enumerate(texts)]

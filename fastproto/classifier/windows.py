@@ -33,7 +33,9 @@ BestLogits = Callable[[Encoded], Tensor]  # each row's logit for its best class
 
 
 @torch.no_grad()
-def encode_shots(model: Model, examples: Examples, progress: bool = False) -> Encoded:
+def encode_shots(
+    model: Model, examples: Examples, progress: bool = False, rows: Sequence[int] | None = None
+) -> Encoded:
     """A row for each example. A model that keeps the state of every token can hold only the start of a long one."""
     if model.encoder.reads_vectors:
         return encode_examples(model, examples, progress)
@@ -44,7 +46,7 @@ def encode_shots(model: Model, examples: Examples, progress: bool = False) -> En
     def can_average() -> bool:
         return _mean(encode_examples(model, [example_of("a text")])) is not None
 
-    return _encode(model, examples, mean_of, progress, None, can_average)
+    return _encode(model, examples, mean_of, progress, rows, can_average)
 
 
 @torch.no_grad()

@@ -78,11 +78,14 @@ def _check_flags(args: argparse.Namespace) -> None:
 
 
 def _evaluate(args: argparse.Namespace) -> None:
-    from fastproto.cli.files import in_chosen_classes, load_classifier, read_data, read_support
+    from fastproto.cli.files import in_case_of, in_chosen_classes, load_classifier, read_data, read_support
     from fastproto.episodes import Report, distributed, evaluate_classifier, save_episodes
     from fastproto.episodes.evaluation.sweep import AXES, sweep
 
-    examples, support = in_chosen_classes(args, read_data(args), read_support(args))
+    classifier = None if args.classifier is None else load_classifier(args.classifier, args)
+    support = read_support(args)
+    columns = support.columns if classifier is None else classifier.snapshot().contents.columns
+    examples, support = in_chosen_classes(args, read_data(args, columns), support)
     keywords = keywords_for(EvaluationConfig, args)
     keywords["support"] = support if args.support else None
     if args.save_episodes is not None and distributed.is_first():
@@ -90,11 +93,11 @@ def _evaluate(args: argparse.Namespace) -> None:
         save_episodes(args.save_episodes, examples, **setting)
     reports: list[Report] = []
     with distributed.joined(args.device) as for_this_process:
-        if args.classifier is None:
+        if classifier is None:
             found: Iterable[Report] = sweep(examples, **keywords | for_this_process)
         else:
             options = {name: keywords[name] for name in ("top_k", "progress")}
-            classifier = load_classifier(args.classifier, args)
+            examples = in_case_of(classifier.classes_.tolist(), examples, args)
             found = [evaluate_classifier(examples, classifier, out_of_scope=args.out_of_scope, **options)]
         for report in found:
             if distributed.is_first() and (args.json or not args.table):

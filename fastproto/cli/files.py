@@ -2,18 +2,21 @@
 
 import argparse
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 
 from fastproto.classifier.estimator import FewShotClassifier
+from fastproto.classifier.inputs import ReadExamples
+from fastproto.classifier.labels import refuse_case_twins
 from fastproto.cli.file_flags import FLAGS, FOR_EVERY_FILE
 from fastproto.cli.models import model_of
 from fastproto.cli.options import refuse_flags
 from fastproto.cli.spelling import flag_of
 from fastproto.data import select_classes
-from fastproto.data.formats.options import ReadOptions
-from fastproto.data.labels import spelled_alike
+from fastproto.data.formats.options import NO_COLUMNS, ColumnNames, ReadOptions
+from fastproto.data.labels import case_twins, spelled_alike, spelled_as, with_label
 from fastproto.data.outputs import check_apart, claiming_file
 from fastproto.data.reading import read_with
 
@@ -55,22 +58,48 @@ def _refuse_twins_without_file(args: argparse.Namespace) -> None:
             raise ValueError(f"{flag_of(twin)} needs {flag_of(args.other_files)}")
 
 
-def read_data(args: argparse.Namespace) -> list[Any]:
-    return read_with(main_options(args), *args.data)
+def read_files(options: ReadOptions, paths: list[str] | None, remembered: ColumnNames = NO_COLUMNS) -> ReadExamples:
+    """The `remembered` columns are read where a table has them, unless a flag names others."""
+    told: list[ColumnNames] = []
+    examples = read_with(replace(options, remembered=remembered, on_columns=told.append), *paths or [])
+    return ReadExamples(examples, *told[:1])
 
 
-def read_support(args: argparse.Namespace) -> list[Any]:
-    return read_with(other_options(args), *args.support or [])
+def read_data(args: argparse.Namespace, remembered: ColumnNames = NO_COLUMNS) -> ReadExamples:
+    return read_files(main_options(args), args.data, remembered)
 
 
-def in_chosen_classes(args: argparse.Namespace, *sets: list[Any]) -> list[list[Any]]:
+def read_support(args: argparse.Namespace) -> ReadExamples:
+    return read_files(other_options(args), args.support)
+
+
+def in_chosen_classes(args: argparse.Namespace, *sets: ReadExamples) -> list[ReadExamples]:
     """Each set of examples, cut down by `--classes` and `--exclude-classes`."""
-    alike = spelled_alike(*sets)
+    alike = [read.replaced(examples) for read, examples in zip(sets, spelled_alike(*sets), strict=True)]
+    alike[1:] = [in_case_of({example.label for example in alike[0]}, read, args) for read in alike[1:]]
     pooled = [example for examples in alike for example in examples]
     if not pooled:
         return alike
     labels = {example.label for example in select_classes(pooled, args.classes, args.exclude_classes)}
-    return [[example for example in examples if example.label in labels] for examples in alike]
+    chosen = []
+    for read in alike:
+        places = [place for place, example in enumerate(read) if example.label in labels]
+        chosen.append(read.replaced([read[place] for place in places], places))
+    return chosen
+
+
+def in_case_of(known: Collection[Any], examples: ReadExamples, args: argparse.Namespace) -> ReadExamples:
+    """Applies `--label-case` to the labels that differ from `known` ones only in case."""
+    labels = list(dict.fromkeys(example.label for example in examples))
+    spelled = dict(zip(labels, spelled_as(known, labels), strict=True))
+    label_case = args.label_case or getattr(args, f"{args.other_files}_label_case", None)
+    if label_case is None:
+        advice = "pass --label-case ignore if they are one class, or --label-case keep if they are two"
+        refuse_case_twins(spelled.values(), known, advice)
+    if label_case == "ignore":
+        twins = case_twins(known, spelled.values())
+        spelled = {label: twins.get(spelling, spelling) for label, spelling in spelled.items()}
+    return examples.replaced(with_label(example, spelled[example.label]) for example in examples)
 
 
 def load_classifier(path: str, args: argparse.Namespace) -> FewShotClassifier:

@@ -12,6 +12,8 @@ from fastproto.cli.options import add_running, add_source, keywords_for, refuse_
 
 if TYPE_CHECKING:
     from fastproto.classifier.estimator import FewShotClassifier
+    from fastproto.classifier.inputs import ReadExamples
+    from fastproto.data.formats.options import ColumnNames
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,6 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--false-rejects", type=float, metavar="SHARE", help=text)
     text = "labelled rows to calibrate on, in place of held-out examples; repeatable"
     parser.add_argument("--val", action="append", metavar="FILE", help=text)
+    text = "store the examples' texts, so that answers quote them; by default they give the example's row"
+    parser.add_argument("--keep-texts", action="store_true", help=text)
     parser.add_argument("--json", action="store_true", help="print the summary as one JSON object")
     add_source(parser)
     add_files(parser, "val")
@@ -33,16 +37,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from fastproto.cli.files import claiming, in_chosen_classes, other_options, read_data
-    from fastproto.data import read_descriptions
-    from fastproto.data.reading import read_with
+    from fastproto.cli.files import claiming
 
     is_update = _is_update(args)
     with claiming(args, args.out, overwrite=is_update):
-        examples, val = in_chosen_classes(args, read_data(args), read_with(other_options(args), *args.val or []))
-        descriptions = read_descriptions(args.descriptions) if args.descriptions else None
-        classifier = (_updated if is_update else _new)(args, examples, descriptions)
-        classifier.calibrate(val or None, _labels(val), args.false_rejects)
+        classifier = _updated(args) if is_update else _new(args)
         summary = classifier.summary()
         classifier.save(args.out, overwrite=True)
     print(json.dumps(dataclasses.asdict(summary)) if args.json else summary)
@@ -69,25 +68,46 @@ def _labels(examples: list[Any]) -> list[Any]:
     return [example.label for example in examples]
 
 
-def _new(args: argparse.Namespace, examples: list[Any], descriptions: Any) -> "FewShotClassifier":
+def _read(args: argparse.Namespace, remembered: "ColumnNames") -> tuple["ReadExamples", "ReadExamples", Any]:
+    """The examples, the rows of --val, and the descriptions."""
+    from fastproto.cli.files import in_chosen_classes, other_options, read_data, read_files
+    from fastproto.data import read_descriptions
+
+    examples = read_data(args, remembered)
+    val = read_files(other_options(args), args.val, examples.columns if examples else remembered)
+    examples, val = in_chosen_classes(args, examples, val)
+    return examples, val, read_descriptions(args.descriptions) if args.descriptions else None
+
+
+def _new(args: argparse.Namespace) -> "FewShotClassifier":
     from fastproto.classifier.estimator import FewShotClassifier
+    from fastproto.data.formats.options import NO_COLUMNS
 
-    # The rate is set after fitting, when the rows of --val can count.
-    keywords = keywords_for(FewShotClassifier, args)
-    keywords.update(descriptions=descriptions, false_rejects=None)
-    return FewShotClassifier(**keywords).fit(examples, _labels(examples))
+    examples, val, descriptions = _read(args, NO_COLUMNS)
+
+    def fitted(**changes: Any) -> FewShotClassifier:
+        keywords = keywords_for(FewShotClassifier, args) | {"descriptions": descriptions} | changes
+        return FewShotClassifier(**keywords).fit(examples, _labels(examples))
+
+    if not val:
+        return fitted()
+    if args.finetune:  # what --val would be refused for is found before the minutes of training
+        fitted(false_rejects=None, finetune=False).calibrate(val, _labels(val), args.false_rejects)
+    return fitted(false_rejects=None).calibrate(val, _labels(val), args.false_rejects)
 
 
-def _updated(args: argparse.Namespace, examples: list[Any], descriptions: Any) -> "FewShotClassifier":
+def _updated(args: argparse.Namespace) -> "FewShotClassifier":
     """Classes are removed first, so that one command can replace a class's examples."""
-    from fastproto.cli.files import load_classifier
+    from fastproto.cli.files import in_case_of, load_classifier
 
     classifier = load_classifier(args.out, args)
+    classifier.keep_texts |= args.keep_texts
+    examples, val, descriptions = _read(args, classifier.snapshot().contents.columns)
     if args.remove:
         classifier.remove(args.remove)
-    new = classifier.not_yet_held(examples)
-    if len(new) < len(examples):
-        logging.getLogger("fastproto").info(f"{len(examples) - len(new)} of these examples are there already")
-    if new or descriptions:
-        classifier.partial_fit(new, _labels(new), descriptions=descriptions)
-    return classifier
+    examples = in_case_of(classifier.classes_.tolist(), examples, args)
+    if examples or descriptions:
+        labels = _labels(examples)
+        classifier.partial_fit(examples, labels, classes=labels, descriptions=descriptions)
+    val = in_case_of(classifier.classes_.tolist(), val, args)
+    return classifier.calibrate(val or None, _labels(val), args.false_rejects)

@@ -96,7 +96,7 @@ def add_classifier(parser: Parser, support: str) -> None:
 def add_source(parser: Parser, with_shortlist: bool = True) -> None:
     """The encoder and the head."""
     parser.add_argument("--checkpoint", metavar="DIR", help="a folder written by `fastproto train`")
-    text = "a Hugging Face model (all-MiniLM-L6-v2, if there is no checkpoint)"
+    text = "a Hugging Face model (without a checkpoint all-MiniLM-L6-v2, or a multilingual one)"
     parser.add_argument("--encoder", metavar="NAME_OR_FOLDER", help=text)
     add_model(parser, "by default the checkpoint's, or else the best by leave-one-out")
     if with_shortlist:

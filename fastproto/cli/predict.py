@@ -7,7 +7,7 @@ import json
 import logging
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fastproto.cli.file_flags import FLAGS, add_files
 from fastproto.cli.options import (
@@ -21,6 +21,9 @@ from fastproto.cli.options import (
     refuse_flags,
 )
 from fastproto.settings.evaluation import AnswerConfig
+
+if TYPE_CHECKING:
+    from fastproto.data.formats.options import ColumnNames
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,6 +39,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--keep-columns", nargs="+", action="extend", metavar="NAME", help=text)
     parser.add_argument("--out", metavar="FILE", help=".csv, .tsv, .jsonl or .json; by default CSV on standard output")
     parser.add_argument("--overwrite", action="store_true", help="replace that file")
+    text = "with --support: quote the nearest example's text, instead of giving its row"
+    parser.add_argument("--keep-texts", action="store_true", help=text)
     parser.add_argument("--cache-queries", action="store_true", help="keep the queries' vectors in the cache too")
     episodes = parser.add_argument_group("a file of episodes")
     add_descriptions(episodes)
@@ -58,7 +63,7 @@ def _predict_episodes(args: argparse.Namespace) -> None:
 
     if args.data == "-":
         raise ValueError("standard input needs --classifier or --support")
-    unused = ["top_k", "reject_below", "reject_label", "cache_queries", *FLAGS]
+    unused = ["top_k", "reject_below", "reject_label", "cache_queries", "keep_texts", *FLAGS]
     refuse_flags(args, unused, "needs --classifier or --support")
     if args.keep_columns or args.classes or args.exclude_classes:
         raise ValueError("--keep-columns, --classes and --exclude-classes need --classifier or --support")
@@ -77,17 +82,20 @@ def _predict(args: argparse.Namespace) -> None:
     refuse_flags(args, ["descriptions", "na_rate", "na_threshold"], "is for a file of episodes; see `fastproto fit`")
     kept = tuple(name for names in args.keep_columns or [] for name in names.split(","))
     options = dataclasses.replace(main_options(args), keep_columns=kept)
+    answerer, columns = _answerer(args)
+    options = dataclasses.replace(options, remembered=columns)
     is_live = args.data == "-"
     queries = queries_of_lines(sys.stdin.buffer, options) if is_live else stream_queries(args.data, options)
     # A bar would break up the rows on a terminal.
     progress = not args.quiet and not is_live and (args.out is not None or not sys.stdout.isatty())
-    answer = functools.partial(_answerer(args), progress=progress, **({"queries_at_once": 1} if is_live else {}))
+    answer = functools.partial(answerer, progress=progress, **({"queries_at_once": 1} if is_live else {}))
     count = write_rows(args.out, with_kept_columns(queries, answer) if kept else answer(queries), flush=is_live)
     if args.out is not None:
         logging.getLogger("fastproto").info(f"wrote {count} rows to {args.out}")
 
 
-def _answerer(args: argparse.Namespace) -> Callable[..., Iterator[dict[str, Any]]]:
+def _answerer(args: argparse.Namespace) -> tuple[Callable[..., Iterator[dict[str, Any]]], "ColumnNames"]:
+    """What answers queries, and the columns that its examples came from."""
     from fastproto.cli.files import in_chosen_classes, load_classifier, read_support
     from fastproto.episodes import predict
 
@@ -95,9 +103,11 @@ def _answerer(args: argparse.Namespace) -> Callable[..., Iterator[dict[str, Any]
         (support,) = in_chosen_classes(args, read_support(args))
         keywords = keywords_for(predict, args)
         keywords["support"] = support
-        return functools.partial(predict, **keywords)
+        return functools.partial(predict, **keywords), support.columns
     if args.classes or args.exclude_classes:
         raise ValueError("a saved classifier has its classes; `fastproto fit --remove` takes some out")
+    refuse_flags(args, ["keep_texts"], "needs --support; a saved classifier has texts if it was fitted with that flag")
     reject_below = args.reject_below if "reject_below" in args.given_flags else None
-    classify = load_classifier(args.classifier, args).classify_stream
-    return functools.partial(classify, top_k=args.top_k, reject_label=args.reject_label, reject_below=reject_below)
+    classifier = load_classifier(args.classifier, args)
+    keywords = {"top_k": args.top_k, "reject_label": args.reject_label, "reject_below": reject_below}
+    return functools.partial(classifier.classify_stream, **keywords), classifier.snapshot().contents.columns

@@ -62,6 +62,14 @@ def case_variants(examples: Examples) -> list[Counter[str]]:
     return [group for group in groups.values() if len(group) > 1]
 
 
+def case_twins(known: Iterable[Any], labels: Iterable[Any]) -> dict[str, str]:
+    """Maps each label that is not known, but differs from a known one only in case, to that one."""
+    texts = dict.fromkeys(label for label in known if isinstance(label, str))
+    others = dict.fromkeys(label for label in labels if isinstance(label, str) and label not in texts)
+    by_caseless = {caseless(label): label for label in texts} if others else {}
+    return {label: by_caseless[caseless(label)] for label in others if caseless(label) in by_caseless}
+
+
 def caseless(label: Any) -> str:
     """Also without the other slips of typing that leave a word the same: full-width letters, and a final period."""
     return unicodedata.normalize("NFKC", str(label)).strip().casefold().removesuffix(".")

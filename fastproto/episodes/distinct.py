@@ -18,7 +18,6 @@ from fastproto.scoring.identity import first_rows, identities_of
 # A row that is taken for a copy by chance would change a seed's episodes. So this is stricter than a classifier is.
 _CHANCE_OF_A_MISTAKE = 0.001  # in a whole file
 _LARGEST_SHARE = 0.4  # of a classifier's radius
-_SHARE_OF_SPREAD = 0.003
 _SAMPLE = 32  # of the classes, and of the rows of each
 
 
@@ -56,7 +55,7 @@ def _near_copies(rows: Examples, classes: Tensor) -> Tensor:
     largest = [number for number in sizes.argsort(descending=True, stable=True)[:_SAMPLE] if sizes[number] > 1]
     dimensions = statistics.median(_dimensions(vectors[classes == number]) for number in largest)
     share = min(_LARGEST_SHARE, (_CHANCE_OF_A_MISTAKE / int(sizes.square().sum())) ** (1 / dimensions))
-    radius = share * copy_radius(vectors, classes, _SHARE_OF_SPREAD)
+    radius = share * copy_radius(vectors, classes)
     pairs = near_copies(vectors, classes, radius)
     # That search works on products, whose rounding hides the smallest distances.
     return pairs[:, (vectors[pairs[0]] - vectors[pairs[1]]).norm(dim=1) <= radius]

@@ -20,7 +20,9 @@ _PAIRS_IN_SAMPLE = 512
 _LARGEST_SHARE = 0.25  # of the usual distance within a class
 _CHANCE_OF_A_NEIGHBOUR = 0.01  # that an example has a distinct one within the radius
 _MANY_DIMENSIONS = 8
-_GAP = 2.0  # the nearest example that is no copy lies at least this many times as far away
+_JITTER = 3e-3  # this and the next are shares of the usual distance between any two rows
+_ROUNDING = 1e-4
+_GAP = 1.5  # the nearest example that is no copy lies at least this many times as far away
 _LARGEST_BLOCK = 512  # of rows that are all compared with each other
 _CUTTINGS = 4  # of a larger class into blocks; each may part two near-copies, and all of them rarely do
 _NUMBERS_AT_ONCE = 1 << 19
@@ -52,20 +54,26 @@ def _distances_within(vectors: Tensor, classes: Tensor) -> _Distances:
     return _Distances(usual, len(directions) ** 2 / float((directions @ directions.T).square().sum()))
 
 
-def copy_radius(vectors: Tensor, classes: Tensor, share_of_spread: float) -> float:
+def copy_radius(vectors: Tensor, classes: Tensor, are_texts: bool = False) -> float:
     """The farthest that two near-copies lie apart.
 
     Among n rows in d dimensions, about n·rᵈ lie within the share r of the usual distance, so the radius shrinks where
     there are few dimensions. A class may also be nothing but copies. In many dimensions, the radius is therefore at
-    least `share_of_spread` of the usual distance between any two rows.
+    least a share of the usual distance between any two rows. That share is far larger for a frozen model's vectors of
+    texts, since distinct texts never lie very close.
     """
     if len(vectors) < 2:
         return 0.0
     within = _distances_within(vectors, classes)
     share = (_CHANCE_OF_A_NEIGHBOUR / int(classes.bincount().max())) ** (1 / within.dimensions)
     overall = _distances_within(vectors, torch.zeros_like(classes))
-    least = share_of_spread * overall.usual if overall.dimensions >= _MANY_DIMENSIONS else 0.0
-    return max(min(share, _LARGEST_SHARE) * within.usual, least)
+    if are_texts:
+        least_share = _LARGEST_SHARE
+    elif overall.dimensions >= _MANY_DIMENSIONS:
+        least_share = _JITTER
+    else:
+        least_share = _ROUNDING * (within.dimensions >= _MANY_DIMENSIONS)
+    return max(min(share, _LARGEST_SHARE) * within.usual, least_share * overall.usual)
 
 
 def near_copies(vectors: Tensor, classes: Tensor, radius: float) -> Tensor:
@@ -107,7 +115,7 @@ def _pairs_in_blocks(vectors: Tensor, rows: Tensor, blocks: Tensor, radius: floa
             shots = shots - shots[:, :1]
             products = shots @ shots.mT
             squares = products.diagonal(dim1=1, dim2=2)
-            distances = (squares.unsqueeze(1) + squares.unsqueeze(2) - 2 * products).clamp_(min=0)
+            distances = (squares.unsqueeze(1) + squares.unsqueeze(2) - (products + products.mT)).clamp_(min=0)
             distances.masked_fill_(~mask.unsqueeze(1), torch.inf).diagonal(dim1=1, dim2=2).fill_(torch.inf)
             yield _pairs_apart_from_the_rest(distances, members, mask, radius)
 

@@ -26,6 +26,7 @@ class Shots(NamedTuple):
     classes: Tensor  # from 0 to N − 1, on the CPU
     hints: Sequence[str] = ()  # the text of each row that is no example
     groups: Tensor | None = None  # for each row, the first of its copies; None if each stands alone
+    keys: Tensor | None = None  # for each row, its digest, which orders it in the folds; None shuffles them
 
     @property
     def example_count(self) -> int:
@@ -34,7 +35,8 @@ class Shots(NamedTuple):
     def folds(self, most: int) -> list[Fold]:
         """Leave-one-out for up to so many examples. There is no fold if no class has one to spare."""
         examples = slice(self.example_count)
-        return list(folds(self.classes[examples], most, None if self.groups is None else self.groups[examples]))
+        groups = None if self.groups is None else self.groups[examples]
+        return list(folds(self.classes[examples], most, groups, self.keys))
 
     def covering_folds(self) -> list[Fold]:
         """Folds that score every example which its class can spare, copies too."""

@@ -35,7 +35,7 @@ class EvaluationConfig:
         na_threshold: that is the answer when the best logit is below this. By default the threshold is the one under
             which that share of the first 5,000 queries lie.
         checkpoint: a `Model`, a `Checkpoint`, or its folder.
-        encoder: a Hugging Face model or its folder; without a checkpoint, all-MiniLM-L6-v2 by default.
+        encoder: a Hugging Face model or its folder; without a checkpoint, all-MiniLM-L6-v2 or a multilingual one.
         model: the name of a head that needs no training; without a checkpoint, the best by leave-one-out by default.
             Or a model or a head of your own, into which a checkpoint's folder is loaded if there is one.
         shortlist: for MLMAN, score only this many nearest classes, which is approximate.

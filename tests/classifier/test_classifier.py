@@ -183,9 +183,11 @@ def test_leave_one_out_picks_each_head_for_its_own_kind_of_data(head):
 
 
 def test_a_score_of_one_half_lies_midway_between_the_true_and_the_best_wrong_class():
-    """Every held-out shot has the logit 0 for its own class, and −100 for the other."""
-    support = [Embedded(np.float32([x, 0]), label) for x, label in [(0, "a"), (10, "b")] * 3]
-    queries = [Embedded(np.float32([0, y])) for y in (0, 49.9**0.5, 50.1**0.5, 10)]
+    """Every held-out shot has the logit −4 for its own class, and −102 for the other."""
+    support = [
+        Embedded(np.float32(x), label) for z in (-1, 1) for x, label in [([0, 0, z, 0], "a"), ([10, 0, 0, z], "b")]
+    ]
+    queries = [Embedded(np.float32([0, y, 0, 0])) for y in (0, 52.9**0.5, 53.1**0.5, 10)]
     own, just_above, just_below, wrong = (row["score"] for row in predict(queries, support, model="proto"))
     assert own > just_above > 0.5 > just_below > wrong
 
@@ -195,5 +197,5 @@ def test_the_example_is_the_heaviest_shot_and_not_the_nearest():
     model = MODELS["hatt"](VectorEncoder(1), feature_attention=False)
     model.head.project.load_state_dict({"weight": torch.ones(1, 1), "bias": torch.zeros(1)})
     support = [Embedded(np.float32([x]), label, f"at {x}") for x, label in [(0.5, "a"), (2, "a"), (-9, "b"), (-8, "b")]]
-    (row,) = predict([Embedded(np.float32([0.5]))], support, model)
+    (row,) = predict([Embedded(np.float32([0.5]))], support, model, keep_texts=True)
     assert (row["label"], row["example"]) == ("a", "at 2")

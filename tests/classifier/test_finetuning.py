@@ -73,7 +73,8 @@ def test_the_examples_that_calibrate_have_not_been_learnt(monkeypatch):
     numbers = list(map(NAMES.index, LABELS))
     FewShotClassifier(encoder=ENCODER, finetune=True).fit(TEXTS, numbers)
     vectors, fold = scored[0]
-    others = ["rain sun wind" if row in fold.held_out else text for row, text in enumerate(TEXTS)]
+    monkeypatch.setattr(fitting, "spare_examples", lambda *_: fold)
+    others = [f"rain sun {NAMES[row // 4]}" if row in fold.held_out else text for row, text in enumerate(TEXTS)]
     FewShotClassifier(encoder=ENCODER, finetune=True).fit(others, numbers)
     assert len(fold.held_out) == len(NAMES)
     torch.testing.assert_close(scored[1][0][fold.kept], vectors[fold.kept], rtol=0, atol=1e-6)

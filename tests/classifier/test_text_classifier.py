@@ -43,10 +43,7 @@ def test_descriptions_alone_make_classes_that_then_get_examples(tmp_path):
     assert (rain["label"], rain["example"], empty["label"]) == (1, descriptions[1], None)
     classifier.partial_fit(["Who won the match?", "How long do I boil an egg?"], [3, 2]).remove(1)
     rows = classifier.classify(["What was the final score?", "How do I bake bread?"])
-    assert [(row["label"], row["example"]) for row in rows] == [
-        (3, "Who won the match?"),
-        (2, "How long do I boil an egg?"),
-    ]
+    assert [(row["label"], row["example"]) for row in rows] == [(3, "row 1"), (2, "row 2")]
 
 
 @pytest.mark.parametrize(
@@ -96,7 +93,7 @@ def test_fine_tuning_learns_what_the_encoder_ignores_and_is_saved(tmp_path):
     loaded = FewShotClassifier.load(tmp_path / "saved")
     np.testing.assert_allclose(loaded.predict_proba(queries), tuned.predict_proba(queries), atol=1e-5)
     summary = loaded.partial_fit(["Do penguins have knees?"], [2]).summary()
-    assert (summary.finetuned, summary.held_out_from, summary.classes) == (True, "tuning", 3)
+    assert (summary.finetuned, summary.held_out_from, summary.classes) == (True, "outdated", 3)
 
 
 @pytest.mark.slow

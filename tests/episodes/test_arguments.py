@@ -88,9 +88,9 @@ def test_reordered_columns_are_noticed_after_saving_too(tmp_path):
 def test_a_saved_classifiers_header_does_not_grow(tmp_path, count):
     classes = np.arange(count) % 3
     labels = np.array(["first class", "second class", "third class"])
-    FewShotClassifier("proto").fit(classes[:, None], labels[classes]).save(tmp_path / "saved")
+    FewShotClassifier("proto").fit(np.arange(count)[:, None], labels[classes]).save(tmp_path / "saved")
     with safetensors.safe_open(tmp_path / "saved", "np") as file:
-        assert json.loads(file.metadata()["fastproto"]).keys() == {"format", "format_version"}
+        assert json.loads(file.metadata()["fastproto"]).keys() == {"format", "format_version", "sha256"}
     loaded = FewShotClassifier.load(tmp_path / "saved")
-    np.testing.assert_array_equal(loaded._contents.labels, labels[classes])
-    np.testing.assert_array_equal(loaded._contents.encoded[0][:, 0], classes)
+    np.testing.assert_array_equal(loaded.snapshot().contents.labels, labels[classes])
+    np.testing.assert_array_equal(loaded.snapshot().contents.encoded[0][:, 0], np.arange(count))

@@ -102,7 +102,7 @@ def test_prediction_gives_what_forward_gives_for_uneven_classes(new, tmp_path):
     inputs = select_rows(model.encoder.tokenize(support), rows.squeeze(-1))
     expected = [classes[i] for i in model(inputs, model.encoder.tokenize(queries), mask).argmax(-1)]
     assert [row["label"] for row in predict(queries, support, model, top_k=2)] == expected
-    fitted = FewShotClassifier(model).fit(support[:3], labels[:3]).partial_fit(support[3:], labels[3:])
+    fitted = FewShotClassifier(model, keep_texts=True).fit(support[:3], labels[:3]).partial_fit(support[3:], labels[3:])
     fitted.save(tmp_path / "saved")
     for twin in (fitted, FewShotClassifier.load(tmp_path / "saved", model=new()), pickle.loads(pickle.dumps(fitted))):
         assert twin.model_ == model.name

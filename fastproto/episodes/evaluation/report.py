@@ -49,6 +49,7 @@ class Report:
     descriptions: bool = False  # whether each class had one, beside its shots
     na_rate: float = 0.0  # the share of the queries that were none of the above
     na_threshold: float | None = None  # the best logit below which that was the answer
+    left_out: int = 0  # the rows that were not scored, since they are examples of the classifier or of the support
     counts: InitVar[Counts | None] = None  # for comparisons and pictures; no field, so that the fields stay plain data
     scored: int = 0  # the queries that the accuracy counts
     interval: list[float] = field(default_factory=lambda: [0.0, 1.0], hash=False)  # the ends of its 95% interval
@@ -109,6 +110,8 @@ class Report:
                 f"{self.na_rate:.1%} of the queries are none of the above, which is the answer below a logit of "
                 f"{self.na_threshold:.6g}"
             )
+        if self.left_out:
+            notes.append(f"left out {self.left_out} rows that are among the examples")
         if self.shortlist:
             notes.append(f"approximate: a shortlist of {self.shortlist}, with recall {self.shortlist_recall:.2%}")
         weakest = sorted((row for row in self.per_class if row["queries"]), key=lambda row: row["f1"])

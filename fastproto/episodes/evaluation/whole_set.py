@@ -10,11 +10,14 @@ from torch import Tensor
 
 from fastproto.arguments import argument, check_at_least
 from fastproto.classifier.estimator import FewShotClassifier
+from fastproto.classifier.labels import refuse_case_twins
+from fastproto.classifier.overlap import are_own_examples
 from fastproto.data.examples import Examples
 from fastproto.data.labels import spelled_as
 from fastproto.data.reading import as_examples
 from fastproto.episodes.evaluation.report import Report, what_ran
 from fastproto.episodes.evaluation.tally import Tally
+from fastproto.scoring.encoding import rows_of
 from fastproto.settings.evaluation import EvaluationConfig
 
 _BINS = 15
@@ -36,23 +39,31 @@ def evaluate_classifier(
 ) -> Report:
     """The accuracy is that of the best class, whether or not the query is then rejected.
 
+    Rows that are the classifier's own examples are left out, and the report counts them.
+
     Args:
         out_of_scope: the label of the rows that belong to no class. They count only toward `out_of_scope_caught`.
         top_k: also report how often the class is among this many.
     """
     started = time.perf_counter()
     check_at_least(1, top_k=top_k)
-    examples = as_examples(examples, "examples")
-    known = classifier.classes_.tolist()
+    snapshot = classifier.snapshot()
+    examples = as_examples(examples, "examples", snapshot.contents.columns)
+    known = snapshot.contents.classes.tolist()
     given = spelled_as(known, [example.label for example in examples])
     outside = None if out_of_scope is None else spelled_as(given, [out_of_scope])[0]
     _check_labels(given, known, outside)
     if outside is not None and outside not in known and not classifier.false_rejects:
         raise ValueError("this classifier rejects nothing; fit it with a rate of false rejects, such as 0.05")
 
-    query = classifier.encoded(examples, progress)
-    prepared = classifier.prepared()
-    number_of = {label: number for number, label in enumerate(prepared.labels)}
+    query = snapshot.encoded(examples, progress, classifier.cache_queries)
+    number_of = {label: number for number, label in enumerate(known)}
+    numbers = torch.tensor([number_of.get(label, -1) for label in given])
+    unseen = (~are_own_examples(snapshot.contents, examples, query, numbers)).nonzero().flatten()
+    query, given = rows_of(query, unseen), [given[row] for row in unseen.tolist()]
+    if not set(given) - {outside}:
+        raise ValueError("every row of the classifier's classes is one of its own examples; test it on other rows")
+    prepared = snapshot.prepared()
     k = min(top_k, prepared.support.largest_k) if top_k < len(number_of) else 1
     classes, logits, probabilities = prepared.answers(query, k, with_probabilities=True)
     is_rejected = logits[:, 0] < prepared.decisions.calibration.threshold(classifier.false_rejects)
@@ -77,19 +88,21 @@ def evaluate_classifier(
         noise=0.0,
         seed=0,
         classes=len(number_of),
-        sentences=len(examples),
+        sentences=len(unseen),
+        left_out=len(examples) - len(unseen),
         unknown_words=encoder.unknown_share(encoder.inputs_of(examples[:: math.ceil(len(examples) / 5000)])),
         top_k=k,
         calibration_error=calibration_error(probabilities[in_scope, 0], is_right),
         false_rejects=share(is_rejected[in_scope]) if rejects else None,
         accuracy_after_rejecting=share(is_right & ~is_rejected[in_scope]) if rejects else None,
-        out_of_scope_caught=None if outside is None else share(is_rejected[~in_scope]),
+        out_of_scope_caught=None if in_scope.all() else share(is_rejected[~in_scope]),
     )
 
 
 def _check_labels(given: list[Any], known: list[Any], outside: Any) -> None:
     allowed = {*known, outside}
     unknown = [label for label in given if label not in allowed]
+    refuse_case_twins(unknown, known)
     if unknown:
         raise ValueError(
             f"{len(unknown)} rows have labels that the classifier lacks, such as {unknown[0]!r}; "

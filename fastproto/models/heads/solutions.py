@@ -46,6 +46,6 @@ def solved(problem: str, shots: Tensor, count: int, solve: Callable[[], Sequence
     if all(name in solutions.stored for name in names):
         tensors: Sequence[Tensor] = [solutions.stored[name].to(shots.device) for name in names]
     else:
-        tensors = solve()
+        tensors = [x.contiguous() for x in solve()]  # as they are stored, so that products round alike after loading
     solutions.tensors.update(zip(names, tensors, strict=True))
     return tensors

@@ -1,0 +1,53 @@
+"""Which of some further labelled rows a classifier holds already."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastproto.classifier.contents import Contents
+from fastproto.data.examples import Examples
+from fastproto.models.model import Encoded
+from fastproto.scoring.copies import groups_of, near_copies
+from fastproto.scoring.identity import UNKNOWN, first_rows, identities_of
+
+_ROUNDING = 1e-3  # the share of its length by which a vector may move when it is encoded again
+# A close paraphrase of an example is a fair query. Leaving those out would take away only the easiest rows.
+_SHARE_OF_RADIUS_IN_CALIBRATION = 0.5
+_SHARE_OF_RADIUS_IN_TESTS = 0.1
+
+
+def rows_to_calibrate_on(contents: Contents, examples: Examples, encoded: Encoded, truth: Tensor) -> Tensor:
+    """Those that are no copy or near-copy, either of the classifier's examples or of an earlier row."""
+    groups = _groups(
+        contents, identities_of(examples).loose, encoded, truth, _SHARE_OF_RADIUS_IN_CALIBRATION * contents.copy_radius
+    )
+    rows = torch.from_numpy(first_rows(groups.numpy() + 1, truth.numpy()))
+    return rows[groups[rows] >= len(contents.labels)]
+
+
+def are_own_examples(contents: Contents, examples: Examples, encoded: Encoded, truth: Tensor) -> Tensor:
+    """For each row of a test, whether it is a copy of an example. `truth` is −1 for a row of no class."""
+    radius = _SHARE_OF_RADIUS_IN_TESTS * contents.copy_radius
+    return _groups(contents, identities_of(examples).loose, encoded, truth, radius) < len(contents.labels)
+
+
+def match_unknown_examples(contents: Contents, examples: Examples, encoded: Encoded, truth: Tensor) -> Tensor:
+    """For each row, whether its class has an example of unknown identity with the same text or the same vector."""
+    known = contents.known_identities
+    is_unknown = known.exact == UNKNOWN
+    held = set(zip(known.loose[is_unknown].tolist(), contents.class_numbers.numpy()[is_unknown].tolist(), strict=True))
+    has_same_text = [pair in held for pair in zip(identities_of(examples).loose.tolist(), truth.tolist(), strict=True)]
+    no_digests = np.full(len(examples), UNKNOWN)
+    return torch.tensor(has_same_text) | (_groups(contents, no_digests, encoded, truth, 0) < len(contents.labels))
+
+
+def _groups(contents: Contents, digests: np.ndarray, encoded: Encoded, truth: Tensor, radius: float) -> Tensor:
+    """Each further row's group, when the examples are numbered first."""
+    known = contents.known_identities
+    vectors = contents.vectors_of(encoded)
+    if (known.exact == UNKNOWN).any():
+        radius = max(radius, _ROUNDING * float(vectors.norm(dim=1).median()))
+    if len(contents.labels):
+        vectors = torch.cat([contents.vectors_of(contents.encoded), vectors])
+    pairs = near_copies(vectors, torch.cat([contents.class_numbers, truth]) + 1, radius)
+    return groups_of(np.concatenate([known.loose, digests]), pairs)[len(contents.labels) :]
