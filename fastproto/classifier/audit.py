@@ -10,12 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from fastproto.classifier.contents import Contents
+from fastproto.classifier.labels import label_array
 from fastproto.classifier.prepared import PreparedClassifier
+from fastproto.classifier.windows import encode_shots
 from fastproto.data.examples import Examples
 from fastproto.data.reading import as_examples
 from fastproto.data.text import printable
 from fastproto.scoring.copies import groups_of, near_copies
-from fastproto.scoring.encoding import encode_examples, rows_of
+from fastproto.scoring.encoding import rows_of
 from fastproto.scoring.folds import Fold, covering_folds
 from fastproto.scoring.held_out import HeldOut, score_folds
 from fastproto.scoring.identity import identities_of
@@ -85,8 +87,8 @@ def audit(
     rows, shot_of_row = _distinct(identities.loose, classes)
     distinct = [examples[row] for row in rows.tolist()]
     source = ModelChoice(checkpoint, encoder, model, None, device, precision).resolve(distinct)
-    encoded = encode_examples(source.model, distinct, progress)
-    labels = np.array([example.label for example in distinct])
+    encoded = encode_shots(source.model, distinct, progress, (rows + 1).tolist())
+    labels = label_array([example.label for example in distinct])
     texts = [example.as_written() or f"row {row + 1}" for row, example in zip(rows.tolist(), distinct, strict=True)]
     contents = Contents(source, encoded, labels, texts, {}, identities.select(rows))
     prepared = PreparedClassifier(contents, None, None)

@@ -11,7 +11,7 @@ from fastproto.models import Model
 from fastproto.models.model import Encoded
 from fastproto.models.search.topk import best_of
 from fastproto.scoring.encoding import refuse_nan, rows_of
-from fastproto.scoring.folds import Fold, covering_folds, folds
+from fastproto.scoring.folds import Fold, folds
 from fastproto.scoring.ridge_folds import ScoredAlready, gains_by_one_factorisation, logits_of_folds
 from fastproto.scoring.support_set import SupportSet
 
@@ -37,11 +37,6 @@ class Shots(NamedTuple):
         examples = slice(self.example_count)
         groups = None if self.groups is None else self.groups[examples]
         return list(folds(self.classes[examples], most, groups, self.keys))
-
-    def covering_folds(self) -> list[Fold]:
-        """Folds that score every example which its class can spare, copies too."""
-        groups = torch.arange(len(self.classes)) if self.groups is None else self.groups
-        return covering_folds(self.classes[: self.example_count], groups[: self.example_count])
 
 
 class HeldOut(NamedTuple):

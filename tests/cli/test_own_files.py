@@ -88,7 +88,7 @@ def test_a_checkpoint_of_format_2_still_opens():
 def test_predict_on_chinese_korean_and_awkward_labels(run, folder):
     assert run("train texts.csv --model proto --way 3 --shot 2 --queries 2 --steps 20 --out cnn")[0] == 0
     (folder / "queries.csv").write_text("id;Text\n1;卡丢失\n2;\n3;날씨 맑음 비\n4;pay bill due\n", encoding="utf-8")
-    code, out, err = run("predict queries.csv --support texts.csv --checkpoint cnn --top-k 2")
+    code, out, err = run("predict queries.csv --support texts.csv --checkpoint cnn --top-k 2 --keep-texts")
     rows = list(csv.DictReader(io.StringIO(out)))
     assert code == 0
     assert [(row["row"], row["label"]) for row in rows] == [("1", "007"), ("2", ""), ("3", "NA"), ("4", "'=sum")]
@@ -102,7 +102,7 @@ def test_predict_streams_rejects_and_names_the_heaviest_example():
     support = [Embedded(np.float32(x), label, f"{label} {i}") for i, (label, x) in enumerate(points)]
     endless = itertools.cycle(Embedded(np.float32(x)) for x in ([-1.19, 0], [0, 9]))
     near, far = itertools.islice(predict(endless, support, model="proto", reject_below=0.5), 2)
-    assert (near["label"], near["example"], far["label"]) == ("left", "left 1", "none of these")
+    assert (near["label"], near["example"], far["label"]) == ("left", "row 2", "none of these")
 
 
 def test_mlmans_shortlist_is_reported_as_approximate(run):

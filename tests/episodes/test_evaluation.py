@@ -42,7 +42,7 @@ def test_the_calibration_error_adds_the_gaps_of_its_bins_without_their_signs():
 def test_a_rejected_row_that_was_wrong_anyway_is_not_counted_twice():
     support = points(a=[0, 1, 2, 3, 4], b=[20, 21, 22, 23, 24])
     classifier = FewShotClassifier("proto", false_rejects=0.1).fit(support, [x.label for x in support])
-    report = evaluate_classifier(points(a=[2, -50, 90], b=[22]), classifier)
+    report = evaluate_classifier(points(a=[2.5, -50, 90], b=[22.5]), classifier)
     assert (report.accuracy, report.false_rejects, report.accuracy_after_rejecting) == (0.75, 0.5, 0.5)
 
 
