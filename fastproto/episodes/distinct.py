@@ -33,10 +33,10 @@ def distinct_rows(examples: Examples, seen: Examples = ()) -> list[int]:
     return (first[groups[first] >= len(seen)] - len(seen)).tolist()
 
 
-def distinct(examples: Examples, seen: Examples = (), name: str = "rows") -> Examples:
+def distinct(examples: Examples) -> Examples:
     """The examples of `distinct_rows`. A note says how many were left out."""
-    rows = distinct_rows(examples, seen)
-    note_left_out(len(examples) - len(rows), name)
+    rows = distinct_rows(examples)
+    note_left_out(len(examples) - len(rows), "rows")
     return examples if len(rows) == len(examples) else [examples[row] for row in rows]
 
 

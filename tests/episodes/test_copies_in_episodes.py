@@ -59,7 +59,8 @@ def test_case_spacing_and_punctuation_make_no_new_row_but_a_label_does():
 def test_a_query_that_is_in_the_support_is_not_scored():
     queries = clusters(5, seed=1)
     options = {"support": ROWS * 2, "way": "all", "episodes": 3}
-    assert evaluate(queries + ROWS, **options).accuracy == evaluate(queries, **options).accuracy
+    report = evaluate(queries + ROWS, **options)
+    assert (report.accuracy, report.left_out) == (evaluate(queries, **options).accuracy, len(ROWS))
     with pytest.raises(ValueError, match="every row is also in support"):
         evaluate(ROWS, **options)
 

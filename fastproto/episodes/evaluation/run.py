@@ -13,7 +13,7 @@ from fastproto.data.descriptions import descriptions_of
 from fastproto.data.examples import Examples
 from fastproto.data.labels import spelled_alike
 from fastproto.data.reading import as_examples
-from fastproto.episodes.distinct import distinct
+from fastproto.episodes.distinct import distinct, distinct_rows
 from fastproto.episodes.evaluation.report import Report, what_ran
 from fastproto.episodes.evaluation.scorer import EpisodeScorer
 from fastproto.episodes.evaluation.whole_set import evaluate_classifier
@@ -39,8 +39,9 @@ def evaluate(examples: Examples, checkpoint: Source | None = None, **options: An
     sampler = sampler_for(pool, config)
     answerable: Examples = []
     truth = None
+    left_out = 0
     if config.support is not None:
-        answerable = _unseen(_answerable(examples, {example.label for example in pool}, sampler), pool)
+        answerable, left_out = _unseen(_answerable(examples, {example.label for example in pool}, sampler), pool)
         class_of_label = {label: number for number, label in enumerate(sampler.classes)}
         truth = torch.tensor([class_of_label[example.label] for example in answerable])
     source = ModelChoice.of(config).resolve(pool)
@@ -48,7 +49,15 @@ def evaluate(examples: Examples, checkpoint: Source | None = None, **options: An
     if seen:
         warnings.warn(f"the model was trained on {len(seen)} of these {len(sampler.classes)} classes", stacklevel=2)
     rows = [*with_descriptions(source.model, pool, sampler.classes, config.descriptions), *answerable]
-    return score(source.model, source.model.encoder.inputs_of(rows), sampler, config, truth, len(seen))
+    return score(
+        source.model,
+        source.model.encoder.inputs_of(rows),
+        sampler,
+        config,
+        truth,
+        trained_classes=len(seen),
+        left_out=left_out,
+    )
 
 
 def sampler_for(pool: Examples, config: EvaluationConfig) -> EpisodeSampler:
@@ -72,11 +81,13 @@ def _fitted(support: Examples, config: EvaluationConfig) -> FewShotClassifier:
     return classifier.fit(support, labels)
 
 
-def _unseen(examples: Examples, support: Examples) -> Examples:
-    queries = distinct(examples, support, "queries")
+def _unseen(examples: Examples, support: Examples) -> tuple[Examples, int]:
+    """The distinct examples that are not in the support, and the number of those that are."""
+    examples = distinct(examples)
+    queries = [examples[row] for row in distinct_rows(examples, support)]
     if not queries:
         raise ValueError(f"every row is also in {argument('support')}, so none is left to score")
-    return queries
+    return queries, len(examples) - len(queries)
 
 
 def _answerable(examples: Examples, support_labels: set[str], sampler: EpisodeSampler) -> Examples:
@@ -102,7 +113,9 @@ def score(
     sampler: EpisodeSampler,
     config: EvaluationConfig,
     truth: Tensor | None = None,
+    *,
     trained_classes: int = 0,
+    left_out: int = 0,
 ) -> Report:
     """`evaluate` on tokenized rows. With `truth`, the last rows are the queries, and those are their classes."""
     started = time.perf_counter()
@@ -124,6 +137,7 @@ def score(
         classes=len(sampler.classes),
         sentences=rows,
         trained_classes=trained_classes,
+        left_out=left_out,
         unknown_words=encoder.unknown_share(sentences),
         top_k=scorer.k,
         shortlist=config.shortlist,
