@@ -149,8 +149,11 @@ def shots_of(contents: Contents, uses_names: bool, with_groups: bool = True) -> 
     if not with_groups or contents.identities is None:
         return shots
     of_hints = torch.arange(len(contents.labels), len(classes))
-    keys = torch.cat([torch.tensor(contents.identities.loose), of_hints])
-    return shots._replace(groups=torch.cat([contents.groups, of_hints]), keys=keys)
+    shots = shots._replace(groups=torch.cat([contents.groups, of_hints]))
+    if not isinstance(contents.source.model, Untrained):
+        return shots
+    # The folds may choose the head, which should not depend on the order of the rows.
+    return shots._replace(keys=torch.cat([torch.tensor(contents.identities.loose), of_hints]))
 
 
 @torch.no_grad()

@@ -59,7 +59,8 @@ def labels_of(y: Any, count: int, known: Any = ()) -> np.ndarray:
 
 
 def _spelled_as(known: Any, labels: np.ndarray) -> np.ndarray:
-    if not len(known) and all(label and label.isascii() and label == label.strip() for label in labels.tolist()):
+    texts = labels.tolist()
+    if not len(known) and all(texts) and all(map(str.isascii, texts)) and texts == list(map(str.strip, texts)):
         return labels  # only accents and spaces can make two labels of one file the same
     distinct, first_rows, places = np.unique(labels, return_index=True, return_inverse=True)
     for label, row in zip(distinct.tolist(), first_rows, strict=True):

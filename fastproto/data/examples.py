@@ -92,7 +92,7 @@ class Embedded(NamedTuple):
 
 def are_vectors(examples: Examples) -> bool:
     """Whether these are ready-made vectors. They must all be of one kind."""
-    kinds = {isinstance(example, Embedded) for example in examples}
+    kinds = {issubclass(kind, Embedded) for kind in set(map(type, examples))}
     if not kinds:
         raise ValueError("there are no examples")
     if len(kinds) > 1:

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastproto.data.examples import Embedded, Example, Examples
+from fastproto.data.examples import Example, Examples, are_vectors
 
 UNKNOWN = 0  # in place of a digest, for an example that an early file holds without its text
 _DIGEST_BYTES = 8
-_VECTORS_AT_ONCE = 1024
+_NUMBERS_AT_ONCE = 1 << 15
 _NO_LETTER = re.compile(r"[\W_]")
 
 
@@ -32,11 +32,9 @@ class Identities(NamedTuple):
 
 def identities_of(examples: Examples) -> Identities:
     """A label is no part of an identity, and nor is the caption of a vector."""
-    if len(examples) and all(isinstance(example, Embedded) for example in examples):
-        digests = _digests(_vector_bytes(examples))
+    if len(examples) and are_vectors(examples):
+        digests = _vector_digests([example.vector for example in examples])
         return Identities(digests, digests)
-    if any(isinstance(example, Embedded) for example in examples):
-        raise ValueError("the examples mix texts with ready-made vectors")
     return Identities(_digests(map(_exact_form, examples)), _digests(map(_loose_form, examples)))
 
 
@@ -56,19 +54,28 @@ def without_copies(examples: Examples) -> Examples:
     return examples if len(rows) == len(examples) else [examples[row] for row in rows.tolist()]
 
 
-def _digests(contents: Iterator[Any]) -> np.ndarray:
+def _digests(contents: Iterator[bytes]) -> np.ndarray:
     joined = bytearray()
     for content in contents:
         joined += hashlib.sha256(content).digest()[:_DIGEST_BYTES]
     return np.frombuffer(joined, dtype="<i8")
 
 
-def _vector_bytes(examples: Examples) -> Iterator[np.ndarray]:
-    for start in range(0, len(examples), _VECTORS_AT_ONCE):
-        vectors = [examples[row].vector for row in range(start, min(start + _VECTORS_AT_ONCE, len(examples)))]
-        if len(set(map(len, vectors))) > 1:
-            raise ValueError(f"the vectors differ in their numbers of features: {sorted(set(map(len, vectors)))[:5]}")
-        yield from np.array(vectors, dtype="<f4") + np.float32(0)  # the sum turns −0 into 0
+def _vector_digests(vectors: list[np.ndarray]) -> np.ndarray:
+    """Each number's bits are scrambled by a factor for its position, and summed. A hash for each row would be slow."""
+    sizes = sorted(set(map(len, vectors)))
+    if len(sizes) > 1:
+        raise ValueError(f"the vectors differ in their numbers of features: some have {sizes[0]}, and some {sizes[-1]}")
+    factors = np.frombuffer(hashlib.shake_128(b"fastproto").digest(8 * sizes[0]), dtype="<u8") | np.uint64(1)
+    digests = np.empty(len(vectors), dtype=np.uint64)
+    step = max(1, _NUMBERS_AT_ONCE // max(1, sizes[0]))
+    for start in range(0, len(vectors), step):
+        numbers = np.array(vectors[start : start + step], dtype=np.float32)
+        numbers += 0  # turns −0 into 0
+        words = numbers.view(np.uint32) * factors
+        words ^= words >> np.uint64(32)
+        digests[start : start + step] = words @ factors + factors[:1].sum()  # so that zeros are not UNKNOWN
+    return digests.view(np.int64)
 
 
 def _parts(example: Example) -> list[str]:

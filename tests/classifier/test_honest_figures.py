@@ -13,7 +13,7 @@ from fastproto.data import Embedded, example_of
 from fastproto.episodes import evaluate_classifier
 from fastproto.scoring.copies import copy_radius, groups_of, near_copies
 from fastproto.scoring.folds import covering_folds, folds
-from fastproto.scoring.identity import identities_of
+from fastproto.scoring.identity import UNKNOWN, identities_of
 from tests.support.paths import STORED
 
 CENTRES = np.random.default_rng(0).normal(size=(12, 24))
@@ -61,6 +61,13 @@ def test_a_vectors_identity_ignores_its_caption_its_dtype_and_the_sign_of_zero()
     vectors = [np.float32([0, 1]), np.float64([-0.0, 1]), np.float32([1, 0])]
     exact, _ = identities_of([Embedded(x, "a", text) for x, text in zip(vectors, "aba", strict=True)])
     assert exact[0] == exact[1] != exact[2]
+
+
+@pytest.mark.parametrize("values", [(-1, 1), (0, 1)])
+def test_vectors_of_bits_all_have_identities_of_their_own(values):
+    vectors = np.float32(values)[np.arange(1 << 16)[:, None] >> np.arange(16) & 1]
+    exact, _ = identities_of(list(map(Embedded, vectors)))
+    assert len(np.unique(exact[exact != UNKNOWN])) == len(vectors)
 
 
 @pytest.mark.parametrize("seed", range(20))
