@@ -1,5 +1,6 @@
 """A pretrained encoder gives the vectors of `SentenceTransformer.encode`, whatever the model is made of."""
 
+import errno
 import logging
 import sqlite3
 import sys
@@ -12,10 +13,11 @@ import torch
 
 from fastproto import FewShotClassifier
 from fastproto.data import example_of
-from fastproto.episodes import predict
+from fastproto.episodes import predict, train
 from fastproto.models import PretrainedEncoder
 from fastproto.models.encoders.cache import VectorCache
 from fastproto.settings.cache import cache_folder
+from tests.episodes.test_resume import QUICK
 
 library = pytest.importorskip("sentence_transformers")
 modules = pytest.importorskip("sentence_transformers.sentence_transformer.modules")
@@ -171,3 +173,36 @@ def test_the_cache_keeps_to_its_limit_and_drops_the_oldest(monkeypatch):
         cache.put({bytes([number, i]): np.zeros(1000) for i in range(10)})
         assert sum(path.stat().st_size for path in cache_folder().iterdir()) <= 500_000
     assert list(cache.get([bytes([0, 0]), bytes([39, 9])])) == [bytes([39, 9])]
+
+
+def test_a_full_disk_is_named_by_the_cache_and_the_vectors_are_still_right(base, monkeypatch):
+    encoder = PretrainedEncoder(base)
+    connect = sqlite3.connect
+
+    def without_room(*arguments, **options):
+        database = connect(*arguments, **options)
+        database.execute("PRAGMA max_page_count = 1")
+        return database
+
+    monkeypatch.setattr(sqlite3, "connect", without_room)
+    with pytest.warns(UserWarning, match=f"{encoder.cache.path.name} cannot be used .*disk is full"):
+        vectors = encode(encoder, TEXTS)
+    torch.testing.assert_close(vectors, encode(PretrainedEncoder(base, finetune=True).eval(), TEXTS))
+
+
+def test_a_full_disk_is_named_when_a_model_is_fetched(base, monkeypatch):
+    def without_room(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(library.SentenceTransformer, "__init__", without_room)
+    with pytest.raises(ValueError, match=r"No space left on device: .*base"):
+        PretrainedEncoder(base)
+
+
+def test_neither_a_checkpoint_on_a_frozen_encoder_nor_the_cache_holds_a_text(base, tmp_path):
+    examples = [example_of(f"my kettle {word} lamp", label) for label in "abc" for word in WORDS[2:6]]
+    descriptions = dict.fromkeys("abc", "the kettle is dim")
+    train(**QUICK | {"examples": examples, "encoder": base, "settings": None}, descriptions=descriptions, out=tmp_path)
+    files = [*tmp_path.iterdir(), *cache_folder().iterdir()]
+    assert len(files) > 3
+    assert [file.name for file in files if b"kettle" in file.read_bytes()] == []

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from fastproto.data.writing import naming_if_full
 from fastproto.models.encoders.hub import Place
 from fastproto.models.encoders.pipeline import Pipeline
 
@@ -25,7 +26,7 @@ def load(name: str, place: Place, whole_pipeline: bool) -> Pipeline:
         for path, kind in modules:
             _check_is_safe(place, path, kind)
         source = place.repository if place.on_hub else str(place.folder)
-        with _without_loading_bars():
+        with _without_loading_bars(), naming_if_full(place.folder):
             network = SentenceTransformer(
                 source,
                 revision=place.commit if place.on_hub else None,
