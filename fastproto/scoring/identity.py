@@ -5,7 +5,7 @@ import json
 import re
 import unicodedata
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -44,14 +44,6 @@ def first_rows(digests: np.ndarray, classes: np.ndarray) -> np.ndarray:
     is_first = np.ones(len(order), dtype=bool)
     is_first[1:] = (np.diff(digests[order]) != 0) | (np.diff(classes[order]) != 0)
     return np.sort(order[is_first | (digests[order] == UNKNOWN)])
-
-
-def without_copies(examples: Examples) -> Examples:
-    """Of the labelled examples of one class that differ at most in case, spacing and punctuation, the first."""
-    number_of: dict[Any, int] = {}
-    classes = np.array([number_of.setdefault(example.label, len(number_of)) for example in examples])
-    rows = first_rows(identities_of(examples).loose, classes)
-    return examples if len(rows) == len(examples) else [examples[row] for row in rows.tolist()]
 
 
 def _digests(contents: Iterator[bytes]) -> np.ndarray:
