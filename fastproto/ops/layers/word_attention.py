@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 
-import torch
 from torch import Tensor, nn
 
 from fastproto.ops.attention_pool import attention_pool
@@ -33,5 +32,5 @@ def word_attention(x: Tensor, conv: nn.Conv1d, word_scores: nn.Sequential, mask:
     if runs_cpp(x):
         hidden, _, score = word_scores
         return OP(x, conv.weight, conv.bias, hidden.weight, hidden.bias, score.weight[0], mask)  # type: ignore[index]
-    kept = torch.where(mask.bool().unsqueeze(-1), x, 0)
+    kept = x.masked_fill(mask.logical_not().unsqueeze(-1), 0)
     return attend_to_states(convolve(kept, conv.weight, conv.bias).relu(), word_scores, mask)
