@@ -9,6 +9,8 @@ from fastproto.scoring.head_selection import EQUAL_CANDIDATES
 from fastproto.scoring.held_out import Shots
 
 MOST_SHOTS_FOR_RIDGE = 8000  # padding at most doubles them
+# The ridge's cost is cubic. Beyond this it would be most of a fit's time, for a lead of a few tenths of a point.
+MOST_SHOTS_TO_TRY_RIDGE = 3000
 # On vectors of unit length, another head must beat the ridge by this much. A smaller lead is mostly luck, and the ridge
 # is the best at telling queries of no class, and at classes with few examples.
 _RIDGES_HEAD_START = 0.02
@@ -33,9 +35,9 @@ class Decisions:
         return cls(fields["head"], fields["uses_names"], Calibration(**calibration), fields["origin"])
 
 
-def candidates_for(model: Untrained, shots: Shots) -> dict[str, float]:
+def candidates_for(model: Untrained, shots: Shots, most_for_ridge: int) -> dict[str, float]:
     """The heads to choose among, each with its head start."""
-    if len(shots.classes) > MOST_SHOTS_FOR_RIDGE:
+    if len(shots.classes) > most_for_ridge:
         return EQUAL_CANDIDATES
     lengths = model.vectors_in(shots.encoded).float().norm(dim=-1)
     have_unit_length = bool(((lengths - 1).abs() < 0.01).all())

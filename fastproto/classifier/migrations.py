@@ -60,7 +60,7 @@ def decisions_of(state: State, contents: Contents) -> Decisions | None:
         return None
     if state["is_early"]:
         return _early_decisions(model, contents)
-    prepared = PreparedClassifier(contents, None, None)
+    prepared = PreparedClassifier(contents, None, None, most_for_ridge=8000)
     if prepared.held_out is None:
         return prepared.decisions
     # In format 4 the scale came from all held-out examples, however many the classes.

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fastproto.classifier.calibration import Calibration, Scale, calibration_of, sample_for_scale, scale_of
 from fastproto.classifier.contents import Contents, names_help, shots_of
-from fastproto.classifier.decisions import Decisions, candidates_for
+from fastproto.classifier.decisions import MOST_SHOTS_TO_TRY_RIDGE, Decisions, candidates_for
 from fastproto.devices import upload
 from fastproto.models.batches import first_tensor
 from fastproto.models.heads.solutions import Solutions
@@ -52,6 +52,7 @@ class PreparedClassifier:
         decisions: Decisions | None,
         shortlist: int | None,
         solved: Mapping[str, Tensor] | None = None,
+        most_for_ridge: int = MOST_SHOTS_TO_TRY_RIDGE,
     ) -> None:
         model = contents.source.model
         self.contents = contents
@@ -66,7 +67,8 @@ class PreparedClassifier:
             model = model.with_head(decisions.head)
         elif has_undecided_head(model):
             score = search_classes if self.searches else score_all_classes
-            model, held_out = choose_head(model, [self.shots], candidates_for(model, self.shots), score)
+            candidates = candidates_for(model, self.shots, most_for_ridge)
+            model, held_out = choose_head(model, [self.shots], candidates, score)
             if not self.searches:
                 self.held_out = held_out
         self.model = for_scoring(model).eval()

@@ -195,7 +195,7 @@ def _forward(args: Sequence[Any], outputs: Sequence[Tensor], save: bool) -> Tens
 def _logsumexp_gradients(
     needs: Sequence[bool], query: Tensor, support: Tensor, labels: Tensor, _: Tensor, grad: Tensor, **options: Any
 ) -> tuple[Tensor | None, ...]:
-    is_kept = (labels >= 0).unsqueeze(-1)
+    is_kept = None if labels.is_cpu and labels.min() >= 0 else (labels >= 0).unsqueeze(-1)
     support = kept_or_zero(support, is_kept)
     shots = _Shots(support, labels, grad, **options)
     grad_query = grad.new_empty(*shots.batch, *query.shape[-2:]) if needs[0] else None
@@ -211,13 +211,16 @@ def _logsumexp_gradients(
         if shots.metric == "sqdist":
             inputs = [queries, shots.vectors.expand(*shots.batch, -1, -1), None]
             found = weighted_sqdist.gradients(inputs, shares.neg_().mT, (*needs[:2], False), shots.by_products)
-        else:
-            found = [shares.mT @ shots.vectors] if needs[0] else []
-            found += [shares @ queries] if needs[1] else []
+            if grad_query is not None:
+                grad_query[..., block, :] = found[0]
+            if grad_shots is not None:
+                grad_shots += found.pop()
+            continue
         if grad_query is not None:
-            grad_query[..., block, :] = found[0]
+            grad_query[..., block, :] = shares.mT @ shots.vectors
         if grad_shots is not None:
-            grad_shots += found.pop()
+            totals, weights, terms = (x.reshape(-1, *x.shape[-2:]) for x in (grad_shots, shares, queries))
+            totals.baddbmm_(weights, terms)
     if shots.metric == "cosine":
         grad_query = None if grad_query is None else _through_unit(grad_query, query)
         grad_shots = None if grad_shots is None else _through_unit(grad_shots, support)

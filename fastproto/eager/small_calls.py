@@ -74,10 +74,10 @@ def labelled_class_scores(
 
 def segment_pool(x: Tensor, labels: Tensor, classes: int, reduce: str) -> Tensor:
     """The sum or the mean: (S, D), (S) → (N, D)."""
-    groups = labels.clamp(min=-1).add_(1)  # the first is the dropped rows
+    groups = labels.add(1).relu_()  # the first is the dropped rows
     rows = widened(x)
     pooled = rows.new_zeros(classes + 1, x.shape[1]).index_add_(0, groups, rows)
     if reduce == "mean":  # a count starts at a number that adding 1 rounds away, so that none is 0
         sizes = rows.new_full((classes + 1, 1), _NEGLIGIBLE).scatter_(0, groups.unsqueeze(1), 1, reduce="add")
-        pooled = pooled / sizes
+        pooled.div_(sizes)
     return pooled[1:] if rows is x else pooled[1:].to(x.dtype)

@@ -12,7 +12,7 @@ from fastproto.ops.core.execute import without_autocast
 from fastproto.ops.core.op import Op, check_call, register_composite, runs_cpp
 from fastproto.ops.core.signature import Input, Signature, layer
 from fastproto.ops.core.trial import Trial
-from fastproto.torch_internals import can_skip_dispatcher, is_in_forward_mode
+from fastproto.torch_internals import can_skip_dispatcher, is_in_forward_mode, quick_apply
 
 _VECTORS = (Input("query", "Q D"), Input("support", "N K D"))
 _LAYER = (layer("weight", "H 4D"), layer("bias", "H", optional=True))
@@ -56,7 +56,7 @@ def multi_cross_scores(query: Tensor, support: Tensor, weight: Tensor, bias: Ten
     ]
     needs_gradient = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in operands)
     is_eager = not torch.compiler.is_compiling() and can_skip_dispatcher(operands) and not is_in_forward_mode(operands)
-    query_terms, shot_terms = (_Terms.apply if needs_gradient and is_eager else _terms)(*operands)
+    query_terms, shot_terms = (_apply_terms if needs_gradient and is_eager else _terms)(*operands)
     return _PAIRS(query, support, gap_weights, product_weights, query_terms, shot_terms)
 
 
@@ -86,6 +86,9 @@ class _Terms(torch.autograd.Function):
                 shot_grad.flatten(0, -2).mT @ support.flatten(0, -2) if needs[3] else None,
                 query_rows.sum(0) if needs[4] else None,
             )
+
+
+_apply_terms = quick_apply(_Terms)
 
 
 def paired_cross_scores(query: Tensor, support: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -50,7 +51,8 @@ class QuantisedPrototypes(NamedTuple):
         def search(
             query: Tensor, prototypes: Tensor, codes: Tensor, facts: Tensor, slots: Tensor
         ) -> tuple[Tensor, Tensor]:
-            shape = (*torch.broadcast_shapes(query.shape[:-2], codes.shape[:-2]), query.shape[-2], len(slots))
+            # PyTorch's own `broadcast_shapes` would import SymPy, which takes longer than most searches.
+            shape = (*np.broadcast_shapes(query.shape[:-2], codes.shape[:-2]), query.shape[-2], len(slots))
             found = facts.new_empty(shape), facts.new_empty(shape, dtype=torch.int64)
             cpp.launch("nearest_prototypes.quantised", [query, prototypes, slots, self.centre, codes, facts, *found])
             return found

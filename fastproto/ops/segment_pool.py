@@ -73,9 +73,14 @@ def segment_pool(x: Tensor, labels: Tensor, classes: int, reduce: str = "mean") 
     check_call(_SIGNATURE, (x, labels))
     check_choice("segment_pool", "reduce", reduce, POOL_REDUCTIONS)
     classes = as_integer("segment_pool", "classes", classes, least=0)
-    labels = labels.long()
+    labels = labels if labels.dtype == torch.int64 else labels.long()
     is_one_set = x.dim() == 2 and labels.dim() == 1
-    if reduce != "max" and is_one_set and is_small_call((x, labels), x.numel()) and len(x) <= small_calls.LONGEST_SUM:
+    if (
+        reduce != "max"
+        and is_one_set
+        and is_small_call((x, labels), x.numel())
+        and x.shape[0] <= small_calls.LONGEST_SUM
+    ):
         check_labels("segment_pool", labels, classes)
         return small_calls.segment_pool(x, labels, classes, reduce)
     return OP(x, labels, slots_for(classes, x), reduce)

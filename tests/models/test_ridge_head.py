@@ -29,10 +29,11 @@ def test_too_many_shots_are_refused():
         RidgeHead().prepare(torch.ones(200, 100, 2))
 
 
-def test_a_classifier_prefers_it_on_unit_vectors_until_they_are_too_many(monkeypatch):
+def test_a_classifier_prefers_it_on_unit_vectors_until_they_are_too_many():
     y = np.arange(60) % 6
     X = np.eye(6)[y] + 0.05 * np.random.default_rng(0).normal(size=(60, 6))
     X /= np.linalg.norm(X, axis=1, keepdims=True)
     assert [FewShotClassifier().fit(x, y).model_ for x in (X, 2 * X)] == ["ridge", "proto"]
-    monkeypatch.setattr("fastproto.classifier.decisions.MOST_SHOTS_FOR_RIDGE", 59)
-    assert FewShotClassifier().fit(X, y).model_ == "proto"
+    y = np.arange(3001) % 6
+    X = np.eye(6)[y] + 0.05 * np.random.default_rng(0).normal(size=(3001, 6))
+    assert FewShotClassifier().fit(X / np.linalg.norm(X, axis=1, keepdims=True), y).model_ == "proto"
