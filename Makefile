@@ -35,7 +35,7 @@ PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --quiet --numprocesses auto --ma
 test: setup
 	$(PYTEST) --benchmark-disable -m "not slow and not kernels" $(ARGS)
 
-# Compilation for GPUs, Triton's interpreter, the CUDA emulation, installation and the benchmarks' rehearsals.
+# The ops at large sizes, torch.compile, several ranks, all that stands in for a GPU, installation and the benchmarks.
 test-kernels: setup
 	$(PYTEST) --benchmark-disable -m "not slow and kernels" $(ARGS)
 

@@ -43,6 +43,6 @@ print(evaluate(unseen, train(seen, "hatt", steps=200, batch=1, way=10), episodes
 """
 
 
-@pytest.mark.lengthy
+@pytest.mark.kernels
 def test_the_public_ways_give_the_same_results():
     assert float(python("-c", PROGRAM).stdout) > 0.9

@@ -1,6 +1,7 @@
 """The commands of the manual's tutorials, as they are written there."""
 
 import csv
+import itertools
 import json
 import os
 import re
@@ -44,13 +45,16 @@ def test_relations_go_to_a_leaderboard_file_and_a_comparison(tmp_path, monkeypat
 
 
 @pytest.mark.lengthy
-def test_a_csv_goes_through_the_life_of_a_classifier(tmp_path):
+def test_a_csv_goes_through_the_life_of_a_classifier(tmp_path, monkeypatch, capfd):
     pytest.importorskip("sentence_transformers")
     shutil.copy(ROOT / "examples/tickets.csv", tmp_path)
-    done = subprocess.run(
-        ["bash", "-e"], input=script_of("classifier.md"), cwd=tmp_path, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
+    monkeypatch.chdir(tmp_path)
+    # A new process takes seconds to load the libraries, so the shell gets only the lines that need it.
+    pieces = re.split(r"^fastproto ([^|<>$\n]*)$", script_of("classifier.md").replace("\\\n", " "), flags=re.MULTILINE)
+    for shell_lines, command in itertools.zip_longest(pieces[::2], pieces[1::2]):
+        subprocess.run(["bash", "-e"], input=shell_lines, text=True, check=True)
+        assert command is None or main(shlex.split(command, comments=True)) == 0
+    printed = capfd.readouterr().out
 
     def rows(name):
         return list(csv.DictReader((tmp_path / name).read_text().splitlines()))
@@ -58,10 +62,10 @@ def test_a_csv_goes_through_the_life_of_a_classifier(tmp_path):
     assert sorted(int(row["row"]) for row in rows("suspects.csv")) == list(range(1, 25))
     routed = [(row["id"], row["label"]) for row in rows("routed.csv")]
     assert routed == [("T-001", "delivery"), ("T-002", "account"), ("T-003", "none of these")]
-    assert "1,You took the money twice,billing," in done.stdout
-    report = json.loads(next(line for line in done.stdout.splitlines() if line.startswith("{")))
+    assert "1,You took the money twice,billing," in printed
+    report = json.loads(next(line for line in printed.splitlines() if line.startswith("{")))
     assert (report["accuracy"], report["classes"], report["out_of_scope_caught"]) == (1, 4, 1)
-    assert "fine-tuned" in done.stdout
+    assert "fine-tuned" in printed
 
 
 @pytest.mark.lengthy

@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import pytest
+
 from tests.support.paths import ROOT
 
 PROGRAM = """
@@ -25,6 +27,7 @@ assert main("bench --ops weighted_sqdist --shape Q=4 N=4 D=8 --passes forward --
 """
 
 
+@pytest.mark.kernels
 def test_the_ops_the_models_and_the_bench_run_without_the_readers_packages():
     done = subprocess.run([sys.executable, "-c", PROGRAM], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

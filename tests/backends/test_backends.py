@@ -11,7 +11,7 @@ from fastproto import backends
 from fastproto.backends import BackendError, cpp
 from tests.support.backends import python, running_on
 
-pytestmark = pytest.mark.lengthy
+pytestmark = pytest.mark.kernels
 
 CALL = "import torch, fastproto; x = torch.ones(1, 3); print(fastproto.weighted_sqdist(x, 3 * x).item())"
 WITHOUT_NATIVE = "import sys; sys.modules['fastproto._cpu'] = sys.modules['triton'] = None;"

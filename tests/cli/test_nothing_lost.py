@@ -97,7 +97,8 @@ def test_replacing_keeps_permissions_and_links(run):
     for path in (Path("o.csv"), Path("plot.png"), *Path("run").iterdir()):
         path.chmod(0o640)
     assert run(f"predict q.txt {WITH} --out link.csv --overwrite")[0] == 0
-    assert run(f"{EVALUATE} --shot 1 2 --plot plot.png --overwrite")[0] == 0
+    Path("t.csv").write_text("text,label\nlost card,card\na refund,refund\n")
+    assert run(f"evaluate t.csv {WITH} --way 2 --queries 1 --episodes 1 --shot 1 2 --plot plot.png --overwrite")[0] == 0
     assert run(f"{TRAIN} --steps 5 --overwrite")[0] == 0
     assert Path("link.csv").is_symlink()
     for path in (Path("o.csv"), Path("plot.png"), *Path("run").iterdir()):

@@ -134,7 +134,7 @@ def test_errors_are_one_line(run, line, message):
     assert message in err
 
 
-@pytest.mark.lengthy
+@pytest.mark.kernels
 def test_two_processes_give_the_figures_of_one(run, folder):
     def torchrun(line):
         words = [folder / word[2:] if word.startswith("./") else word for word in line.split()]

@@ -11,6 +11,7 @@ from tests.support.backends import CPP, running_on
 (SPEC,) = (spec for spec in SPECS if spec.name == "cross_attention")
 
 
+@pytest.mark.kernels
 @pytest.mark.parametrize("target", CPP)
 @pytest.mark.parametrize(("Tq", "Ts"), [(800, 301), (290, 1001), (1030, 1100)])
 @pytest.mark.parametrize("masked", ["nothing", "some", "a whole piece", "a whole side"])

@@ -14,7 +14,7 @@ from fastproto.diagnostics.cases import SPECS
 from tests.support.accuracy import assert_accurate, label
 from tests.support.backends import python
 
-pytestmark = pytest.mark.lengthy
+pytestmark = pytest.mark.kernels
 
 MEGABYTE = 1 << 20
 # Q × N × D floats would take 210 MB, and A × B 115 MB.

@@ -304,7 +304,7 @@ def test_logits_of_a_wrong_shape_are_refused():
         evaluate(VECTORS, Transposed(), episodes=2)
 
 
-@pytest.mark.lengthy
+@pytest.mark.kernels
 def test_two_processes_with_an_unused_parameter_give_the_weights_of_one(tmp_path):
     (tmp_path / "run.py").write_text(f"""
 from tests.episodes.test_own_parts import *

@@ -103,7 +103,7 @@ def test_mlman_recomputes_only_on_a_small_card(launches, monkeypatch, gigabytes,
     assert bool(chunks) == recomputes
 
 
-@pytest.mark.lengthy
+@pytest.mark.kernels
 @pytest.mark.filterwarnings("ignore:.*autograd kernel was not registered")  # of PyTorch's own ops on meta tensors
 @pytest.mark.parametrize("place", ["meta", "cpu"])
 @pytest.mark.parametrize("name", NAMES)

@@ -91,7 +91,7 @@ def test_no_shots_and_no_queries(module):
     assert module(support, query[:0]).shape == (0, 4)
 
 
-@pytest.mark.lengthy
+@pytest.mark.kernels
 def test_compiles_without_a_break(module):
     torch.compiler.reset()
     support, query = episode()

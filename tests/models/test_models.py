@@ -186,7 +186,7 @@ def test_autocast(model):
     assert all(p.grad.isfinite().all() for p in model.parameters() if p.requires_grad)
 
 
-@pytest.mark.lengthy
+@pytest.mark.kernels
 def test_compiled(model):
     torch.compiler.reset()
     support, query = sentences(3, 3), sentences(4)

@@ -54,6 +54,7 @@ def test_against_loops_with_nan_in_the_dropped_rows(device, metric, reduce, scal
     torch.testing.assert_close(actual, evaluate(loops, args, grads)[0], rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.kernels
 @every_form
 def test_several_blocks_of_uneven_classes(fast_device, threads, metric, reduce):
     threads(3)

@@ -78,7 +78,7 @@ def test_sizes(cpp, layer, sizes, dtype):
     check(layer, make(layer, sizes, (3,), dtype))
 
 
-@pytest.mark.lengthy
+@pytest.mark.kernels
 @every_layer
 @given(data=st.data())
 def test_random_shapes_strides_batches_and_threads(cpp, threads, layer, data):

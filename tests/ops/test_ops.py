@@ -20,7 +20,7 @@ def test_sizes(device, spec, sizes):
     check(spec, spec.make(sizes, device=device))
 
 
-@pytest.mark.lengthy
+@pytest.mark.kernels
 @pytest.mark.parametrize(("spec", "sizes"), [(s, sizes) for s in SPECS for sizes in s.large], ids=label)
 @pytest.mark.parametrize(("dtype", "count"), [(torch.float32, 1), (torch.float32, 6), (torch.bfloat16, 2)], ids=str)
 def test_large_sizes(fast_device, threads, spec, sizes, dtype, count):
@@ -52,7 +52,7 @@ def test_each_argument_broadcasts(device, spec):
         check(spec, spec.make(spec.tiny(), [(2,) if j == i else (2, 1) for j in range(len(spec.args))], device=device))
 
 
-@pytest.mark.lengthy
+@pytest.mark.kernels
 @every_op
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 def test_one_argument_shared_by_a_long_batch(fast_device, threads, spec, dtype):
@@ -89,7 +89,7 @@ def test_random_shapes_strides_and_masks(device, spec, data):
     check_random(spec, data, device, largest=6, leading=2)
 
 
-@pytest.mark.lengthy
+@pytest.mark.kernels
 @every_op
 @given(data=st.data())
 def test_larger_random_shapes_and_threads(fast_device, threads, spec, data):

@@ -47,8 +47,8 @@ def private_arguments(x=None, query=None, support=None, labels=None, support_mas
     return [query, shots.detach().requires_grad_(), labels, slots, 0.5, options["metric"], reduce, options.get("k", 1)]
 
 
+@pytest.mark.kernels
 @pytest.mark.slow_on("triton-interpreter")
-@pytest.mark.lengthy
 @pytest.mark.parametrize("target", ["cpp-portable", *SLOW, *GPU, "torch", "reference"])
 def test_opcheck(spec, target):
     with running_on(target) as device:
@@ -80,7 +80,7 @@ def test_opcheck(spec, target):
             assert set(torch.library.opcheck(op, values).values()) == {"SUCCESS"}
 
 
-@pytest.mark.lengthy
+@pytest.mark.kernels
 def test_compile_once_for_all_sizes(spec, where):
     compiled = torch.compile(lambda *args: spec.op(*args), fullgraph=True, dynamic=True)
     for first, stance in [(17, "default"), (31, "fail_on_recompile")]:
@@ -89,14 +89,14 @@ def test_compile_once_for_all_sizes(spec, where):
             check(spec, spec.make(sizes, (first - 13,), device=where), compiled)
 
 
-@pytest.mark.lengthy
+@pytest.mark.kernels
 def test_compile_of_func_grad(spec, where):
     args = spec.make(device=where)
     compiled = torch.compile(torch.func.grad(loss_of(spec.op), floats_of(args)), fullgraph=True, backend="aot_eager")
     close(compiled(*args), torch.func.grad(loss_of(spec.formula), floats_of(args))(*args))
 
 
-@pytest.mark.lengthy
+@pytest.mark.kernels
 @pytest.mark.parametrize("strict", [False, True])
 def test_export(spec, where, strict):
     class Module(torch.nn.Module):

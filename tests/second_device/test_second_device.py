@@ -7,7 +7,7 @@ import pytest
 from tests.support.backends import python
 
 
-@pytest.mark.lengthy
+@pytest.mark.kernels
 def test_on_the_stand_in_device():
     files = sorted(Path(__file__).parent.glob("on_device_*.py"))
     done = python("-m", "pytest", "-q", "-p", "no:cacheprovider", *files, check=False)
