@@ -100,9 +100,10 @@ def held_out_needed(false_rejects: float | None) -> int:
 
 def check_enough_held_out(false_rejects: float | None, count: int) -> None:
     if count < held_out_needed(false_rejects):
+        remedy = "raise it, or calibrate on more labelled rows" if count else "calibrate on further labelled rows"
         raise ValueError(
             f"{argument('false_rejects', false_rejects)} needs {held_out_needed(false_rejects)} held-out examples, "
-            f"and there are {count}; raise it, or calibrate on more labelled rows"
+            f"and there are {count}; {remedy}"
         )
 
 

@@ -178,7 +178,11 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
 
     def _calibrated_on(self, snapshot: Snapshot, X: Any, y: Any) -> Decisions:
         examples = _labelled_rows(X, snapshot.contents)
-        truth = class_numbers(labels_of(y, len(examples)).tolist(), snapshot.contents.classes.tolist())
+        labels = labels_of(y, len(examples)).tolist()
+        try:
+            truth = class_numbers(labels, snapshot.contents.classes.tolist())
+        except ValueError as error:
+            raise ValueError(f"{error} (in the rows to calibrate on, which must all be of its classes)") from None
         query = snapshot.encoded(examples, self.progress, self.cache_queries)
         rows = rows_to_calibrate_on(snapshot.contents, examples, query, truth)
         if not len(rows):

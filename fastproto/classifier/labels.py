@@ -55,6 +55,8 @@ def labels_of(y: Any, count: int, known: Any = ()) -> np.ndarray:
             raise ValueError(f"y[{np.isfinite(labels).argmin()}] is missing: it is NaN or infinity")
         if (labels % 1 != 0).any():
             raise ValueError("Unknown label type: y must hold labels, and these are continuous")
+        if (np.abs(labels) >= 2**53).any():
+            raise ValueError("y holds numbers too large to tell apart as floats; pass the labels as strings")
     return _spelled_as(known, labels) if count and isinstance(labels[0], str) else labels
 
 

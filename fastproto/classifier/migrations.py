@@ -71,7 +71,7 @@ def _early_decisions(model: Untrained, contents: Contents) -> Decisions:
     """Before format 4 there were no names and no ridge, and probabilities had a single temperature."""
     shots = shots_of(contents, uses_names=False)
     if has_undecided_head(model):
-        model, _ = choose_head(model, [shots])
+        model = choose_head(model, [shots]).model
     held_out = score_folds(model, shots, shots.folds(MOST_HELD_OUT))
     calibration = Calibration.of_sample(sample_for_scale(model, shots))
     return Decisions(model.name, False, calibration.with_figures(held_out, contents.classes.tolist()))

@@ -14,21 +14,32 @@ _ROUNDING = 1e-3  # the share of its length by which a vector may move when it i
 # A close paraphrase of an example is a fair query. Leaving those out would take away only the easiest rows.
 _SHARE_OF_RADIUS_IN_CALIBRATION = 0.5
 _SHARE_OF_RADIUS_IN_TESTS = 0.1
+# If more of the rows than this lie within the radius, they are examples with small edits, such as an added greeting.
+_MOST_NEAR_BY_CHANCE = 1 / 3
+_RADIUS_FOR_EDITED_EXAMPLES = 1.5
 
 
 def rows_to_calibrate_on(contents: Contents, examples: Examples, encoded: Encoded, truth: Tensor) -> Tensor:
     """Those that are no copy or near-copy, either of the classifier's examples or of an earlier row."""
-    groups = _groups(
-        contents, identities_of(examples).loose, encoded, truth, _SHARE_OF_RADIUS_IN_CALIBRATION * contents.copy_radius
-    )
+    groups = _groups_of_copies(contents, examples, encoded, truth, _SHARE_OF_RADIUS_IN_CALIBRATION)
     rows = torch.from_numpy(first_rows(groups.numpy() + 1, truth.numpy()))
     return rows[groups[rows] >= len(contents.labels)]
 
 
 def are_own_examples(contents: Contents, examples: Examples, encoded: Encoded, truth: Tensor) -> Tensor:
     """For each row of a test, whether it is a copy of an example. `truth` is −1 for a row of no class."""
-    radius = _SHARE_OF_RADIUS_IN_TESTS * contents.copy_radius
-    return _groups(contents, identities_of(examples).loose, encoded, truth, radius) < len(contents.labels)
+    return _groups_of_copies(contents, examples, encoded, truth, _SHARE_OF_RADIUS_IN_TESTS) < len(contents.labels)
+
+
+def _groups_of_copies(contents: Contents, examples: Examples, encoded: Encoded, truth: Tensor, share: float) -> Tensor:
+    """`_groups` within this share of the radius, or within far more if the rows were evidently made from the examples."""
+    digests = identities_of(examples).loose
+    exact, narrow, usual = (_groups(contents, digests, encoded, truth, x * contents.copy_radius) for x in (0, share, 1))
+    is_new = exact >= len(contents.labels)
+    is_near = is_new & (usual < len(contents.labels))
+    if is_near.sum() <= _MOST_NEAR_BY_CHANCE * is_new.sum():
+        return narrow
+    return _groups(contents, digests, encoded, truth, _RADIUS_FOR_EDITED_EXAMPLES * contents.copy_radius)
 
 
 def match_unknown_examples(contents: Contents, examples: Examples, encoded: Encoded, truth: Tensor) -> Tensor:

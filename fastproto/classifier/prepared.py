@@ -63,14 +63,16 @@ class PreparedClassifier:
         self.shots = shots_of(contents, self.uses_names, with_groups=decisions is None)
         self.is_trained = not isinstance(model, Untrained)
         self.searches = self.is_trained or len(self.labels) > _MANY_CLASSES
+        self.fair_accuracy: float | None = None
         if has_undecided_head(model) and decisions:
             model = model.with_head(decisions.head)
         elif has_undecided_head(model):
             score = search_classes if self.searches else score_all_classes
             candidates = candidates_for(model, self.shots, most_for_ridge)
-            model, held_out = choose_head(model, [self.shots], candidates, score)
+            model, held_out, fair_accuracy = choose_head(model, [self.shots], candidates, score)
             if not self.searches:
                 self.held_out = held_out
+                self.fair_accuracy = fair_accuracy
         self.model = for_scoring(model).eval()
         rows = torch.arange(len(self.shots.classes))
         self.solutions = Solutions(solved)
@@ -101,6 +103,8 @@ class PreparedClassifier:
                 calibration = Calibration.of_sample(self.sample).with_figures(self.held_out, self.labels)
             else:
                 calibration = dataclasses.replace(calibration_of(self.held_out, self.labels), scale=self.scale)
+            if self.fair_accuracy is not None and self.fair_accuracy < (calibration.accuracy or 0):
+                calibration = dataclasses.replace(calibration, accuracy=self.fair_accuracy)
             self.known_decisions = Decisions(self.model.name, self.uses_names, calibration)
         return self.known_decisions
 

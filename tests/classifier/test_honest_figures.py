@@ -204,3 +204,33 @@ def test_a_setting_is_refused_before_training(flags, tmp_path, monkeypatch):
     with register_optimizer_step_post_hook(lambda *_: steps.append(1)):
         assert main(["fit", "rows.jsonl", "--out", "saved", "--encoder", ENCODER, "--finetune", *flags]) == 1
     assert not steps
+
+
+def test_repeated_rows_of_a_test_do_not_narrow_its_interval():
+    classifier = FewShotClassifier().fit(*rows(5))
+    queries = examples_of(*rows(2, seed=2))
+    once, often = (evaluate_classifier(some, classifier) for some in (queries, queries * 30))
+    assert (often.interval, often.scored, often.left_out) == (once.interval, 24, 29 * 24)
+
+
+def test_examples_with_small_edits_are_neither_tested_nor_calibrated_on():
+    X, y = rows(5)
+    classifier = FewShotClassifier().fit(X, y)
+    directions = np.random.default_rng(3).normal(size=X.shape)
+    radius = classifier.snapshot().contents.copy_radius
+    edited = X + 0.8 * radius * directions / np.linalg.norm(directions, axis=1, keepdims=True)
+    fresh, truth = rows(4, seed=2)
+    mixed = np.concatenate([edited, fresh]), np.concatenate([y, truth])
+    assert evaluate_classifier(examples_of(*mixed), classifier).left_out == len(X)
+    assert classifier.calibrate(*mixed).summary().held_out == len(fresh)
+
+
+def test_choosing_among_heads_does_not_find_accuracy_in_noise():
+    noise = np.random.default_rng(1).normal(size=(40, 20, 32))
+    accuracies = [FewShotClassifier().fit(X, np.arange(20) % 2).summary().held_out_accuracy for X in noise]
+    assert np.mean(accuracies) < 0.55
+
+
+def test_labels_that_floats_cannot_tell_apart_are_refused():
+    with pytest.raises(ValueError, match="too large to tell apart"):
+        FewShotClassifier().fit(np.eye(3), [2**63 + 1, 2**63 + 2, 3])

@@ -111,7 +111,7 @@ class Report:
                 f"{self.na_threshold:.6g}"
             )
         if self.left_out:
-            notes.append(f"left out {self.left_out} rows that are among the examples")
+            notes.append(f"left out {self.left_out} rows that are among the examples, or repeat another row")
         if self.shortlist:
             notes.append(f"approximate: a shortlist of {self.shortlist}, with recall {self.shortlist_recall:.2%}")
         weakest = sorted((row for row in self.per_class if row["queries"]), key=lambda row: row["f1"])

@@ -17,7 +17,9 @@ from fastproto.data.labels import spelled_as
 from fastproto.data.reading import as_examples
 from fastproto.episodes.evaluation.report import Report, what_ran
 from fastproto.episodes.evaluation.tally import Tally
+from fastproto.models.encoders.cuts import CutTexts
 from fastproto.scoring.encoding import rows_of
+from fastproto.scoring.identity import first_rows, identities_of
 from fastproto.settings.evaluation import EvaluationConfig
 
 _BINS = 15
@@ -39,7 +41,7 @@ def evaluate_classifier(
 ) -> Report:
     """The accuracy is that of the best class, whether or not the query is then rejected.
 
-    Rows that are the classifier's own examples are left out, and the report counts them.
+    Rows that are the classifier's own examples, or that repeat an earlier row, are left out, and the report counts them.
 
     Args:
         out_of_scope: the label of the rows that belong to no class. They count only toward `out_of_scope_caught`.
@@ -59,7 +61,8 @@ def evaluate_classifier(
     query = snapshot.encoded(examples, progress, classifier.cache_queries)
     number_of = {label: number for number, label in enumerate(known)}
     numbers = torch.tensor([number_of.get(label, -1) for label in given])
-    unseen = (~are_own_examples(snapshot.contents, examples, query, numbers)).nonzero().flatten()
+    distinct = torch.from_numpy(first_rows(identities_of(examples).exact, numbers.numpy()))
+    unseen = distinct[~are_own_examples(snapshot.contents, examples, query, numbers)[distinct]]
     query, given = rows_of(query, unseen), [given[row] for row in unseen.tolist()]
     if not set(given) - {outside}:
         raise ValueError("every row of the classifier's classes is one of its own examples; test it on other rows")
@@ -79,6 +82,8 @@ def evaluate_classifier(
 
     rejects = bool(classifier.false_rejects) or outside is not None
     encoder = prepared.model.encoder
+    with CutTexts().collecting():  # these inputs only count words; the queries were read whole
+        some_inputs = encoder.inputs_of(examples[:: math.ceil(len(examples) / 5000)])
     return Report(
         **tally.figures(prepared.labels),
         **what_ran(prepared.model, started),
@@ -90,7 +95,7 @@ def evaluate_classifier(
         classes=len(number_of),
         sentences=len(unseen),
         left_out=len(examples) - len(unseen),
-        unknown_words=encoder.unknown_share(encoder.inputs_of(examples[:: math.ceil(len(examples) / 5000)])),
+        unknown_words=encoder.unknown_share(some_inputs),
         top_k=k,
         calibration_error=calibration_error(probabilities[in_scope, 0], is_right),
         false_rejects=share(is_rejected[in_scope]) if rejects else None,
