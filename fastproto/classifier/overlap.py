@@ -32,7 +32,7 @@ def are_own_examples(contents: Contents, examples: Examples, encoded: Encoded, t
 
 
 def _groups_of_copies(contents: Contents, examples: Examples, encoded: Encoded, truth: Tensor, share: float) -> Tensor:
-    """`_groups` within this share of the radius, or within far more if the rows were evidently made from the examples."""
+    """`_groups` within this share of the radius, or within more if the rows were evidently made from examples."""
     digests = identities_of(examples).loose
     exact, narrow, usual = (_groups(contents, digests, encoded, truth, x * contents.copy_radius) for x in (0, share, 1))
     is_new = exact >= len(contents.labels)

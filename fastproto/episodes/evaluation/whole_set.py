@@ -41,7 +41,7 @@ def evaluate_classifier(
 ) -> Report:
     """The accuracy is that of the best class, whether or not the query is then rejected.
 
-    Rows that are the classifier's own examples, or that repeat an earlier row, are left out, and the report counts them.
+    Rows that are the classifier's own examples, or that repeat an earlier row, are left out and counted.
 
     Args:
         out_of_scope: the label of the rows that belong to no class. They count only toward `out_of_scope_caught`.
