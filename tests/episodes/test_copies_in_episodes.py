@@ -1,5 +1,6 @@
 """No query is among its own shots, in evaluation, validation or an audit; and no interval is without width."""
 
+import json
 import re
 
 import numpy as np
@@ -113,3 +114,15 @@ def test_episodes_that_all_score_alike_have_an_interval(episodes):
     assert report.interval == report.top_k_interval == pytest.approx([count / (count + 1.96**2), 1])
     assert re.search(rf"100.00% \(95% interval 9?8?\d\.\d\d% to 100.00%\), on {report.scored:,} queries", str(report))
     assert f"100.00 ± {100 * report.ci95:.2f} of {report.scored:,}" in table([report])
+
+
+def test_a_run_that_validated_on_copies_resumes_on_the_same_rows(tmp_path, monkeypatch):
+    """Its best step was chosen on them."""
+    options = {"way": 2, "shot": 1, "queries": 1, "steps": 2, "val_episodes": 2, "out": tmp_path / "run"}
+    with monkeypatch.context() as patch:
+        patch.setattr("fastproto.episodes.training.validation.distinct_rows", lambda rows, _: list(range(len(rows))))
+        first = train(ROWS, "hatt", val=ROWS, **options)
+    manifest = json.loads((tmp_path / "run/checkpoint.json").read_text())
+    assert manifest["training"].pop("val_is_distinct")
+    (tmp_path / "run/checkpoint.json").write_text(json.dumps(manifest))
+    assert train(ROWS, "hatt", val=ROWS, resume=True, **options).training["history"] == first.training["history"]

@@ -14,7 +14,12 @@ def migrated_record(out: Path, record: dict[str, Any]) -> dict[str, Any]:
     """A run had the default of each option that did not exist when it was saved."""
     if "data" not in record:  # it is older than resuming, or `train` did not save it
         raise ValueError(f"cannot resume {out}: its checkpoint does not record its data")
-    return TrainingConfig().recorded() | record
+    return TrainingConfig().recorded() | {"val_is_distinct": validates_on_distinct_rows(record)} | record
+
+
+def validates_on_distinct_rows(record: dict[str, Any]) -> bool:
+    """Version 0.2.0 validated on every row. Such a run goes on doing so, or its best step would rest on two scales."""
+    return bool(record.get("val_is_distinct", False))
 
 
 def migrated_state(state: Tensors, stepper: Stepper) -> Tensors:

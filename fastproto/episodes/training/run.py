@@ -2,6 +2,7 @@
 
 import dataclasses
 import warnings
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,7 +21,9 @@ from fastproto.devices import gpu_memory, usable_device
 from fastproto.episodes.distributed import ProcessGroup
 from fastproto.episodes.sampler import EpisodeSampler
 from fastproto.episodes.training.building import blueprint_of, build_model
+from fastproto.episodes.training.migrations import validates_on_distinct_rows
 from fastproto.episodes.training.record import digest, record_of
+from fastproto.episodes.training.run_folder import stored_descriptions
 from fastproto.episodes.training.stepper import Stepper
 from fastproto.episodes.training.trainer import Trainer
 from fastproto.episodes.training.validation import Validation, ValidationEpisodes, training_sampler
@@ -76,7 +79,9 @@ def _train(
     labels = [example.label for example in examples]
     descriptions = None if config.descriptions is None else as_mapping(config.descriptions)
     sampler = training_sampler(labels, config.way, config.noise, config)
-    val_episodes = None if val is None else ValidationEpisodes(val, examples, sampler.classes, config)
+    resumed = stored_descriptions(Path(config.out))[:1] if config.resume and config.out is not None else []
+    val_is_distinct = all(validates_on_distinct_rows(stored["training"] or {}) for stored in resumed)
+    val_episodes = None if val is None else ValidationEpisodes(val, examples, sampler.classes, config, val_is_distinct)
     batch = config.batch or getattr(blueprint_of(model), "recipe", Model.recipe).batch
     _check_step_fits(sampler, -(-batch // group.size), device)
 
@@ -98,7 +103,9 @@ def _train(
         try:
             _check_stepper(stepper, has_val=val is not None)
             val_digest = None if validation is None else validation.digest
-            record = record_of(config, stepper, digest(examples, inputs), val_digest)
+            record = record_of(config, stepper, digest(examples, inputs), val_digest) | {
+                "val_is_distinct": val_is_distinct
+            }
             checkpoint = Trainer(stepper, validation, config, record).run(
                 f"training {network.name} on {len(sampler.classes)} classes, {len(examples)} sentences, "
                 f"{network.encoder.unknown_share(inputs):.1%} unknown words; {backend} back end"

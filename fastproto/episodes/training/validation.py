@@ -31,10 +31,15 @@ class ValidationEpisodes:
     """Draws them from the rows that copy neither each other nor a row of the training data."""
 
     def __init__(
-        self, examples: Examples, training: Examples, training_classes: list[str], config: TrainingConfig
+        self,
+        examples: Examples,
+        training: Examples,
+        training_classes: list[str],
+        config: TrainingConfig,
+        is_distinct: bool = True,
     ) -> None:
         self.examples = examples
-        self.rows = distinct_rows(examples, training)
+        self.rows = distinct_rows(examples, training) if is_distinct else list(range(len(examples)))
         if not self.rows:
             raise ValueError(f"every row of {argument('val')} is also in the training data, so none is left to score")
         note_left_out(len(examples) - len(self.rows), "validation rows")
