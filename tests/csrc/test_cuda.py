@@ -87,6 +87,7 @@ def test_a_removed_barrier_is_caught(emulated, tmp_path, barrier):
         assert worst(spec, spec.make(spec.sizes[2]))[0] > 1000
 
 
+@pytest.mark.slow
 def test_an_index_that_is_off_by_one_is_caught(tmp_path):
     """It reads one row too many, which changes no result."""
     emulation.skip_unless_buildable()

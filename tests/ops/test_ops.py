@@ -23,6 +23,7 @@ def test_sizes(device, spec, sizes):
 @pytest.mark.kernels
 @pytest.mark.parametrize(("spec", "sizes"), [(s, sizes) for s in SPECS for sizes in s.large], ids=label)
 @pytest.mark.parametrize(("dtype", "count"), [(torch.float32, 1), (torch.float32, 6), (torch.bfloat16, 2)], ids=str)
+@pytest.mark.slow_on("torch")  # "torch-shortcuts" takes the same ways at small sizes
 def test_large_sizes(fast_device, threads, spec, sizes, dtype, count):
     threads(count)
     check(spec, spec.make(sizes, dtype=dtype, device=fast_device))
