@@ -51,6 +51,7 @@ def emulated():
     ],
     ids=label,
 )
+@pytest.mark.slow
 def test_emulated_large_tiles_and_sums_in_pieces(name, sizes, batch):
     with running_on("cuda-emulated"):
         check(OPS[name], OPS[name].make(sizes, batch))

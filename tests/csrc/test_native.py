@@ -54,6 +54,7 @@ def test_forked_workers_after_the_parent_has_used_its_threads(threads):
 
 @pytest.mark.kernels
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@pytest.mark.slow
 def test_flat_memory_over_100_000_calls():
     """Half are backward passes, and the sizes change. A leak of one small object a call would add 3 MB."""
     script = """

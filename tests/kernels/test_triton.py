@@ -62,6 +62,7 @@ def assert_fits(row, target):
 
 
 @pytest.mark.parametrize("op", [spec.title for spec in SPECS])
+@pytest.mark.slow
 def test_the_thresholds_on_sm_90(op):
     rows = compiled("--ops", op)
     assert len({(row["phase"], row["dtype"], row["D"]) for row in rows}) == 8
@@ -98,6 +99,7 @@ def test_shared_memory_does_not_grow_with_the_window(target):
 
 
 @pytest.mark.parametrize(("axis", "sizes"), [("P", (5, 8)), ("K", (20, 1000)), ("k", (32, 128))])
+@pytest.mark.slow
 def test_shared_memory_does_not_grow_with_the_segments_or_the_shots(axis, sizes):
     few, many = compiled("--target", "sm_80", "--axis", axis, "--sizes", *sizes)
     assert many <= few <= SHARED_BYTES["sm_80"]

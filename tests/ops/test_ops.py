@@ -83,6 +83,7 @@ def restrided(x, layout):
 
 @pytest.mark.slow_on("cuda-emulated")
 @pytest.mark.lengthy
+@pytest.mark.slow_on("triton-interpreter")
 @every_op
 @settings(max_examples=8)
 @given(data=st.data())
