@@ -7,6 +7,7 @@ from fastproto.models.batches import Batch, first_tensor
 from fastproto.models.heads.forward_only import ForwardClasses
 from fastproto.models.heads.prepared import PreparedClasses
 from fastproto.models.model import Model
+from fastproto.models.transduction import is_transductive
 
 
 def for_scoring(model: Model) -> Model:
@@ -23,6 +24,7 @@ class _ThroughForward(Model):
         super().__init__(model.encoder)
         self.model = model
         self.name = model.name
+        self.transductive = is_transductive(model)
 
     def encode(self, sentences: Batch) -> Batch:
         return sentences

@@ -36,6 +36,7 @@ class Keyed(NamedTuple):
 
 
 class AttentionHead(Head, ABC):
+    transductive = False
     takes_groups = True
     has_unscaled_logits = True
     project: nn.Linear | None  # makes the keys; None without instance attention

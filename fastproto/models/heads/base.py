@@ -13,6 +13,7 @@ from fastproto.ops.core.op import check_call
 from fastproto.ops.core.signature import Input, Signature, mask
 
 SUPPORT = Signature("head", (Input("support", "N K D"), mask("support_mask", "N K")), ())
+_SCORING_METHODS = ("forward", "prepare")
 
 
 class ClassGroup(NamedTuple):
@@ -22,6 +23,12 @@ class ClassGroup(NamedTuple):
     mask: Tensor | None  # (N, K)
 
 
+def _declaration_holds(cls: type, methods: Sequence[str]) -> bool:
+    """Whether the class's `transductive` is True, or was declared after the last change to one of the methods."""
+    nearest = next((owner for owner in cls.__mro__ if vars(owner).keys() & {"transductive", *methods}), object)
+    return "transductive" in vars(nearest) or getattr(cls, "transductive", None) is True
+
+
 class Head(nn.Module):
     """Classifies query vectors by support vectors. A subclass needs `forward` or `prepare`; each gives the other.
 
@@ -29,6 +36,11 @@ class Head(nn.Module):
     """
 
     dim: int | None = None  # D, for a head whose weights fix it
+    # Whether a query's logits depend on the other queries. Only with False may an episode's queries be split. With
+    # True the classifier refuses the head. A subclass with its own `forward` or `prepare` does not inherit False.
+    transductive: bool | None = None
+    # Whether it takes feature maps, a support (..., N, K, T, D) and queries (..., Q, T, D), in place of their means.
+    takes_maps = False
     # Whether `forward` takes many episodes in one call. Otherwise it is called for each, with no leading dimensions.
     takes_leading_dimensions = False
     # Whether `prepare_groups` may be given a support set in parts, which spares padding when classes differ in size.
@@ -45,6 +57,8 @@ class Head(nn.Module):
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         cls.ignores_rotation = vars(cls).get("ignores_rotation", False)
+        if not _declaration_holds(cls, _SCORING_METHODS):
+            cls.transductive = None
         nearest = next(owner for owner in cls.__mro__ if vars(owner).keys() & {"forward", "prepare"})
         cls.has_own_prepare = nearest is not Head and "prepare" in vars(nearest)
 
@@ -93,6 +107,14 @@ def prepare_with(head: nn.Module, support: Tensor, support_mask: Tensor | None) 
     """`prepare` for any head. A `prepare` that was inherited from above the head's `forward` is passed over."""
     own = own_prepare(head)
     return _through_forward(head, support, support_mask) if own is None else own.prepare(support, support_mask)
+
+
+def declared_transductive(module: nn.Module, methods: Sequence[str] = _SCORING_METHODS) -> bool | None:
+    """What any module says of its queries, as `Head.transductive` does. It scores with these methods."""
+    if "transductive" not in vars(module) and not _declaration_holds(type(module), methods):
+        return None
+    declared = module.transductive
+    return None if declared is None else bool(declared)
 
 
 def takes_groups(head: nn.Module | None) -> bool:

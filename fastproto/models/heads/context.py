@@ -17,6 +17,7 @@ _NUMBERS_AT_ONCE = 1 << 20
 class ContextAttentionHead(Head):
     """Within a class, S ← softmax(scale · S Sᵀ) S; then as `ProtoHead`. The scale is 1/√D by default."""
 
+    transductive = False
     takes_groups = True
     has_unscaled_logits = True
 

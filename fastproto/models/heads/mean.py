@@ -22,6 +22,7 @@ _MANY_CLASSES = 256  # from here on, searching beats scoring them all
 class ProtoHead(Head):
     """The logit is minus the squared distance to the mean of a class's shots."""
 
+    transductive = False
     takes_groups = True
     has_unscaled_logits = True
     ignores_rotation = True

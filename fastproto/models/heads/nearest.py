@@ -21,6 +21,7 @@ class NearestHead(Head):
         scale: multiplies each similarity. Training on cosines needs one of about 10.
     """
 
+    transductive = False
     takes_groups = True
     ignores_rotation = True
 

@@ -36,6 +36,7 @@ class RidgeHead(Head):
             shots is not drowned by the others.
     """
 
+    transductive = False
     takes_groups = True
     prepares_groups_together = True
     has_unscaled_logits = True
