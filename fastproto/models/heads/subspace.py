@@ -27,6 +27,7 @@ class SubspaceHead(Head):
     The default ridge suits vectors of about unit length; it scales with their squared length.
     """
 
+    transductive = False
     takes_groups = True
     has_unscaled_logits = True
     ignores_rotation = True

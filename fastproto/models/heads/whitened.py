@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fastproto.models.heads.base import Head, prepare_with, takes_groups
+from fastproto.models.heads.base import Head, declared_transductive, prepare_with, takes_groups
 from fastproto.models.heads.mean import MeanPrototypes
 from fastproto.models.heads.prepared import PreparedClasses, TransformedQueries, check_features, kept_shots
 from fastproto.models.heads.solutions import solved
@@ -23,6 +23,7 @@ class WhitenedHead(Head):
         shrinkage: how far the covariance is drawn toward a multiple of the identity; above 0, and at most 1.
     """
 
+    transductive = False
     prepares_groups_together = True
     has_unscaled_logits = True
 
@@ -32,6 +33,8 @@ class WhitenedHead(Head):
             raise ValueError(f"shrinkage must be above 0 and at most 1, got {shrinkage!r}")
         self.head = head
         self.shrinkage = shrinkage
+        if head is not None and declared_transductive(head) is not False:
+            self.transductive = declared_transductive(head)
 
     @property
     def takes_groups(self) -> bool:  # type: ignore[override]

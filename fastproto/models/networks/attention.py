@@ -5,7 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from fastproto.models.heads.attention import AttentionHead, Keyed
-from fastproto.models.heads.base import own_prepare
+from fastproto.models.heads.base import declared_transductive, own_prepare
 from fastproto.models.heads.prepared import PreparedClasses
 from fastproto.models.model import Encoded, Model, Recipe
 
@@ -20,6 +20,10 @@ class AttentionModel(Model):
     """If the head is swapped for another, or has a `prepare` or `forward` of its own, no keys are kept."""
 
     recipe = Recipe(15_000, 5_000, 4)  # Proto-HATT's
+
+    @property
+    def transductive(self) -> bool | None:
+        return declared_transductive(self.head)
 
     def named(self, encoded: Encoded) -> Encoding:
         """An encoding is stored as its tensors alone. This gives them their names again."""

@@ -39,6 +39,7 @@ class MLMAN(Model):
     name = "mlman"
     recipe = Recipe(50_000, 20_000, 1)
     ablations = ABLATIONS[name]
+    transductive = False
     takes_groups = True
     takes_shortlist = True
 
