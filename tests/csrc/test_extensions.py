@@ -10,6 +10,7 @@ from fastproto import reference
 from fastproto.backends import cpp
 from fastproto.diagnostics.accuracy import evaluate, is_float, share_of_tolerance
 from fastproto.models import ProtoHead
+from fastproto.ops.layers.nearest_means import indexed_rows, nearest_means
 from fastproto.ops.quantised_prototypes import QuantisedPrototypes
 from tests.support.backends import running_on
 
@@ -142,3 +143,33 @@ def test_an_infinite_bfloat16_feature_saturates_its_scores(way):
     scores = fastproto.multi_cross_scores(query.bfloat16(), support.bfloat16(), weight.bfloat16())
     tanh_error = 3 * torch.finfo(torch.float32).eps  # the bound that vec_math.h states
     torch.testing.assert_close(scores, torch.full((3, 2, 2), 20.0), rtol=tanh_error, atol=0)
+
+
+def assert_answers_of_the_head(rows, N, K, Q, k):
+    shots = torch.randint(len(rows), (3, N, K))
+    shots[1, :, 1:].masked_fill_(torch.rand(N, K - 1) < 0.3, -1)
+    queries = torch.randint(len(rows), (3, Q))
+    truth = torch.randint(N, (3, Q))
+    _, ranked = ProtoHead().prepare(rows[shots], shots >= 0).topk(rows[queries], k)
+    best, is_among_best = nearest_means(indexed_rows(rows), shots, queries, truth, k)
+    assert torch.equal(best, ranked[..., 0])
+    assert torch.equal(is_among_best, (ranked == truth[..., None]).any(-1))
+
+
+@pytest.mark.parametrize("kind", [kind for kind in DATA if kind not in ("not finite", "any scale")])
+def test_episodes_from_row_numbers_have_the_answers_of_the_head(way, kind):
+    rows = DATA[kind](300, 150)
+    for N, K, Q, k in [(1, 1, 1, 1), (3, 1, 20, 2), (5, 5, 75, 1), (37, 3, 200, 5)]:
+        assert_answers_of_the_head(rows, N, K, Q, k)
+
+
+@pytest.mark.parametrize("D", [1, 7, 1100])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_episodes_from_row_numbers_take_any_width_and_stride(way, D, dtype):
+    assert_answers_of_the_head(torch.randn(D, 100, dtype=dtype).T, N=9, K=2, Q=40, k=3)
+
+
+def test_rows_whose_distances_could_overflow_are_not_indexed(way):
+    assert indexed_rows(DATA["not finite"](40, 8)) is None
+    assert indexed_rows(1e19 * torch.randn(40, 8)) is None
+    assert indexed_rows(torch.randn(40, 8).index_fill(0, torch.tensor([3]), math.nan)) is None

@@ -13,6 +13,7 @@
 #include "ops/masked_pool.h"
 #include "layers/match_tokens.h"
 #include "ops/multi_cross_scores.h"
+#include "search/nearest_means.h"
 #include "search/nearest_prototypes.h"
 #include "ops/segment_pool.h"
 #include "ops/sort_rows.h"
@@ -61,6 +62,7 @@ constexpr Kernel KERNELS[] = {
     bilstm_pool::BACKWARD,
     nearest_prototypes::FORWARD,
     nearest_prototypes::QUANTISED,
+    nearest_means::KERNEL,
     quantise::KERNEL,
     hull_bounds::FORWARD,
     fma_loop::KERNEL,

@@ -11,7 +11,8 @@ namespace fastproto::ISA {
 class ByteScreen {
  public:
   static constexpr int TILE_ROWS = 6 * REGISTERS / 16;
-  static constexpr Index FEW = 4;  // fewer queries would leave most of a vector idle, so they are taken one by one
+  static constexpr Index FEW = 8;    // fewer queries would leave most of a panel idle, so they are taken row by row
+  static constexpr Index AHEAD = 4;  // rows between a prefetch and its use
 
   // `capacity`, the most prototypes in a block, is a multiple of TILE_ROWS.
   ByteScreen(const Matrix<float>& query, const float* centre, Index capacity)
@@ -20,9 +21,10 @@ class ByteScreen {
         panels(scratch_array<int32_t>(round_up(Q, WIDTH) * words)),
         starts(Matrix<int32_t>::zeros(runs, round_up(Q, WIDTH))), of_queries(Matrix<float>::zeros(quantise::FACTS, Q)),
         codes(capacity, words), facts(scratch_array<quantise::Facts>(capacity)), raw(Matrix<float>(1, D)[0]) {
-    __builtin_memset(panels, 0, round_up(Q, WIDTH) * words * sizeof *panels);
+    if (Q >= FEW)
+      __builtin_memset(panels + Q / WIDTH * WIDTH * words, 0, (Q % WIDTH > 0) * WIDTH * words * sizeof *panels);
     for (Index q = 0; q < Q; ++q) add_query(query[q], q);
-    __builtin_memset(codes.data, 128, capacity * codes.stride * sizeof *codes.data);
+    if (Q >= FEW) __builtin_memset(codes.data, 128, capacity * codes.stride * sizeof *codes.data);
   }
 
   // Fills `dots` with the products of the codes, for `count` prototypes that have not been quantised yet.
@@ -31,17 +33,35 @@ class ByteScreen {
       load_row(raw, prototypes[i], D);
       facts[i] = quantise::row(raw, centre, D, quantise::PROTOTYPE, codes[i]);
     }
-    multiply_codes(codes.data, codes.stride, count, dots);
+    if (Q < FEW) return row_by_row(count, dots, [&](Index i) INLINE_LAMBDA { return codes[min(i, count - 1)]; });
+    multiply_codes(count, dots);
   }
 
-  // The same, for stored codes and facts.
-  void multiply(const View& stored_codes, const View& stored_facts, Index count, const Matrix<float>& dots) const {
-    for (Index i = 0; i < count; ++i) facts[i] = *reinterpret_cast<const quantise::Facts*>(stored_facts[i].data);
-    const int32_t* stored = reinterpret_cast<const int32_t*>(stored_codes.data);
-    const Index stride = stored_codes.stride[0] / 4;
-    if (Q < FEW) return multiply_codes(stored, stride, count, dots);
-    for (Index i = 0; i < count; ++i) copy(codes[i], stored + i * stride, words);
-    multiply_codes(codes.data, codes.stride, count, dots);
+  // The same, for stored codes and facts. Prototype i of the block is the stored row `row_of(i)`, which is
+  // also asked for the AHEAD rows that will follow the block.
+  template <class RowOf>
+  void multiply(const View& stored_codes, const View& stored_facts, Index count, const Matrix<float>& dots,
+                RowOf&& row_of) const {
+    const auto codes_of = [&](Index i)
+                              INLINE_LAMBDA { return reinterpret_cast<const int32_t*>(stored_codes[row_of(i)].data); };
+    for (Index i = 0; i < count; ++i)
+      facts[i] = *reinterpret_cast<const quantise::Facts*>(stored_facts[row_of(i)].data);
+    if (Q < FEW) return row_by_row(count, dots, codes_of);
+    for (Index i = 0; i < count; ++i) {
+      const int32_t *row = codes_of(i), *ahead = codes_of(i + AHEAD);
+      for (Index w = 0; w < words; w += LANES<int32_t>) {
+        prefetch(reinterpret_cast<const char*>(ahead + w), 0);
+        store(codes[i] + w, load(row + w));
+      }
+    }
+    multiply_codes(count, dots);
+  }
+
+  // For prototype i of the block and a vector of queries, the most by which the distances can lie above their bounds.
+  INLINE Vec<float> widths_of(Index i, Index q) const {
+    const Vec<float> error = load(of_queries[1] + q), norm = load(of_queries[2] + q);
+    const Vec<float> rounding = quantise::margin_for(D) * (norm * norm + facts[i].norm * facts[i].norm);
+    return 4 * (error * facts[i].norm + norm * facts[i].error + rounding + quantise::underflow_for(D));
   }
 
   // For prototype i of the block, a function from a vector of queries and their dots to their bounds.
@@ -89,40 +109,42 @@ class ByteScreen {
     }
   }
 
-  void multiply_codes(const int32_t* left, Index stride, Index count, const Matrix<float>& dots) const {
-    if (Q < FEW) return one_by_one(left, stride, count, dots);
+  void multiply_codes(Index count, const Matrix<float>& dots) const {
     for (Index q = 0; q < Q; q += WIDTH) {
       for (Index first = 0; first < words; first += run) {
         (extensions().byte_dots ? down_a_panel<true>
-                                : down_a_panel<false>)(dots[0] + q, dots.stride, left + first, stride, count,
-                                                       panels + q * words + first * WIDTH, min(run, words - first),
-                                                       starts[first / run] + q, first > 0);
+                                : down_a_panel<false>)(dots[0] + q, dots.stride, codes.data + first, codes.stride,
+                                                       count, panels + q * words + first * WIDTH,
+                                                       min(run, words - first), starts[first / run] + q, first > 0);
       }
     }
   }
 
   // Bound by reading the codes.
-  void one_by_one(const int32_t* left, Index stride, Index count, const Matrix<float>& dots) const {
+  template <class CodesOf>
+  void row_by_row(Index count, const Matrix<float>& dots, CodesOf&& codes_of) const {
     constexpr Index SAFE = 1 << 13;  // words whose products cannot overflow a sum
-    for (Index q = 0; q < Q; ++q) {
-      Index start = 0;
-      for (Index r = 0; r < runs; ++r) start += starts[r][q];
-      const int32_t* right = panels + q * words;
+    in_whole_groups<FEW - 1>(Q, [&](auto queries, Index) INLINE_LAMBDA {
+      constexpr int RQ = queries;
+      Index start[RQ] = {};
+      for (Index r = 0; r < runs; ++r) UNROLL for (int q = 0; q < RQ; ++q) start[q] += starts[r][q];
       for (Index i = 0; i < count; ++i) {
-        const int32_t* row = left + i * stride;
-        Index dot = start;
+        const int32_t *row = codes_of(i), *ahead = codes_of(i + AHEAD);
+        Index dot[RQ] = {};
         for (Index first = 0; first < words; first += SAFE) {
-          Words total = {};
+          Words total[RQ] = {};
           for (Index w = first, end = min(words, first + SAFE); w < end; w += LANES<int32_t>) {
-            prefetch(reinterpret_cast<const char*>(row + w), 2048);
-            total += sum_of_halves(half_byte_dots(load(row + w), load(right + w)));
+            prefetch(reinterpret_cast<const char*>(ahead + w), 0);
+            const Words left = pinned(load(row + w));
+            UNROLL for (int q = 0; q < RQ; ++q) total[q] +=
+                sum_of_halves(half_byte_dots(left, load(panels + q * words + w)));
           }
-          dot += sum(total);
+          UNROLL for (int q = 0; q < RQ; ++q) dot[q] += sum(total[q]);
         }
-        if (q == 0) store(dots[i], Vec<float>{});
-        dots[i][q] = float(dot);
+        fill(dots[i], RQ, 0.f);
+        UNROLL for (int q = 0; q < RQ; ++q) dots[i][q] = float(start[q] + dot[q]);
       }
-    }
+    });
   }
 
   // One run of words, for a panel of queries and all rows. Not inlined, so that the registers are its own.

@@ -29,6 +29,18 @@ inline Tiling tiling(const Sizes& size) {
   return {CYCLES / size['K'], {{'Q', queries, grains::PANEL}}, ONE_ELEMENT, COARSE};
 }
 
+// What weighted_sqdist gives for one pair, to the bit.
+template <class T, bool WEIGHTED>
+T distance_of(T* query, T* prototype, T* scores, Index D) {
+  T distance = 0, of_part;
+  for (Index d = 0; d < D; d += weighted_sqdist::FEATURES) {
+    const auto part = [&](T* row) { return Matrix<T>(row + d, 1, min(D - d, weighted_sqdist::FEATURES), 0); };
+    weighted_sqdist::distances<T, WEIGHTED>(part(query), part(prototype), part(scores), Matrix<T>(&of_part, 1, 1, 0));
+    distance += of_part;
+  }
+  return distance;
+}
+
 // One query's k best so far, as a heap with the worst on top. NaN counts as −inf, and a later class loses a tie.
 template <class T>
 struct Best {
@@ -59,7 +71,7 @@ class Search {
 
   explicit Search(const Tile& tile)
       : Q(tile.size['Q']), N(tile.size['N']), D(tile.size['D']), k(tile.size['K']), query(tile.operand[QUERY], Q, D),
-        bounds(BLOCK, round_up(Q, 2 * LANES<T>)), tile(tile), raw(2, D), one(1, 1), worst(Matrix<T>(1, Q)[0]),
+        bounds(BLOCK, round_up(Q, 2 * LANES<T>)), tile(tile), raw(2, D), worst(Matrix<T>(1, Q)[0]),
         entries(scratch_array<Entry>(Q * k)), open(scratch_array<Place>(BLOCK * ceil_div(Q, LANES<T>) + 1)) {
     for (Index i = 0; i < Q * k; ++i) entries[i] = {INF<T>, INF<T>, N};
     fill(worst, Q, INF<T>);
@@ -131,7 +143,7 @@ class Search {
     int16_t row, query;
   };
   const Tile& tile;
-  const Matrix<T> raw, one;
+  const Matrix<T> raw;
   T* const worst;  // each query's k-th best so far
   Entry* const entries;
   Place* const open;
@@ -146,12 +158,7 @@ class Search {
   }
 
   void score(Index q, Index n) const {
-    T distance = 0;
-    for (Index d = 0; d < D; d += weighted_sqdist::FEATURES) {
-      const auto part = [&](T* row) { return Matrix<T>(row + d, 1, min(D - d, weighted_sqdist::FEATURES), 0); };
-      weighted_sqdist::distances<T, WEIGHTED>(part(query[q]), part(raw[0]), part(raw[1]), one);
-      distance += one[0][0];
-    }
+    const T distance = distance_of<T, WEIGHTED>(query[q], raw[0], raw[1], D);
     const Entry entry = {distance == distance ? distance : -INF<T>, distance, n};
     if (!entries[q * k].worse(entry)) return;
     Best<T>{entries + q * k}.replace_worst(entry, k);
@@ -185,7 +192,8 @@ inline void by_bytes(const Tile& tile, const View& centre, const View& codes, co
     const Index count = min(BLOCK, search.N - first);
     const View prototypes = tile.operand[PROTOTYPES].from(first);
     if (pause == 0) {
-      if (codes) bytes.multiply(codes.from(first), facts.from(first), count, search.bounds);
+      const auto row_of = [&](Index i) INLINE_LAMBDA { return min(first + i, search.N - 1); };
+      if (codes) bytes.multiply(codes, facts, count, search.bounds, row_of);
       else bytes.multiply(prototypes, count, search.bounds);
       const bool is_loose = search.find_open(bytes, count) * PAIRS_A_SCORE > count * search.Q && !are_few;
       pause = is_loose ? next_pause : 0;

@@ -28,6 +28,10 @@ constexpr Index FACTS = sizeof(Facts) / sizeof(float);
 // The words that hold D codes. They fill whole vectors of any instruction set.
 INLINE Index words_for(Index D) { return round_up(D, 64) / 4; }
 
+// The share of a squared norm, and the amount, that rounding and underflow cannot exceed in a distance and its bound.
+INLINE float margin_for(Index D) { return (8 * D + 128) * __FLT_EPSILON__; }
+INLINE float underflow_for(Index D) { return (D + 16) * __FLT_MIN__; }
+
 // Quantises x − centre. Both are padded with zeros to whole vectors. A vector that is not finite gets a `square` that
 // is not finite either, and so no bound.
 inline Facts row(const float* x, const float* centre, Index D, const Limits& limits, int32_t* words) {
@@ -60,7 +64,9 @@ inline Facts row(const float* x, const float* centre, Index D, const Limits& lim
     const V rounded = is_usable ? fma(centred, inverse, rounder) : rounder;  // its low byte is the code
     const V error = fma(rounded - rounder, splat(-step), centred);
     errors = fma(error, error, errors);
-#if defined(__AVX2__) && !defined(__AVX512F__)
+#if defined(__AVX512F__)
+    _mm_storeu_si128(reinterpret_cast<__m128i*>(bytes + d), _mm512_cvtepi32_epi8(__m512i(rounded)));
+#elif defined(__AVX2__)
     const __m256i picked = _mm256_shuffle_epi8(__m256i(rounded), _mm256_set1_epi32(0x0c080400));
     const __m128i both = _mm_unpacklo_epi32(_mm256_castsi256_si128(picked), _mm256_extracti128_si256(picked, 1));
     _mm_storel_epi64(reinterpret_cast<__m128i*>(bytes + d), both);
@@ -72,7 +78,7 @@ inline Facts row(const float* x, const float* centre, Index D, const Limits& lim
   }
   __builtin_memset(bytes + d, limits.offset, 4 * words_for(D) - d);
 
-  const float margin = (8 * D + 128) * __FLT_EPSILON__, underflow = (D + 16) * __FLT_MIN__;
+  const float margin = margin_for(D), underflow = underflow_for(D);
   const float error = __builtin_sqrtf(sum(errors) + underflow) * (1 + margin);
   return {step, error, __builtin_sqrtf(square + underflow) * (1 + margin) + error, (1 - margin) * square - underflow};
 }

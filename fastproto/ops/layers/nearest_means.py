@@ -1,0 +1,34 @@
+"""Episodes of a prototypical network, answered from row numbers without gathering the rows. It runs in C++ alone."""
+
+import torch
+from torch import Tensor
+
+from fastproto.backends import cpp
+from fastproto.ops.core.op import runs_cpp
+from fastproto.ops.quantised_prototypes import QuantisedPrototypes
+
+_LARGEST_FACT = 1e36  # of a row, such as its squared norm, at which no distance or bound can overflow
+
+
+def indexed_rows(rows: Tensor) -> QuantisedPrototypes | None:
+    """The rows (R, D) with their copy in bytes, or None where `nearest_means` cannot take them."""
+    if rows.dim() != 2 or rows.numel() == 0 or rows.dtype == torch.float64 or not runs_cpp(rows):
+        return None
+    indexed = QuantisedPrototypes.of(rows)
+    return indexed if indexed.facts.max() < _LARGEST_FACT else None
+
+
+def nearest_means(
+    rows: QuantisedPrototypes, shots: Tensor, queries: Tensor, truth: Tensor, k: int
+) -> tuple[Tensor, Tensor]:
+    """Each query's nearest class, and whether its true class is among the k nearest. They are `ProtoHead`'s answers.
+
+    Args:
+        shots: row numbers (..., N, K). A negative one is no shot, but every class has some.
+        queries: row numbers (..., Q).
+        truth: each query's class (..., Q), from 0 to N − 1.
+    """
+    best, is_among_best = torch.empty(2, *queries.shape, dtype=torch.int64)
+    operands = [rows.prototypes, shots, queries, truth, rows.centre, rows.codes, rows.facts, best, is_among_best]
+    cpp.launch("nearest_means", operands, k)
+    return best, is_among_best.bool()
