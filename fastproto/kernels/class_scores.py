@@ -14,15 +14,19 @@ from torch import Tensor
 from fastproto.kernels.class_scores_backward import backward
 from fastproto.kernels.class_similarity import input_place, options_for, tile_of_scores, vectors_of
 from fastproto.kernels.common.batch import LAYOUT, Batch, Launchers
-from fastproto.kernels.common.best_list import worst_entry
+from fastproto.kernels.common.best_list import (
+    LONGEST_LIST_OF_A_WHOLE_TILE,
+    NO_PLACE,
+    is_ahead,
+    most_promising,
+    worst_entry,
+)
 from fastproto.kernels.common.grouping import sort_rows
 from fastproto.kernels.common.indexing import divide, element_of, row_pointers, rows_inside
 from fastproto.kernels.common.pieces import WARPS_TO_FILL_A_GPU, cdiv, unused
 from fastproto.kernels.distance_screen import exact_distances, lower_bounds
 
 _SIZES = [*LAYOUT, "QueryLengths", "ShotLengths", "Labels", "Order", "Bounds", "Q", "S", "N", "group_size"]
-_LONGEST_LIST_OF_A_WHOLE_TILE = 32
-NO_PLACE = tl.constexpr(1 << 30)  # an empty slot's place lies beyond it; a group has fewer shots
 
 
 @triton.jit
@@ -84,17 +88,9 @@ def _logsumexp(
 
 
 @triton.jit
-def _most_promising(costs: tl.tensor, places: tl.tensor, is_own: tl.tensor) -> tl.tuple:
-    """Each query's lowest cost in the class, and its first place, or NO_PLACE. NaN marks a shot that is dealt with."""
-    lowest = tl.min(tl.where(is_own & (costs == costs), costs, float("inf")), 1, keep_dims=True)
-    return lowest, tl.min(tl.where(is_own & (costs == lowest), places, NO_PLACE), 1, keep_dims=True)
-
-
-@triton.jit
 def _may_enter(cost: tl.tensor, place: tl.tensor, worst: tl.tensor, worst_place: tl.tensor) -> tl.tensor:
     """Whether a shot may beat the list's worst entry. A bound of −inf may also hide a NaN."""
-    may_win = (cost < worst) | ((cost == worst) & (place < worst_place)) | (cost == float("-inf"))
-    return may_win & (place < NO_PLACE)
+    return is_ahead(cost, place, worst, worst_place) | ((cost == float("-inf")) & (place < NO_PLACE))
 
 
 @triton.jit(do_not_specialize=[*_SIZES, "pieces", "k"])
@@ -144,7 +140,7 @@ def _best(
             is_own = (places >= place) & (places < stop)
             nan_seen += tl.sum(tl.where(is_own & (costs != costs), costs, 0), 1, keep_dims=True)
             worst, worst_place = worst_entry(best, chosen, slots < k)
-            lowest, taken = _most_promising(costs, places, is_own)
+            lowest, taken = most_promising(costs, places, is_own)
             wanted = inside & _may_enter(lowest, taken, worst, worst_place)
             while tl.max(wanted.to(tl.int32)) > 0:
                 cost = lowest
@@ -158,7 +154,7 @@ def _best(
                 chosen = tl.where(replaced, taken, chosen)
                 worst, worst_place = worst_entry(best, chosen, slots < k)
                 costs = tl.where(places == taken, float("nan"), costs)
-                lowest, taken = _most_promising(costs, places, is_own)
+                lowest, taken = most_promising(costs, places, is_own)
                 wanted = inside & _may_enter(lowest, taken, worst, worst_place)
             if stop <= first + BLOCK_S:
                 is_filled = chosen < NO_PLACE
@@ -182,8 +178,8 @@ def _forward(
     Q, N = out.shape[-2:]
     S = shots.shape[-2]
     vectors = vectors_of(query, shots, metric)
-    options = options_for(vectors.query, metric, reduce)
-    if k > _LONGEST_LIST_OF_A_WHOLE_TILE:
+    options = options_for(vectors.query, metric, screens=reduce != "logsumexp")
+    if k > LONGEST_LIST_OF_A_WHOLE_TILE:
         options |= {"BLOCK_Q": 16}
     query_tiles = batch.size * cdiv(Q, options["BLOCK_Q"])
     programs_to_fill = cdiv(WARPS_TO_FILL_A_GPU, query_tiles * options["num_warps"])

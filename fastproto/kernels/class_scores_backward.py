@@ -45,7 +45,7 @@ def _scores(
     tl.store(Scores + (number.to(tl.int64) * count + queries) * S + rows[None, :], scores, inside)
 
 
-def _as_compared(vectors: Vectors) -> tuple[Tensor, Tensor]:
+def as_compared(vectors: Vectors) -> tuple[Tensor, Tensor]:
     """The queries and the shots; for the cosine, at unit length."""
     query, shots, query_lengths, shot_lengths = vectors
     if query_lengths is None or shot_lengths is None:
@@ -70,7 +70,7 @@ def _logsumexp_gradients(
 ) -> Gradients:  # fmt: skip
     Q = grad.shape[-2]
     S = labels.shape[-1]
-    options = options_for(vectors.query, metric, "logsumexp")
+    options = options_for(vectors.query, metric, screens=False)
     query = compared[0].to(grad.dtype)
     shots = torch.where(labels.unsqueeze(-1) >= 0, compared[1].to(grad.dtype), 0)
     grad_query = new_gradient(batch, query, 2) if needs[0] else None
@@ -98,7 +98,7 @@ def _logsumexp_gradients(
     return grad_query, grad_shots
 
 
-def _undo_normalising(gradient: Tensor | None, unit: Tensor, lengths: Tensor | None) -> None:
+def undo_normalising(gradient: Tensor | None, unit: Tensor, lengths: Tensor | None) -> None:
     if gradient is not None and lengths is not None:
         gradient.addcmul_(unit, (gradient * unit).sum(-1, keepdim=True), value=-1).div_(lengths.unsqueeze(-1))
 
@@ -108,7 +108,7 @@ def backward(
     scale: float, metric: str, reduce: str, k: int, saved: Tensor,
 ) -> tuple[Tensor | None, ...]:  # fmt: skip
     vectors = vectors_of(query, shots, metric)
-    compared = _as_compared(vectors)
+    compared = as_compared(vectors)
     if reduce == "logsumexp":
         gradients = _logsumexp_gradients(batch, needs, vectors, compared, labels, grad, scale, metric, saved)
     else:
@@ -118,8 +118,8 @@ def backward(
             batch, [*needs[:2], False], *compared, None, *pairs, is_product=metric != "sqdist", has_gaps=True
         )[:2]
     grad_query, grad_shots = gradients
-    _undo_normalising(grad_query, compared[0], vectors.query_lengths)
-    _undo_normalising(grad_shots, compared[1], vectors.shot_lengths)
+    undo_normalising(grad_query, compared[0], vectors.query_lengths)
+    undo_normalising(grad_shots, compared[1], vectors.shot_lengths)
     if grad_shots is not None:
         grad_shots.masked_fill_(labels.unsqueeze(-1) < 0, 0)
     return grad_query, grad_shots, None, None

@@ -1,4 +1,4 @@
-"""What the kernels of class_scores share: the scores of a tile of queries and shots."""
+"""What the kernels of class_scores and maxsim share: the scores of a tile of queries and shots."""
 
 from typing import Any, NamedTuple
 
@@ -38,11 +38,11 @@ def vectors_of(query: Tensor, shots: Tensor, metric: str) -> Vectors:
     return Vectors(query, shots, None, None)
 
 
-def options_for(query: Tensor, metric: str, reduce: str) -> dict[str, Any]:
-    """A kernel's constants. For distances, BLOCK_D is the number of unrolled steps where all are measured."""
+def options_for(query: Tensor, metric: str, screens: bool) -> dict[str, Any]:
+    """A kernel's constants. For distances, BLOCK_D is the number of unrolled steps unless the kernel screens them."""
     kernel = "class_products"
     if metric == "sqdist":
-        kernel = "class_distances" if reduce == "logsumexp" else "class_search"
+        kernel = "class_search" if screens else "class_distances"
     constants = {"D": query.shape[-1], "METRIC": metric, "PRECISION": precision(query.dtype, MATMUL_SWITCH)}
     return constants | tiles(kernel, query)
 

@@ -20,7 +20,7 @@ from fastproto.ops.labelled_rows import LABELS, SLOTS, check_labels, sort_rows
 from fastproto.reference.by_class import METRICS, SCORE_REDUCTIONS, check_choice, flat_shots
 
 # The C++ kernels read the metric's number from a tensor.
-_METRIC_NUMBERS = {name: torch.tensor([number], device="cpu") for number, name in enumerate(METRICS)}
+METRIC_NUMBERS = {name: torch.tensor([number], device="cpu") for number, name in enumerate(METRICS)}
 
 
 def _formula(
@@ -37,7 +37,7 @@ def _forward_cpp(args: Sequence[Any], outputs: Sequence[Tensor], save: bool) -> 
     *batch, Q, N = scores.shape
     kernel, count, dtype = ("logsumexp", 2, scores.dtype) if reduce == "logsumexp" else ("best", k, torch.int64)
     saved = scores.new_empty(*batch, N, count, Q, dtype=dtype) if save else None
-    inputs = query, shots, _METRIC_NUMBERS[metric], *sort_rows(labels, N), slots_for(count, query)
+    inputs = query, shots, METRIC_NUMBERS[metric], *sort_rows(labels, N), slots_for(count, query)
     cpp.launch(f"class_scores.{kernel}", (*inputs, scores, saved), scale)
     return saved
 
@@ -49,7 +49,7 @@ def _backward_cpp(args: Sequence[Any], grads: Sequence[Tensor], needs: Sequence[
         saved = _forward_cpp(args, [grad.new_empty(grad.shape)], save=True)
     grad_query = query.new_empty(query.shape) if needs[0] else None
     grad_shots = shots.new_empty(shots.shape) if needs[1] else None
-    inputs = query, shots, _METRIC_NUMBERS[metric], saved, grad
+    inputs = query, shots, METRIC_NUMBERS[metric], saved, grad
     if reduce == "logsumexp":
         cpp.launch("class_scores.logsumexp_gradients", (*inputs, labels, grad_query, grad_shots), scale)
     else:

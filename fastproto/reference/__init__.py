@@ -13,6 +13,7 @@ from torch.nn import functional
 from fastproto.reference.by_class import class_scores as class_scores
 from fastproto.reference.by_class import segment_pool as segment_pool
 from fastproto.reference.dtypes import widened
+from fastproto.reference.maxsim import maxsim as maxsim
 
 
 def _kept(mask: Tensor | None, rows: Tensor) -> Tensor:

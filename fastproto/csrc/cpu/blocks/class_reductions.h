@@ -14,12 +14,14 @@ struct Best {
   using Place = Lane<Bits<Vec<T>>>;
   const Index k, Q;
   const T factor;
+  const bool needs_places;
   const Matrix<T> scores{k, Q};
   const Matrix<Place> places{k, Q};
 
-  Best(const Sizes& size, T factor) : k(size['K']), Q(size['Q']), factor(factor) {}
+  Best(Index k, Index Q, T factor, bool needs_places) : k(k), Q(Q), factor(factor), needs_places(needs_places) {}
 
   void add(const Matrix<T>& block, Index seen) const {
+    if (k == 1) return needs_places ? add_to_maxima<true>(block, seen) : add_to_maxima<false>(block, seen);
     for (Index row = 0; row < block.rows; ++row, ++seen) {
       const T *const from = block[row], *const worst = scores[k - 1];
       if (seen < k) {
@@ -28,9 +30,40 @@ struct Best {
       }
       for (Index q = 0, end = Q; q < end; q += LANES<T>) {
         const Vec<T> score = factor * load(from + q);
-        if (k == 1 || any(~(score <= load(worst + q)))) insert(q, score, seen, false);
+        if (any(~(score <= load(worst + q)))) insert(q, score, seen, false);
       }
     }
+  }
+
+  // A list of one stays in registers, for a few vectors of queries at a time.
+  template <bool PLACES>
+  void add_to_maxima(const Matrix<T>& block, Index seen) const {
+    in_groups<REGISTERS / 8>(ceil_div(Q, LANES<T>), [&](auto size, Index first) INLINE_LAMBDA {
+      constexpr int V = size;
+      const Index q = first * LANES<T>;
+      Vec<T> top[V];
+      Vec<Place> place[V];
+      UNROLL for (int j = 0; j < V; ++j) {
+        top[j] = seen ? load(scores[0] + q + j * LANES<T>) : splat(-INF<T>);
+        place[j] = PLACES && seen ? load(places[0] + q + j * LANES<T>) : Vec<Place>{};
+      }
+      for (Index row = 0; row < block.rows; ++row) {
+        UNROLL for (int j = 0; j < V; ++j) {
+          const Vec<T> score = factor * load(block[row] + q + j * LANES<T>);
+          if constexpr (PLACES) {
+            const Vec<T> held = top[j];
+            top[j] = held == held ? (score <= held ? held : score) : held;
+            place[j] = Bits<Vec<T>>(top[j]) == Bits<Vec<T>>(held) ? place[j] : splat(Place(seen + row));
+          } else {
+            top[j] = score == score ? larger(score, top[j]) : score;
+          }
+        }
+      }
+      UNROLL for (int j = 0; j < V; ++j) {
+        store(scores[0] + q + j * LANES<T>, top[j]);
+        if constexpr (PLACES) store(places[0] + q + j * LANES<T>, place[j]);
+      }
+    });
   }
 
   // From the end of the list upward, each entry that the new score beats moves down by one.
@@ -72,7 +105,7 @@ struct LogSumExp {
   const T factor;
   T *const top = Matrix<T>(1, Q)[0], *const total = Matrix<T>(1, Q)[0];
 
-  LogSumExp(const Sizes& size, T factor) : Q(size['Q']), factor(factor) {}
+  LogSumExp(Index, Index Q, T factor, bool) : Q(Q), factor(factor) {}
 
   void add(const Matrix<T>& block, Index seen) const {
     for (Index q = 0; q < Q; q += LANES<T>) {

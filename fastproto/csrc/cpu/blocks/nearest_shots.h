@@ -19,7 +19,7 @@ INLINE T centre_row(T* row, const T* centre, Index D) {
 
 template <class T>
 struct NearestShots {
-  const View query, support;
+  const View query;
   const Index Q, D;
   const T factor;
   // The margin, as a share of |x|² + |y|². The product's sums have at most 256 terms, and the others D / LANES.
@@ -30,9 +30,8 @@ struct NearestShots {
   const Matrix<T> pair{2, D};
   const Matrix<T> floors;  // what each of the k best scores is known to reach
 
-  NearestShots(const Tile& tile, T factor)
-      : query(tile.operand[QUERY]), support(tile.operand[SUPPORT]), Q(tile.size['Q']), D(tile.size['D']),
-        factor(factor), floors(tile.size['K'], Q) {}
+  NearestShots(const View& query, Index Q, Index D, Index k, T factor)
+      : query(query), Q(Q), D(D), factor(factor), floors(k, Q) {}
 
   struct Range {
     Vec<T> lowest, highest;
@@ -46,8 +45,8 @@ struct NearestShots {
   }
 
   // Turns a block of products into squared distances, or into what `factor` makes -inf. `rows` lists the block's shots.
-  void measure(const Matrix<T>& block, const T* shot_squares, const Index* rows, const Best<T>& best,
-               Index seen) const {
+  void measure(const Matrix<T>& block, const T* shot_squares, const View& support, const Index* rows,
+               const Best<T>& best, Index seen) const {
     raise_floors(block, shot_squares, best, seen);
     const T* const floor = floors[floors.rows - 1];
     const Vec<T> out_of_reach = splat(factor < 0 ? INF<T> : -INF<T>);

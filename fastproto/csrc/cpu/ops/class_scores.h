@@ -33,8 +33,8 @@ void forward(const Tile& tile) {
   const Index Q = tile.size['Q'], N = tile.size['N'], D = tile.size['D'];
   const Metric metric = metric_of(tile);
   const bool screens = PICKS && metric == Metric::SQDIST;
-  const Reduction reduction(tile.size, factor_of<T>(tile));
-  const NearestShots<T> nearest(tile, reduction.factor);
+  const Reduction reduction(tile.size['K'], Q, factor_of<T>(tile), bool(saved));
+  const NearestShots<T> nearest(query, Q, D, tile.size['K'], reduction.factor);
 
   // Only distances that are all measured read the queries as rows. The others need room for one panel's.
   const bool by_rows = metric == Metric::SQDIST && !screens;
@@ -65,7 +65,8 @@ void forward(const Tile& tile) {
       }
       const Matrix<T> block = scores.slice(place - first, min(end, stop) - place);
       if constexpr (PICKS) {
-        if (screens) nearest.measure(block, shot_squares + (place - first), order + place, reduction, place - start);
+        if (screens)
+          nearest.measure(block, shot_squares + (place - first), support, order + place, reduction, place - start);
       }
       reduction.add(block, place - start);
     }
