@@ -8,11 +8,15 @@ from fastproto.models.explanation import Explanation
 from fastproto.models.heads.attention import HAPNHead, HATTHead
 from fastproto.models.heads.base import Head
 from fastproto.models.heads.context import ContextAttentionHead
+from fastproto.models.heads.cosine import CosineHead
+from fastproto.models.heads.logistic import LogisticHead
+from fastproto.models.heads.mahalanobis import MahalanobisHead
 from fastproto.models.heads.mean import ProtoHead
 from fastproto.models.heads.nearest import NearestHead
 from fastproto.models.heads.prepared import PreparedClasses
 from fastproto.models.heads.ridge import RidgeHead
 from fastproto.models.heads.subspace import SubspaceHead
+from fastproto.models.heads.transductive import BDCSPNHead, LaplacianShotHead, PTMAPHead, TIMHead
 from fastproto.models.heads.whitened import WhitenedHead
 from fastproto.models.model import Model
 from fastproto.models.networks.catt import ProtoCATT
@@ -27,15 +31,21 @@ __all__ = [
     "HEADS",
     "MLMAN",
     "MODELS",
+    "BDCSPNHead",
     "CNNEncoder",
     "ContextAttentionHead",
+    "CosineHead",
     "Encoder",
     "Explanation",
     "HAPNHead",
     "HATTHead",
     "Head",
+    "LaplacianShotHead",
+    "LogisticHead",
+    "MahalanobisHead",
     "Model",
     "NearestHead",
+    "PTMAPHead",
     "PreparedClasses",
     "PretrainedEncoder",
     "ProtoCATT",
@@ -44,6 +54,7 @@ __all__ = [
     "ProtoNet",
     "RidgeHead",
     "SubspaceHead",
+    "TIMHead",
     "VectorEncoder",
     "WhitenedHead",
     "register",

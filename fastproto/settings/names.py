@@ -9,6 +9,13 @@ HEADS = {
     "catt": "heads.context:ContextAttentionHead",
     "nearest": "heads.nearest:NearestHead",
     "ridge": "heads.ridge:RidgeHead",
+    "cosine": "heads.cosine:CosineHead",
+    "logistic": "heads.logistic:LogisticHead",
+    "mahalanobis": "heads.mahalanobis:MahalanobisHead",
+    "bd-cspn": "heads.transductive:BDCSPNHead",
+    "laplacian-shot": "heads.transductive:LaplacianShotHead",
+    "pt-map": "heads.transductive:PTMAPHead",
+    "tim": "heads.transductive:TIMHead",
 }
 MODELS = {
     "proto": "networks.proto:ProtoNet",

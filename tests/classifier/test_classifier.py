@@ -15,13 +15,15 @@ from fastproto.scoring.folds import folds
 from fastproto.scoring.support_set import SupportSet
 from tests.support.paths import STORED
 
+INDUCTIVE_HEADS = [name for name, head in HEADS.items() if not getattr(head, "transductive", False)]
+
 
 def blobs(labels=("zebra", "apple", "mango"), sizes=(9, 2, 30), noise=0.2):
     which = np.repeat(np.arange(len(labels)), sizes)
     return np.eye(8)[which] + noise * np.random.default_rng(0).normal(size=(len(which), 8)), np.array(labels)[which]
 
 
-@pytest.mark.parametrize("model", [None, *HEADS])
+@pytest.mark.parametrize("model", [None, *INDUCTIVE_HEADS])
 @pytest.mark.parametrize("labels", [("zebra", "apple", "mango"), (10, 9, -1)])
 def test_probabilities_agree_with_predictions_after_saving_too(model, labels, tmp_path):
     X, y = blobs(labels)
@@ -69,7 +71,7 @@ def test_leave_one_out_picks_the_head_that_the_data_needs():
     assert all(sorted(torch.cat(fold).tolist()) == list(range(6)) for fold in folds(classes, 100))
 
 
-@pytest.mark.parametrize("name", HEADS)
+@pytest.mark.parametrize("name", INDUCTIVE_HEADS)
 def test_groups_by_size_equal_one_padded_support(name):
     classes, model = (
         torch.tensor([0] + [1] * 20 + [2] * 3 + [3] * 4)[torch.randperm(28)],
