@@ -10,6 +10,7 @@ from fastproto.ops.cross_attention import cross_attention
 from fastproto.ops.group_by_class import group_by_class
 from fastproto.ops.instance_scores import instance_scores
 from fastproto.ops.masked_pool import masked_avg_pool, masked_max_avg_pool, masked_max_pool
+from fastproto.ops.maxsim import maxsim
 from fastproto.ops.multi_cross_scores import multi_cross_scores
 from fastproto.ops.nearest_prototypes import nearest_prototypes
 from fastproto.ops.segment_pool import segment_pool
@@ -27,6 +28,7 @@ __all__ = [
     "masked_avg_pool",
     "masked_max_avg_pool",
     "masked_max_pool",
+    "maxsim",
     "multi_cross_scores",
     "nearest_prototypes",
     "reference",

@@ -14,7 +14,7 @@ from fastproto.devices import usable_device
 
 _SECONDS_A_VISIT = 0.03
 _SHORT_TABLE = ["masked_max_avg_pool", "attention_pool", "conv_max_pool", "weighted_sqdist", "instance_attention"]
-_SHORT_TABLE += ["multi_cross_scores", "cross_attention"]
+_SHORT_TABLE += ["multi_cross_scores", "cross_attention", "maxsim"]
 
 
 def compare(

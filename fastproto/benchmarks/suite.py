@@ -8,6 +8,7 @@ from fastproto.benchmarks.workloads import (
     cross_attention,
     instance_scores,
     masked_pool,
+    maxsim,
     multi_cross_scores,
     nearest_prototypes,
     pcnn,
@@ -27,10 +28,11 @@ MODULES = (
     pcnn,
     class_scores,
     segment_pool,
+    maxsim,
 )
 WORKLOADS = {workload.name: workload for module in MODULES for workload in module.WORKLOADS}
 # The others run only when they are named. On a CPU, `bench.classes` times the search against stronger rivals.
 ALL_WORKLOADS = WORKLOADS | {
     workload.name: workload
-    for workload in [*nearest_prototypes.WORKLOADS, cross_attention.PAIRED, class_scores.SOFT_NEAREST]
+    for workload in [*nearest_prototypes.WORKLOADS, cross_attention.PAIRED, class_scores.SOFT_NEAREST, maxsim.COLBERT]
 }

@@ -21,7 +21,8 @@ class Spec:
     """`args` gives each argument's trailing dimensions. A leading ? marks an optional one, ! a mask, and # labels.
 
     `layer` names the arguments that take no leading dimensions. W stands for 4D, V for a window of 2R + 1, U for one
-    of 2R + 2, and P for the segments. An op with several rows has a `variant` in each, which may set its `options`.
+    of 2R + 2, and P for the segments or a query's tokens, which are 3 unless the sizes say otherwise. An op with
+    several rows has a `variant` in each, which may set its `options`.
     """
 
     name: str
@@ -67,7 +68,7 @@ class Spec:
         sizes = sizes or self.sizes[0]
         batches = batch if isinstance(batch, list) else [batch] * len(self.args)
         reach = sizes.get("R", 0)
-        sizes = {**sizes, "W": 4 * sizes["D"], "V": 2 * reach + 1, "U": 2 * reach + 2, "P": SEGMENTS}
+        sizes = {"P": SEGMENTS, **sizes, "W": 4 * sizes["D"], "V": 2 * reach + 1, "U": 2 * reach + 2}
         values: list[Any] = []
         for (name, dims), leading in zip(self.args.items(), batches, strict=True):
             shape = (*(() if name in self.layer else leading), *(sizes[dim] for dim in dims.lstrip("?!#")))
@@ -223,5 +224,12 @@ SPECS = [
     ),
     segment_pool("mean"),
     segment_pool("max"),
+    Spec(
+        "maxsim",
+        {"query": "QPD", "support": "NKD", "query_mask": "!QP", "support_mask": "!NK"},
+        grid("QNKD", (3, 2, 4, 19), (1, 1, 1, 1))
+        + grid("QNKDP", (2, 2, 70, 9, 40), (2, 3, 5, 230, 7), (2, 1, 3, 1024, 2)),
+        grid("QNKDP", (40, 9, 23, 30, 17), (2, 2, 300, 1100, 270), (1, 9000, 2, 9, 2), (9000, 1, 3, 9, 2)),
+    ),
 ]
 BY_TITLE = {spec.title: spec for spec in SPECS}

@@ -296,6 +296,6 @@ def test_compute_capability_7_5_runs_what_needs_no_bfloat16_products(card, monke
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         spec.op(*spec.make(spec.tiny()))
-    has_products = spec.name.startswith(("nearest", "cross", "multi", "conv", "class"))
+    has_products = spec.name.startswith(("nearest", "cross", "multi", "conv", "class", "maxsim"))
     assert card.launches == ([] if has_products else ["forward"])
     assert ["products need compute capability 8.0, and T4" in str(x.message) for x in caught] == [True] * has_products

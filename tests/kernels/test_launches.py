@@ -67,7 +67,7 @@ def test_one_long_sequence_or_one_query_fills_the_gpu(grids, spec):
     forward, backward = both_passes(grids, spec, {"Q": 1, "N": 100_000, "T": 100_000, "A": 4096, "B": 4096})
     assert forward[0] >= MULTIPROCESSORS
     # Some backward kernels read only the winners, of which there are few.
-    assert (max if spec.name in ("nearest_prototypes", "conv_max_pool", "class_scores") else min)(
+    assert (max if spec.name in ("nearest_prototypes", "conv_max_pool", "class_scores", "maxsim") else min)(
         backward[:2]
     ) >= MULTIPROCESSORS
 

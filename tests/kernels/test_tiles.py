@@ -54,6 +54,8 @@ LONG = [
     *((f"class_scores:{variant}", {"Q": 18, "N": 7, "K": 5, "D": 18}) for variant in ("topk", "logsumexp")),
     *((f"class_scores:{variant}", {"Q": 3, "N": 2, "K": 50, "D": 5}) for variant in ("topk", "logsumexp")),
     ("class_scores:max", {"Q": 3, "T": 140, "D": 18}),
+    ("maxsim", {"Q": 7, "P": 5, "N": 2, "K": 40, "D": 18}),
+    ("maxsim", {"Q": 2, "P": 40, "N": 2, "K": 5, "D": 5}),
     *((f"segment_pool:{reduce}", {"T": 400, "D": 5}) for reduce in ("mean", "max")),
 ]
 

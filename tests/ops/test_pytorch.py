@@ -69,6 +69,9 @@ def test_opcheck(spec, target):
             named = dict(zip(spec.args, args, strict=True)) | spec.options
             assert set(torch.library.opcheck(getattr(torch.ops.fastproto, name), (), named).values()) == {"SUCCESS"}
             name, args = f"_{name}", private_arguments(**named)
+        if name == "maxsim":
+            assert set(torch.library.opcheck(torch.ops.fastproto.maxsim, args, {"k": 2}).values()) == {"SUCCESS"}
+            name, args = "_maxsim", [*args, torch.zeros(2, dtype=torch.bool, device=device), "cosine"]
         if name == "nearest_prototypes":
             public = torch.library.opcheck(torch.ops.fastproto.nearest_prototypes, [*args[:2], 2, args[2]])
             assert set(public.values()) == {"SUCCESS"}

@@ -25,7 +25,7 @@ TORCH = ["torch", "torch-shortcuts"]
 GPU = [pytest.param(target, marks=pytest.mark.gpu) for target in ("triton-gpu", "cuda-gpu")]
 FAST = [*CPP, *GPU, TORCH[0]]
 SLOW = [pytest.param(target, marks=pytest.mark.kernels) for target in ("triton-interpreter", "cuda-emulated")]
-NOT_IN_THE_EXTENSION = ("conv_max_pool", "nearest_prototypes", "class_scores", "segment_pool")
+NOT_IN_THE_EXTENSION = ("conv_max_pool", "nearest_prototypes", "class_scores", "segment_pool", "maxsim")
 ALL = [*FAST, *SLOW, TORCH[1], "reference"]
 
 

@@ -21,7 +21,7 @@ from fastproto.ops.core.execute import as_tuple
 from tests.support import sass, thresholds
 
 DTYPES = ["float32", "tf32", "bfloat16", "float16", "float64"]  # tf32 is float32 with PyTorch's switches on
-WITH_TF32 = ("cross_attention", "multi_cross_scores", "conv_max_pool", "class_scores")
+WITH_TF32 = ("cross_attention", "multi_cross_scores", "conv_max_pool", "class_scores", "maxsim")
 
 
 def episode(spec, D):

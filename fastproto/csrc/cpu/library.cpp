@@ -12,6 +12,8 @@
 #include "ops/instance_scores.h"
 #include "ops/masked_pool.h"
 #include "layers/match_tokens.h"
+#include "ops/maxsim.h"
+#include "ops/maxsim_backward.h"
 #include "ops/multi_cross_scores.h"
 #include "search/nearest_means.h"
 #include "search/nearest_prototypes.h"
@@ -48,6 +50,9 @@ constexpr Kernel KERNELS[] = {
     class_scores::BEST_SHOT_GRADIENT,
     class_scores::LOGSUMEXP,
     class_scores::LOGSUMEXP_GRADIENTS,
+    maxsim::FORWARD,
+    maxsim::QUERY_GRADIENT,
+    maxsim::SUPPORT_GRADIENT,
     segment_pool::MAXIMA,
     segment_pool::SUMS,
     segment_pool::BACKWARD,
