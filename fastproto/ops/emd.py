@@ -26,7 +26,7 @@ def _check_sizes(sizes: Mapping[str, int]) -> str | None:
 
 def _check_masses(args: Sequence[Any]) -> None:
     for arg, mass in zip(_INPUTS[1:], args[1:], strict=True):
-        if mass is not None and (mass < 0).any():
+        if mass is not None and not mass.is_meta and (mass < 0).any():
             raise ValueError(f"emd: {arg.name} must not be negative, got {mass[mass < 0][0].item():g}")
 
 
@@ -76,7 +76,7 @@ _SCIPY = by_formula(_formula, [arg.dims for arg in _INPUTS], ["1"])
 
 def _passes_for(x: Tensor) -> Passes:
     """What the `torch` back end runs. A GPU has no kernel of its own, and so comes here."""
-    return _SCIPY if x.is_cpu or cpp.obstacle("cpu") else _KERNEL
+    return _SCIPY if x.is_cpu or x.is_meta or cpp.obstacle("cpu") else _KERNEL
 
 
 _PUBLIC = Signature("emd", _INPUTS, ("",), widens=True, check_sizes=_check_sizes)

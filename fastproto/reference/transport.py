@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastproto.reference.dtypes import wide_dtype
+from fastproto.reference.dtypes import wide_dtype, widened
 
 _OPTIONS = {"primal_feasibility_tolerance": 1e-10, "dual_feasibility_tolerance": 1e-10, "presolve": False}
 _TOTAL_FLOW = 2.0**13  # the solver's tolerances are absolute, so a larger total makes them finer
@@ -21,6 +21,8 @@ def emd(cost: Tensor, row_mass: Tensor | None = None, column_mass: Tensor | None
     Near a solution the distance is linear in the costs, and linear in the masses' shares. So it is written as the
     solver's result plus terms that are zero, and have the right derivatives.
     """
+    if cost.is_meta:  # only the shape and dtype are wanted
+        return sum((x.sum(-1) for x in (row_mass, column_mass) if x is not None), widened(cost).sum((-2, -1)))
     costs = cost.cpu().double()
     rows, columns = _shares(row_mass, cost.shape[-2]), _shares(column_mass, cost.shape[-1])
     batch = torch.broadcast_shapes(costs.shape[:-2], rows.shape[:-1], columns.shape[:-1])
@@ -80,6 +82,7 @@ class _Solve(torch.autograd.Function):
         ), 0
 
 
+@np.errstate(over="ignore", invalid="ignore")
 def _solve(cost: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> tuple[Any, Any, Any]:
     """One problem's distance, its flow, and the potentials of its rows and then of its columns."""
     if (rows < 0).any() or (columns < 0).any():
@@ -119,8 +122,7 @@ def _programme(cost: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> tuple
     size = np.abs(allowed).max()
     while True:
         unit = math.ldexp(1, max(math.frexp(size)[1] - 10, -1074))
-        with np.errstate(over="ignore"):
-            scaled = np.minimum(allowed / unit, _COST_RANGE)
+        scaled = np.minimum(allowed / unit, _COST_RANGE)
         result = optimize.linprog(scaled, A_eq=sums, b_eq=totals, method="highs-ds", options=_OPTIONS)
         if result.status == 2:
             return None

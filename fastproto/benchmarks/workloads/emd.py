@@ -1,0 +1,26 @@
+"""M problems of DeepEMD, each between two maps of T positions. An episode has one query for each class."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+import fastproto
+from fastproto.benchmarks.workload import Workload, shapes
+
+
+def make(M: int, T: int, D: int) -> list[Tensor]:
+    query, support = functional.normalize(torch.randn(2, M, T, D), dim=-1)
+    return [1 - query @ support.mT, torch.rand(M, T) + 1e-3, torch.rand(M, T) + 1e-3]
+
+
+WORKLOAD = Workload(
+    "emd",
+    shapes(*({"M": M, "T": 25, "D": 640} for M in (25, 400, 900))),
+    make,
+    fastproto.emd,
+    fastproto.reference.emd,  # a loop over SciPy's solver; PyTorch has no exact form
+    algebra=(),
+    compiled=(),
+    flops=lambda cost, *_: 2 * cost.numel(),
+    exact=fastproto.reference.emd,
+)
