@@ -3,9 +3,10 @@
 import os
 import re
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
+from fastproto.data.examples import EmbeddedRows, Examples, numbered_labels
 from fastproto.data.labels import Spellings, caseless
 from fastproto.data.reading import labels_of_file
 from fastproto.data.source import PathLike
@@ -15,14 +16,13 @@ Classes = PathLike | Iterable[PathLike]
 _COMMA = re.compile(r",(?![^(]*\))")  # SemEval's labels hold commas in brackets
 
 
-def select_classes(
-    examples: Sequence[Any], classes: Classes | None = None, exclude: Classes | None = None
-) -> list[Any]:
+def select_classes(examples: Examples, classes: Classes | None = None, exclude: Classes | None = None) -> Any:
     """The examples in `classes` (all by default) and not in `exclude`.
 
     Each is one item or a list. An item is a label, labels joined by commas, a data file, or a file with a label a line.
     """
-    known = {example.label for example in examples}
+    labels = numbered_labels(examples)
+    known = set(labels.names)
     wanted = known if classes is None else _resolve(classes, known, "classes")
     if wanted - known:
         warnings.warn(f"{len(wanted - known)} of the chosen classes are not in the data", stacklevel=2)
@@ -30,6 +30,8 @@ def select_classes(
         wanted = wanted - _resolve(exclude, known, "classes to exclude")
     if not wanted & known:
         raise ValueError(f"none of the data's {len(known)} classes is left after choosing and excluding classes")
+    if isinstance(examples, EmbeddedRows):
+        return examples if known <= wanted else examples.select(labels.rows_among(wanted))
     return [example for example in examples if example.label in wanted]
 
 

@@ -1,11 +1,14 @@
-"""The two kinds of labelled example: a sentence, and a ready-made vector."""
+"""The kinds of labelled example, a sentence and a ready-made vector, and the array that holds many vectors."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
+
+from fastproto.data.lazy_rows import ArrayRows
 
 Span = tuple[int, int]  # the first token, and one past the last
 Examples = Sequence[Any]  # all `Example`, or all `Embedded`
@@ -77,7 +80,7 @@ class Example:
 
 
 class Embedded(NamedTuple):
-    """An example that is already a vector."""
+    """An example that is already a vector, a feature map (T, D), or whatever array an own encoder takes."""
 
     vector: np.ndarray
     label: str = ""
@@ -90,9 +93,97 @@ class Embedded(NamedTuple):
         return self.as_text()
 
 
+class Labels(NamedTuple):
+    """The labels of M rows."""
+
+    names: list[Any]  # the distinct ones, in the order of their first rows
+    numbers: np.ndarray  # (M), each row's place among those
+
+    @classmethod
+    def of(cls, labels: Sequence[Any] | np.ndarray) -> "Labels":
+        if isinstance(labels, np.ndarray) and labels.dtype.kind in "iufbUS":
+            names, first_rows, numbers = np.unique(labels, return_index=True, return_inverse=True)
+            order = first_rows.argsort()
+            return cls(names[order].tolist(), order.argsort()[numbers])
+        number_of: dict[Any, int] = {}
+        # Tensors hash by their identity, so each would be a class of its own.
+        values = (label.item() if type(label) is torch.Tensor else label for label in labels)
+        numbers = np.fromiter((number_of.setdefault(x, len(number_of)) for x in values), np.int64, len(labels))
+        return cls(list(number_of), numbers)
+
+    def select(self, rows: np.ndarray) -> "Labels":
+        kept = Labels.of(self.numbers[rows])
+        return Labels([self.names[number] for number in kept.names], kept.numbers)
+
+    def rows_among(self, wanted: Container[Any]) -> np.ndarray:
+        """The rows that have one of these labels."""
+        return np.flatnonzero(np.array([name in wanted for name in self.names], dtype=bool)[self.numbers])
+
+    def renamed(self, names: Sequence[Any]) -> "Labels":
+        """With another name in the place of each. Classes that get the same name become one."""
+        merged = Labels.of(names)
+        return Labels(merged.names, merged.numbers[self.numbers])
+
+    def followed_by(self, other: "Labels") -> "Labels":
+        numbers = np.concatenate([self.numbers, other.numbers + len(self.names)])
+        return Labels([], numbers).renamed([*self.names, *other.names])
+
+    def as_array(self) -> np.ndarray:
+        """Each row's label: numbers as int64, and any others as references to their names."""
+        are_numbers = all(type(name) is int and abs(name) < 1 << 63 for name in self.names)
+        return np.fromiter(self.names, np.int64 if are_numbers else object)[self.numbers]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class EmbeddedRows(Sequence[Embedded]):
+    """Many `Embedded`, held in arrays. There is no Python object for a row until it is asked for."""
+
+    features: ArrayRows
+    labels: Labels
+    texts: np.ndarray | None = None  # of objects
+
+    def __len__(self) -> int:
+        return len(self.labels.numbers)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return self.select(np.arange(*index.indices(len(self))))
+        row = range(len(self))[index]
+        vector = self.features.as_stored(row)
+        label = self.labels.names[self.labels.numbers[row]]
+        return Embedded(vector.float().numpy(), label, None if self.texts is None else self.texts[row])
+
+    def select(self, rows: np.ndarray) -> "EmbeddedRows":
+        texts = None if self.texts is None else self.texts[rows]
+        return EmbeddedRows(self.features.select(torch.tensor(rows)), self.labels.select(rows), texts)
+
+    def followed_by(self, other: "EmbeddedRows") -> "EmbeddedRows":
+        texts = None
+        if self.texts is not None or other.texts is not None:
+            texts = np.concatenate([np.full(len(x), None) if x.texts is None else x.texts for x in (self, other)])
+        return EmbeddedRows(self.features.followed_by(other.features), self.labels.followed_by(other.labels), texts)
+
+
+def labels_of(examples: Examples) -> Any:
+    """Each example's label, in a list or an array."""
+    return examples.labels.as_array() if isinstance(examples, EmbeddedRows) else [x.label for x in examples]
+
+
+def numbered_labels(examples: Examples) -> Labels:
+    return examples.labels if isinstance(examples, EmbeddedRows) else Labels.of(labels_of(examples))
+
+
+def selected(examples: Examples, rows: np.ndarray) -> Examples:
+    """The examples at these distinct, ascending rows."""
+    if len(rows) == len(examples):
+        return examples
+    return examples.select(rows) if isinstance(examples, EmbeddedRows) else [examples[row] for row in rows.tolist()]
+
+
 def are_vectors(examples: Examples) -> bool:
     """Whether these are ready-made vectors. They must all be of one kind."""
-    kinds = {issubclass(kind, Embedded) for kind in set(map(type, examples))}
+    types = {Embedded} if isinstance(examples, EmbeddedRows) and examples else set(map(type, examples))
+    kinds = {issubclass(kind, Embedded) for kind in types}
     if not kinds:
         raise ValueError("there are no examples")
     if len(kinds) > 1:

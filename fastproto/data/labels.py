@@ -3,11 +3,13 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from fastproto.data.examples import Example, Examples
+import numpy as np
+
+from fastproto.data.examples import EmbeddedRows, Example, Examples, numbered_labels
 
 _WHOLE_NUMBER_WITH_POINT = re.compile(r"-?\d+\.0")
 
@@ -40,10 +42,9 @@ class Spellings:
             spellings[label] = self.first.setdefault(value if forms_of_value[value] == 1 else form, label)
         return spellings
 
-    def applied_to(self, examples: Examples) -> list[Any]:
+    def applied_to(self, examples: Examples) -> Examples:
         """One file's examples."""
-        spellings = self.of(dict.fromkeys(example.label for example in examples))
-        return [with_label(example, spellings[example.label]) for example in examples]
+        return relabelled(examples, self.of(numbered_labels(examples).names))
 
 
 def spelled_as(known: Iterable[Any], labels: Iterable[Any]) -> list[Any]:
@@ -57,7 +58,8 @@ def spelled_as(known: Iterable[Any], labels: Iterable[Any]) -> list[Any]:
 def case_variants(examples: Examples) -> list[Counter[str]]:
     """Each group of labels that differ only in case, with the number of examples of each."""
     groups: dict[str, Counter[str]] = {}
-    for label, count in Counter(example.label for example in examples).items():
+    labels = numbered_labels(examples)
+    for label, count in zip(labels.names, np.bincount(labels.numbers).tolist(), strict=True):
         groups.setdefault(caseless(label), Counter())[label] = count
     return [group for group in groups.values() if len(group) > 1]
 
@@ -75,9 +77,16 @@ def caseless(label: Any) -> str:
     return unicodedata.normalize("NFKC", str(label)).strip().casefold().removesuffix(".")
 
 
-def in_commonest_case(examples: Examples) -> list[Any]:
+def in_commonest_case(examples: Examples) -> Examples:
     commonest = {label: group.most_common(1)[0][0] for group in case_variants(examples) for label in group}
-    return [with_label(example, commonest.get(example.label, example.label)) for example in examples]
+    return relabelled(examples, commonest)
+
+
+def relabelled(examples: Examples, new: Mapping[Any, Any]) -> Examples:
+    """Each label that is in `new` is replaced by its value there."""
+    if isinstance(examples, EmbeddedRows):
+        return replace(examples, labels=examples.labels.renamed([new.get(x, x) for x in examples.labels.names]))
+    return [with_label(example, new.get(example.label, example.label)) for example in examples]
 
 
 def with_label(example: Any, label: str) -> Any:
@@ -86,6 +95,6 @@ def with_label(example: Any, label: str) -> Any:
     return replace(example, label=label) if isinstance(example, Example) else example._replace(label=label)
 
 
-def spelled_alike(*sets: Examples) -> list[list[Any]]:
+def spelled_alike(*sets: Examples) -> list[Examples]:
     spellings = Spellings()
     return [spellings.applied_to(examples) for examples in sets]

@@ -6,7 +6,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from fastproto.data.examples import Embedded, Example
+import numpy as np
+
+from fastproto.data.arrays import holds_arrays, joined, rows_of_arrays, stacked
+from fastproto.data.examples import Embedded, EmbeddedRows, Example, Examples
 from fastproto.data.formats import delimited, format_of, frames, json_document, lines, seq_in
 from fastproto.data.formats.file import DataFile
 from fastproto.data.formats.options import NO_COLUMNS, ColumnNames, ReadOptions
@@ -67,20 +70,22 @@ def read_examples(
         label_case=label_case,
         ignore_entities=ignore_entities,
     )
-    return read_with(options, *paths)
+    return list(read_with(options, *paths))
 
 
-def read_with(options: ReadOptions, *paths: Any) -> list[Any]:
+def read_with(options: ReadOptions, *paths: Any) -> Examples:
+    """Files of labelled arrays give `EmbeddedRows`, and all others a list."""
     if not options.labelled:
         return [query for path in paths for query in _stream(path, options)]
     spellings = Spellings()
-    examples = [example for path in _sources(paths) for example in spellings.applied_to(list(_stream(path, options)))]
+    streams = (_stream(path, options) for path in _sources(paths))
+    examples = joined(*(spellings.applied_to(x if isinstance(x, EmbeddedRows) else list(x)) for x in streams))
     if options.label_case is None:
         _refuse_case_variants(paths, examples, options)
     return in_commonest_case(examples) if options.label_case == "ignore" else examples
 
 
-def _refuse_case_variants(paths: Iterable[Any], examples: list[Any], options: ReadOptions) -> None:
+def _refuse_case_variants(paths: Iterable[Any], examples: Examples, options: ReadOptions) -> None:
     """Such labels may be a slip of the finger, or the classes of the letters A and a."""
     variants = case_variants(examples)
     if not variants:
@@ -98,7 +103,7 @@ def _refuse_case_variants(paths: Iterable[Any], examples: list[Any], options: Re
 
 def stream_queries(path: PathLike, options: ReadOptions) -> Iterator[Any]:
     """A file's rows, which need no label, with None for an empty text. A fault in its start is raised at once."""
-    return _stream(path, replace(options, labelled=False))
+    return iter(_stream(path, replace(options, labelled=False)))
 
 
 def queries_of_lines(lines: Iterable[bytes], options: ReadOptions) -> Iterator[Any]:
@@ -127,7 +132,7 @@ def _sources(paths: Iterable[Any]) -> Iterator[Any]:
             folders.add(folder)
 
 
-def _stream(path: Any, options: ReadOptions) -> Iterator[Any]:
+def _stream(path: Any, options: ReadOptions) -> Iterable[Any]:
     if frames.is_table(path):
         return frames.read(path, replace(options, allows_empty_queries=False))
     if not isinstance(path, str | os.PathLike):
@@ -135,20 +140,27 @@ def _stream(path: Any, options: ReadOptions) -> Iterator[Any]:
     return _examples_of_file(DataFile(path, options))
 
 
-def _examples_of_file(file: DataFile) -> Iterator[Any]:
-    rows = iter(format_of(file).reader.read(file))
+def _examples_of_file(file: DataFile) -> Iterable[Any]:
+    examples = format_of(file).reader.read(file)
+    rows = iter(examples)
     first = list(itertools.islice(rows, 1))
     if not first:
         raise DataError(f"{file.path} holds no sentences")
     if file.options.keep_columns and not isinstance(first[0], WithCells):
         raise DataError(f"{file.path} has no columns beside its texts for {file.options.argument('keep_columns')}")
-    return itertools.chain(first, rows)
+    return examples if isinstance(examples, EmbeddedRows) else itertools.chain(first, rows)
 
 
 def as_examples(data: Any, name: str, remembered: ColumnNames = NO_COLUMNS) -> Any:
-    """What a user passed as labelled examples, checked. `name` is the argument's."""
+    """What a user passed as labelled examples, checked. `name` is the argument's. Vectors come as `EmbeddedRows`."""
+    if isinstance(data, EmbeddedRows):
+        return data
+    if holds_arrays(data):
+        return rows_of_arrays(data, name)
     if frames.is_table(data):
-        return read_with(ReadOptions(remembered=remembered), data)
+        data = read_with(ReadOptions(remembered=remembered), data)
+    elif hasattr(data, "__array__") and np.ndim(data) > 1:
+        raise TypeError(f"{name} has no labels; pass the pair (features, labels)")
     if isinstance(data, str | os.PathLike):
         raise TypeError(f"{name} must be examples, not a path; read_examples reads a file")
     data = data if hasattr(data, "__len__") else list(data)
@@ -158,13 +170,13 @@ def as_examples(data: Any, name: str, remembered: ColumnNames = NO_COLUMNS) -> A
             raise ValueError(f"{name}[{i}] {problem}")
         if is_missing(example.label):
             raise ValueError(f"the label of {name}[{i}] is missing")
-    return data
+    return stacked(data, name) if len(data) and all(isinstance(example, Embedded) for example in data) else data
 
 
 def as_queries(data: Any, remembered: ColumnNames = NO_COLUMNS) -> Iterator[Example | Embedded | None]:
     """Queries may also be strings. None stands for an empty text, as it does in what a file gives."""
     if frames.is_table(data):
-        return _stream(data, ReadOptions(labelled=False, remembered=remembered))
+        return iter(_stream(data, ReadOptions(labelled=False, remembered=remembered)))
     if isinstance(data, str | os.PathLike):
         raise TypeError("queries must be examples or texts, not one string; read_examples reads a file")
     return itertools.starmap(_as_query, enumerate(data))

@@ -5,39 +5,51 @@ The model plays no part in this, so that all models get the same episodes.
 
 import logging
 import statistics
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fastproto.data.examples import Examples, are_vectors
-from fastproto.scoring.copies import copy_radius, groups_of, near_copies
-from fastproto.scoring.identity import first_rows, identities_of
+from fastproto.data.arrays import joined, stacked
+from fastproto.data.examples import Examples, are_vectors, numbered_labels, selected
+from fastproto.data.lazy_rows import ArrayRows
+from fastproto.scoring.copies import Rows, copy_radius, groups_of, near_copies, radius_bound
+from fastproto.scoring.copy_screen import checksums_and_columns, classes_with_close_rows, widest_columns
+from fastproto.scoring.identity import UNKNOWN, first_rows, identities_of, vector_digests
 
 # A row that is taken for a copy by chance would change a seed's episodes. So this is stricter than a classifier is.
 _CHANCE_OF_A_MISTAKE = 0.001  # in a whole file
 _LARGEST_SHARE = 0.4  # of a classifier's radius
 _SAMPLE = 32  # of the classes, and of the rows of each
+_PAIRS_AT_ONCE = 1024
 
 
 def distinct_rows(examples: Examples, seen: Examples = ()) -> list[int]:
+    return distinct_places(examples, seen).tolist()
+
+
+def distinct_places(examples: Examples, seen: Examples = ()) -> np.ndarray:
     """The rows that copy neither an earlier row of their class nor one of `seen`."""
     if not len(examples):
-        return []
-    rows = [*seen, *examples]
-    number_of: dict[Any, int] = {}
-    classes = torch.tensor([number_of.setdefault(row.label, len(number_of)) for row in rows])
-    groups = groups_of(identities_of(rows).loose, _near_copies(rows, classes)).numpy()
+        return np.arange(0)
+    rows = joined(seen, examples)
+    classes = torch.from_numpy(numbered_labels(rows).numbers)
+    if are_vectors(rows):
+        digests, pairs = _copies_among_vectors(stacked(rows).features, classes)
+    else:
+        digests, pairs = identities_of(rows).loose, classes.new_empty(2, 0)
+    if not pairs.numel() and (digests == UNKNOWN).all():
+        return np.arange(len(examples))
+    groups = groups_of(digests, pairs).numpy()
     first = first_rows(groups + 1, classes.numpy())
-    return (first[groups[first] >= len(seen)] - len(seen)).tolist()
+    return first[groups[first] >= len(seen)] - len(seen)
 
 
 def distinct(examples: Examples) -> Examples:
     """The examples of `distinct_rows`. A note says how many were left out."""
-    rows = distinct_rows(examples)
+    rows = distinct_places(examples)
     note_left_out(len(examples) - len(rows), "rows")
-    return examples if len(rows) == len(examples) else [examples[row] for row in rows]
+    return selected(examples, rows)
 
 
 def note_left_out(count: int, name: str) -> None:
@@ -45,25 +57,39 @@ def note_left_out(count: int, name: str) -> None:
         logging.getLogger("fastproto").info(f"left out {count:,} {name} that are copies of other rows")
 
 
-def _near_copies(rows: Examples, classes: Tensor) -> Tensor:
-    """Pairs (2, P) of ready-made vectors that almost coincide."""
+def _copies_among_vectors(features: ArrayRows, classes: Tensor) -> tuple[np.ndarray, Tensor]:
+    """Digests, which are UNKNOWN for rows that surely equal no other, and the pairs (2, P) that almost coincide."""
+    vectors = features.flattened().tensor_if_cheap()
+    bound, differences = radius_bound(vectors, classes)
+    checksums, sketch = checksums_and_columns(vectors, widest_columns(differences))
+    digests = np.full(len(classes), UNKNOWN, dtype=np.int64)
+    unrepeated = torch.arange(len(classes))
+    ascending = np.sort(checksums)
+    shared = ascending[1:][ascending[1:] == ascending[:-1]]
+    if len(shared):
+        maybe_equal = np.flatnonzero(np.isin(checksums, shared))
+        digests[maybe_equal] = vector_digests(features.select(torch.from_numpy(maybe_equal)).flattened())
+        unrepeated = torch.from_numpy(first_rows(digests, classes.numpy()))
+    suspects = classes_with_close_rows(vectors, sketch, unrepeated, classes, _LARGEST_SHARE * bound)
+    return digests, _near_copies(vectors, classes, suspects) if suspects.any() else classes.new_empty(2, 0)
+
+
+def _near_copies(vectors: Rows, classes: Tensor, suspects: Tensor) -> Tensor:
     sizes = classes.bincount()
-    if not are_vectors(rows) or sizes.max() < 2:
-        return torch.empty(2, 0, dtype=torch.int64)
-    vectors = torch.from_numpy(np.array([row.vector for row in rows], dtype=np.float32))
     # In d dimensions, about the share rᵈ of all pairs lie within the share r of the usual distance.
     largest = [number for number in sizes.argsort(descending=True, stable=True)[:_SAMPLE] if sizes[number] > 1]
-    dimensions = statistics.median(_dimensions(vectors[classes == number]) for number in largest)
+    dimensions = statistics.median(_dimensions(vectors, (classes == number).nonzero()[:, 0]) for number in largest)
     share = min(_LARGEST_SHARE, (_CHANCE_OF_A_MISTAKE / int(sizes.square().sum())) ** (1 / dimensions))
     radius = share * copy_radius(vectors, classes)
-    pairs = near_copies(vectors, classes, radius)
+    pairs = near_copies(vectors, classes, radius, suspects)
     # That search works on products, whose rounding hides the smallest distances.
-    return pairs[:, (vectors[pairs[0]] - vectors[pairs[1]]).norm(dim=1) <= radius]
+    parts = pairs.split(_PAIRS_AT_ONCE, 1)
+    return torch.cat([part[:, (vectors[part[0]] - vectors[part[1]]).norm(dim=1) <= radius] for part in parts], 1)
 
 
-def _dimensions(vectors: Tensor) -> float:
+def _dimensions(vectors: Rows, rows: Tensor) -> float:
     """In how many directions one class's rows spread: the participation ratio of their covariance."""
-    sample = vectors[torch.randperm(len(vectors), generator=torch.Generator().manual_seed(0))[:_SAMPLE]].double()
+    sample = vectors[rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))[:_SAMPLE]]].double()
     centred = sample - sample.mean(0)
     products = centred @ centred.T
     return float((products.trace() ** 2 / products.square().sum()).nan_to_num(1))

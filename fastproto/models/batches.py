@@ -1,4 +1,7 @@
-"""A batch is a tensor, or a tuple or dict of tensors that share their leading dimensions. A field may be None."""
+"""A batch is a tensor, or a tuple or dict of tensors that share their leading dimensions. A field may be None.
+
+The inputs of a whole data set may also be `LazyRows`, of which `select_rows` gives a tensor.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -7,13 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastproto.data.lazy_rows import LazyRows
+
 Batch = Any
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], batch: Batch) -> Batch:
     """A batch of the same kind, with `function` applied to each tensor."""
-    if isinstance(batch, Tensor):
-        return function(batch)
+    if isinstance(batch, Tensor | LazyRows):
+        return function(batch)  # type: ignore[arg-type]
     if isinstance(batch, Mapping):
         return {name: x if x is None else function(x) for name, x in batch.items()}
     fields = [x if x is None else function(x) for x in batch]
@@ -21,8 +26,8 @@ def map_tensors(function: Callable[[Tensor], Tensor], batch: Batch) -> Batch:
 
 
 def tensors_of(batch: Batch) -> list[Tensor]:
-    if isinstance(batch, Tensor):
-        return [batch]
+    if isinstance(batch, Tensor | LazyRows):
+        return [batch]  # type: ignore[list-item]
     return [x for x in (batch.values() if isinstance(batch, Mapping) else batch) if x is not None]
 
 
@@ -71,8 +76,10 @@ def map_joined(function: Callable[[Batch], Batch], first: Batch, second: Batch) 
     return with_tensors(results, of_first), with_tensors(results, of_second)
 
 
-def gather_rows(x: Tensor, index: Tensor) -> Tensor:
+def gather_rows(x: Tensor | LazyRows, index: Tensor) -> Tensor:
     """x[index], several times faster."""
+    if isinstance(x, LazyRows):
+        return x[index]
     return x.index_select(0, index.flatten()).view(*index.shape, *x.shape[1:])
 
 

@@ -7,11 +7,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fastproto.data.examples import Examples
 from fastproto.models.batches import Batch, can_join, map_joined
 from fastproto.models.encoders.base import Encoder
-from fastproto.models.encoders.vectors import Vectors, as_encoder
+from fastproto.models.encoders.vectors import Maps, Vectors, as_encoder
 from fastproto.models.explanation import Explanation
 from fastproto.models.heads.base import ClassGroup, check_head, own_prepare, prepare_with, takes_groups
+from fastproto.models.heads.forward_only import ForwardClasses
 from fastproto.models.heads.prepared import PreparedClasses, TransformedQueries
 
 # All that a model computes from an example alone, as a tuple of tensors that begin with the examples' leading
@@ -35,7 +37,8 @@ class Model(nn.Module):
     """Joins any encoder and any head.
 
     Args:
-        encoder: an `Encoder`, or any module from vectors (M, E) to vectors (M, D), which becomes `self.encoder.module`.
+        encoder: an `Encoder`, or any module from examples (M, ...) to vectors (M, D) or feature maps (M, T, D), which
+            becomes `self.encoder.module`.
         head: any module with `forward(support, query, support_mask=None)`. A subclass may set it later, or have none.
         settings: a subclass's own arguments, which its checkpoints record.
     """
@@ -83,6 +86,15 @@ class Model(nn.Module):
         return TransformedQueries(classes, lambda query: self.as_query(self.encode(query)))
 
     @property
+    def takes_maps(self) -> bool:
+        """Whether the head is given each example's feature map, instead of one vector."""
+        return bool(getattr(getattr(self, "head", None), "takes_maps", False))
+
+    def inputs_of(self, examples: Examples) -> Batch:
+        """The inputs of a data set. `select_rows` gives some of them as `forward` takes them."""
+        return self.encoder.stored_inputs(examples, self.takes_maps)
+
+    @property
     def logit_scale(self) -> float:
         """What training multiplies the logits by."""
         return self.encoder.logit_scale if getattr(getattr(self, "head", None), "has_unscaled_logits", False) else 1.0
@@ -106,6 +118,9 @@ class Model(nn.Module):
     # Evaluation and prediction encode each example once, and so call the methods below in place of `forward`.
 
     def encode(self, sentences: Batch) -> Encoded:
+        if self.takes_maps:
+            maps = self.encoder.maps_of(sentences)
+            return Maps(maps.mean(-2), maps)
         return Vectors(self.encoder.vectors_of(sentences))
 
     def for_reuse(self, encoded: Encoded) -> Encoded:
@@ -121,11 +136,16 @@ class Model(nn.Module):
         return vectors
 
     def as_query(self, encoded: Encoded) -> Any:
-        return self.vectors_in(encoded)
+        return encoded if self.takes_maps and own_prepare(self.head) is None else self._for_head(encoded)
+
+    def _for_head(self, encoded: Encoded) -> Tensor:
+        return encoded.maps if self.takes_maps else self.vectors_in(encoded)
 
     def prepare_encoded(self, support: Encoded, support_mask: Tensor | None = None) -> PreparedClasses:
         """The result takes `self.as_query(encoded)` as its queries."""
-        return prepare_with(self.head, self.vectors_in(support), support_mask)
+        if self.takes_maps and own_prepare(self.head) is None:
+            return _through_forward_on_maps(self.head, support, support_mask)
+        return prepare_with(self.head, self._for_head(support), support_mask)
 
     @property
     def takes_groups(self) -> bool:
@@ -136,13 +156,26 @@ class Model(nn.Module):
         """`prepare_encoded` for one support set that comes as groups of classes."""
         head = own_prepare(getattr(self, "head", None))
         if len(groups) > 1 and head is not None and head.prepares_groups_together:
-            return head.prepare_groups([(self.vectors_in(support), mask) for support, mask in groups])
+            return head.prepare_groups([(self._for_head(support), mask) for support, mask in groups])
         return [self.prepare_encoded(support, mask) for support, mask in groups]
 
     def numbers_to_prepare(self, features: int) -> int:
         """How many numbers preparing an episode takes, however few shots it has."""
         head = own_prepare(getattr(self, "head", None))
         return 0 if head is None else head.numbers_to_prepare(features)
+
+
+def _through_forward_on_maps(head: nn.Module, support: Maps, support_mask: Tensor | None) -> PreparedClasses:
+    def logits(shots: Maps, queries: Maps, mask: Tensor | None) -> Tensor:
+        return head(shots.maps, queries.maps, mask)
+
+    if support_mask is not None:
+        support_mask = support_mask.bool()
+        support = support._replace(maps=torch.where(support_mask[..., None, None], support.maps, 0))
+    classes = ForwardClasses(logits, support, support_mask, getattr(head, "takes_leading_dimensions", False))
+    K, T, D = support.maps.shape[-3:]
+    classes.numbers_per_pair = K * T * max(T, D)
+    return classes
 
 
 def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:

@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from fastproto.data.lazy_rows import LazyRows
+from fastproto.models.batches import gather_rows
 from fastproto.scoring.class_rows import ClassRows
 from fastproto.scoring.identity import UNKNOWN
 
@@ -28,24 +30,34 @@ _CUTTINGS = 4  # of a larger class into blocks; each may part two near-copies, a
 _NUMBERS_AT_ONCE = 1 << 19
 _FEW_FEATURES = 32  # with fewer, distinct rows come closer than products in float32 can tell
 
+Rows = Tensor | LazyRows  # (M, D)
+
 
 class _Distances(NamedTuple):
     usual: float
     dimensions: float  # in how many directions the differences spread
 
 
-def _distances_within(vectors: Tensor, classes: Tensor) -> _Distances:
-    """From random pairs of one class. Many may be copies, so the usual distance is their upper quartile."""
+def _random_pairs(classes: Tensor) -> Tensor:
+    """Pairs (2, P) of two rows of one class."""
     generator = torch.Generator().manual_seed(0)
     classes, order = classes.sort(stable=True)
     sizes = classes.bincount()
     places = (sizes[classes] > 1).nonzero().flatten()
     if not len(places):
-        return _Distances(0.0, 1.0)
+        return places.new_empty(2, 0)
     places = places[torch.randint(len(places), (min(_PAIRS_IN_SAMPLE, 8 * len(places)),), generator=generator)]
     size, start = sizes[classes[places]], (sizes.cumsum(0) - sizes)[classes[places]]
     steps = 1 + torch.randint(1 << 40, places.shape, generator=generator) % (size - 1)
-    differences = vectors[order[places]].double() - vectors[order[start + (places - start + steps) % size]].double()
+    return order[torch.stack([places, start + (places - start + steps) % size])]
+
+
+def _distances_within(vectors: Rows, classes: Tensor) -> _Distances:
+    """From random pairs of one class. Many may be copies, so the usual distance is their upper quartile."""
+    first, second = _random_pairs(classes)
+    if not len(first):
+        return _Distances(0.0, 1.0)
+    differences = vectors[first].double() - vectors[second].double()
     lengths = differences.norm(dim=1)
     usual = float(lengths.quantile(0.75))
     if not 0 < usual < math.inf:
@@ -54,7 +66,7 @@ def _distances_within(vectors: Tensor, classes: Tensor) -> _Distances:
     return _Distances(usual, len(directions) ** 2 / float((directions @ directions.T).square().sum()))
 
 
-def copy_radius(vectors: Tensor, classes: Tensor, are_texts: bool = False) -> float:
+def copy_radius(vectors: Rows, classes: Tensor, are_texts: bool = False) -> float:
     """The farthest that two near-copies lie apart.
 
     Among n rows in d dimensions, about n·rᵈ lie within the share r of the usual distance, so the radius shrinks where
@@ -76,34 +88,53 @@ def copy_radius(vectors: Tensor, classes: Tensor, are_texts: bool = False) -> fl
     return max(min(share, _LARGEST_SHARE) * within.usual, least_share * overall.usual)
 
 
-def near_copies(vectors: Tensor, classes: Tensor, radius: float) -> Tensor:
-    """Pairs of rows (2, P), which link each row to the first of its near-copies in its class."""
+def radius_bound(vectors: Rows, classes: Tensor) -> tuple[float, Tensor]:
+    """A quick upper bound on `copy_radius`, and the differences within classes that it comes from."""
+    bound = 0.0
+    for share, grouping in [(_JITTER, torch.zeros_like(classes)), (_LARGEST_SHARE, classes)]:
+        first, second = _random_pairs(grouping)
+        differences = gather_rows(vectors, first).sub_(gather_rows(vectors, second))
+        if len(first):
+            bound = max(bound, share * float(differences.norm(dim=1).quantile(0.75).nan_to_num(math.inf)))
+    return bound * (1 + _ROUNDING), differences
+
+
+def near_copies(vectors: Rows, classes: Tensor, radius: float, among: Tensor | None = None) -> Tensor:
+    """Pairs of rows (2, P), which link each row to the first of its near-copies in its class.
+
+    `among` says for each class whether to look in it.
+    """
     sizes = classes.bincount()
     generator = torch.Generator().manual_seed(0)
-    is_small = (sizes > 1) & (sizes <= _LARGEST_BLOCK)
+    is_wanted = sizes > 1 if among is None else among
+    is_small = is_wanted & (sizes <= _LARGEST_BLOCK)
     rows = is_small[classes].nonzero().flatten()
     pairs = [torch.empty(2, 0, dtype=torch.int64), *_pairs_in_blocks(vectors, rows, classes[rows], radius)]
     by_class = classes.argsort(stable=True)
     ends = sizes.cumsum(0)
-    for large in (sizes > _LARGEST_BLOCK).nonzero().flatten().tolist():
+    for large in (is_wanted & ~is_small).nonzero().flatten().tolist():
         members = by_class[ends[large] - sizes[large] : ends[large]]
-        blocks = [block for _ in range(_CUTTINGS) for block in _cut(vectors, members, generator)]
-        numbers = torch.arange(len(blocks)).repeat_interleave(torch.tensor(list(map(len, blocks))))
-        pairs += _pairs_in_blocks(vectors, torch.cat(blocks), numbers, radius)
+        pairs += _pairs_in_blocks(vectors, *blocks_of_class(vectors, members, generator), radius)
     return torch.cat(pairs, 1)
 
 
-def _cut(vectors: Tensor, rows: Tensor, generator: torch.Generator) -> list[Tensor]:
+def blocks_of_class(vectors: Rows, members: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    """Cuts a large class into blocks, several times over. Gives the rows of all blocks, and each one's block."""
+    blocks = [block for _ in range(_CUTTINGS) for block in _cut(vectors, members, generator)]
+    return torch.cat(blocks), torch.arange(len(blocks)).repeat_interleave(torch.tensor(list(map(len, blocks))))
+
+
+def _cut(vectors: Rows, rows: Tensor, generator: torch.Generator) -> list[Tensor]:
     """Halves the rows along random directions, until each part is a block."""
     if len(rows) <= _LARGEST_BLOCK:
         return [rows]
     direction = torch.randn(vectors.shape[1], generator=generator).to(vectors.dtype)
     parts = rows.split(max(1, _NUMBERS_AT_ONCE // len(direction)))
-    positions = torch.cat([(vectors[part] - vectors[rows[0]]) @ direction for part in parts])
+    positions = torch.cat([(gather_rows(vectors, part) - vectors[rows[0]]) @ direction for part in parts])
     return [block for half in rows[positions.argsort()].tensor_split(2) for block in _cut(vectors, half, generator)]
 
 
-def _pairs_in_blocks(vectors: Tensor, rows: Tensor, blocks: Tensor, radius: float) -> Iterator[Tensor]:
+def _pairs_in_blocks(vectors: Rows, rows: Tensor, blocks: Tensor, radius: float) -> Iterator[Tensor]:
     if not len(rows):
         return
     dtype = torch.float64 if vectors.shape[1] < _FEW_FEATURES else torch.float32
@@ -111,7 +142,7 @@ def _pairs_in_blocks(vectors: Tensor, rows: Tensor, blocks: Tensor, radius: floa
         K = group.rows.shape[1]
         size = max(1, _NUMBERS_AT_ONCE // (K * max(K, vectors.shape[1])))
         for members, mask in zip(group.rows.split(size), group.mask.split(size), strict=True):
-            shots = vectors.index_select(0, members.flatten()).unflatten(0, members.shape).to(dtype)
+            shots = gather_rows(vectors, members).to(dtype)
             shots = shots - shots[:, :1]
             products = shots @ shots.mT
             squares = products.diagonal(dim1=1, dim2=2)

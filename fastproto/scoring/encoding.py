@@ -11,8 +11,9 @@ from torch.nn import functional
 from fastproto.arguments import argument
 from fastproto.data.descriptions import Descriptions, descriptions_of
 from fastproto.data.examples import Examples, are_vectors
+from fastproto.data.lazy_rows import LazyRows
 from fastproto.devices import upload
-from fastproto.models import Model
+from fastproto.models import Model, VectorEncoder
 from fastproto.models.batches import Batch, first_tensor, map_tensors, select_rows, tensors_of, with_tensors
 from fastproto.models.model import Encoded
 from fastproto.models.through_forward import for_scoring
@@ -37,6 +38,15 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 def refuse_nan(*logits: Tensor) -> None:
     if any(x.isnan().any() for x in logits):
         raise ValueError("the model's logits hold NaN, so its weights are damaged")
+
+
+def refuse_maps(model: Model) -> None:
+    """For the classifier and all that stands on it."""
+    if model.takes_maps:
+        raise ValueError(
+            f"the head {model.name} takes feature maps, and a classifier keeps one vector for each example; such a "
+            "head works in train, and in evaluate on episodes"
+        )
 
 
 def rows_of(batch: Batch, rows: Tensor) -> Batch:
@@ -65,7 +75,8 @@ def encode_all(model: Model, inputs: Batch, progress: bool = False) -> Encoded:
 
 def encode_examples(model: Model, examples: Examples, progress: bool = False) -> Encoded:
     """This leaves the model in evaluation mode."""
-    inputs = model.encoder.placed(model.encoder.inputs_of(examples))
+    refuse_maps(model)
+    inputs = model.encoder.placed(model.inputs_of(examples))
     return encode_all(for_scoring(model).eval(), inputs, progress)
 
 
@@ -83,7 +94,10 @@ def with_descriptions(
 
 
 class RowEncoder:
-    """Gives the encoding of any rows. All are encoded now, unless fewer will be asked for or they would not fit."""
+    """Gives the encoding of any rows. All are encoded now, unless fewer will be asked for or they would not fit.
+
+    Ready-made features are their own encoding, so `all_rows` then holds the very tensor of `inputs`.
+    """
 
     def __init__(self, model: Model, inputs: Batch, rows_asked_for: int, progress: bool = False) -> None:
         self.model = model
@@ -93,13 +107,22 @@ class RowEncoder:
         self.numbers_per_row = sum(x.numel() for x in tensors_of(one_row))
         self.features = first_tensor(one_row).shape[-1]
         fits = 4 * self.count * self.numbers_per_row <= _MOST_BYTES_KEPT
-        self.all_rows = encode_all(model, inputs, progress) if rows_asked_for >= self.count and fits else None
+        is_worth_it = rows_asked_for >= self.count and fits
+        if isinstance(model.encoder, VectorEncoder) and isinstance(inputs, LazyRows):
+            is_worth_it = False  # it would be a second copy of a large array
+        elif isinstance(model.encoder, VectorEncoder) and _share_memory(one_row, inputs):
+            is_worth_it = True
+        self.all_rows = encode_all(model, inputs, progress) if is_worth_it else None
 
     def __call__(self, rows: Tensor) -> Encoded:
         if self.all_rows is not None:
             return rows_of(self.all_rows, rows)
         inputs = rows_of(self.inputs, rows.flatten())
         return map_tensors(lambda x: x.unflatten(0, rows.shape), encode_all(self.model, inputs))
+
+
+def _share_memory(encoded: Encoded, inputs: Tensor) -> bool:
+    return all(x.data_ptr() == inputs.data_ptr() for x in tensors_of(encoded))
 
 
 def concatenated(first: Encoded, second: Encoded) -> Encoded:

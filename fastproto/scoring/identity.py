@@ -8,8 +8,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+from torch import Tensor
 
+from fastproto.data.arrays import stacked
 from fastproto.data.examples import Example, Examples, are_vectors
+from fastproto.data.lazy_rows import LazyRows
 
 UNKNOWN = 0  # in place of a digest, for an example that an early file holds without its text
 _DIGEST_BYTES = 8
@@ -33,7 +36,7 @@ class Identities(NamedTuple):
 def identities_of(examples: Examples) -> Identities:
     """A label is no part of an identity, and nor is the caption of a vector."""
     if len(examples) and are_vectors(examples):
-        digests = _vector_digests([example.vector for example in examples])
+        digests = vector_digests(stacked(examples).features.flattened())
         return Identities(digests, digests)
     return Identities(_digests(map(_exact_form, examples)), _digests(map(_loose_form, examples)))
 
@@ -53,17 +56,14 @@ def _digests(contents: Iterator[bytes]) -> np.ndarray:
     return np.frombuffer(joined, dtype="<i8")
 
 
-def _vector_digests(vectors: list[np.ndarray]) -> np.ndarray:
-    """Each number's bits are scrambled by a factor for its position, and summed. A hash for each row would be slow."""
-    sizes = sorted(set(map(len, vectors)))
-    if len(sizes) > 1:
-        raise ValueError(f"the vectors differ in their numbers of features: some have {sizes[0]}, and some {sizes[-1]}")
-    factors = np.frombuffer(hashlib.shake_128(b"fastproto").digest(8 * sizes[0]), dtype="<u8") | np.uint64(1)
+def vector_digests(vectors: Tensor | LazyRows) -> np.ndarray:
+    """Each float32's bits are scrambled by a factor for its position, and summed. A hash of each row would be slow."""
+    features = vectors.shape[1]
+    factors = np.frombuffer(hashlib.shake_128(b"fastproto").digest(8 * features), dtype="<u8") | np.uint64(1)
     digests = np.empty(len(vectors), dtype=np.uint64)
-    step = max(1, _NUMBERS_AT_ONCE // max(1, sizes[0]))
+    step = max(1, _NUMBERS_AT_ONCE // features)
     for start in range(0, len(vectors), step):
-        numbers = np.array(vectors[start : start + step], dtype=np.float32)
-        numbers += 0  # turns −0 into 0
+        numbers = vectors[start : start + step].numpy() + np.float32(0)  # turns −0 into 0
         words = numbers.view(np.uint32) * factors
         words ^= words >> np.uint64(32)
         digests[start : start + step] = words @ factors + factors[:1].sum()  # so that zeros are not UNKNOWN

@@ -5,6 +5,7 @@ import warnings
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -84,7 +85,7 @@ def encoder_for(examples: Examples, encoder: str | nn.Module | None, **options: 
         raise ValueError(
             f"{argument('encoder')} and {argument('finetune')} apply to texts, and these are ready-made vectors"
         )
-    return VectorEncoder(len(examples[0].vector))
+    return VectorEncoder(np.shape(examples[0].vector)[-1])
 
 
 def place(model: Model, device: torch.device | str | None, precision: str | None) -> None:
@@ -128,6 +129,8 @@ def _own_model(examples: Examples, own: Blueprint, encoder: str | nn.Module | No
 
 def _untrained(source: Encoder | Model, head: str | None) -> Untrained:
     model = Untrained(source, head).eval()
+    if model.source is not None and (model.takes_maps or model.source.takes_maps):
+        model = Untrained(model.encoder, head).eval()
     if _has_weights(model.head):
         raise _has_to_be_trained(model.name, "no checkpoint of it is given")
     return model

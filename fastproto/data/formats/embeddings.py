@@ -1,19 +1,19 @@
-"""Ready-made vectors: an .npz or safetensors file with `embeddings`, `labels` and more, or a bare .npy."""
+"""Ready-made vectors or maps: an .npz or safetensors file with `embeddings`, `labels` and more, or a bare .npy."""
 
 import json
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 import safetensors
 
-from fastproto.data.examples import Embedded
+from fastproto.data.examples import EmbeddedRows, Examples, Labels, selected
 from fastproto.data.formats.file import DataFile
 from fastproto.data.formats.tables.cells import as_string, is_missing
 from fastproto.data.formats.tables.splits import SPLIT, in_chosen_splits
+from fastproto.data.lazy_rows import ArrayRows, feature_rows, first_not_finite
 from fastproto.data.source import DataError, PathLike, check_unpacked
 
 _WANTED = ("embeddings", "labels", "texts", SPLIT)
@@ -40,7 +40,7 @@ def recognises(file: DataFile) -> bool:
     return _container_of(file) is not None
 
 
-def read(file: DataFile) -> Iterator[Embedded]:
+def read(file: DataFile) -> Examples:
     path = file.path
     labelled = file.options.labelled
     if labelled and _container_of(file) == "npy":
@@ -49,24 +49,25 @@ def read(file: DataFile) -> Iterator[Embedded]:
     for name in ["embeddings", "labels"] if labelled else ["embeddings"]:
         if name not in arrays:
             raise DataError(f"{path} has no array {name!r}; it has {', '.join(map(repr, names[:20]))}")
-    vectors = _finite_vectors(path, arrays["embeddings"])
-    count = len(vectors)
-    labels = [x.strip() for x in _strings(path, "label", arrays["labels"], count)] if labelled else [""] * count
-    texts = _strings(path, "text", arrays["texts"], count) if "texts" in arrays else [None] * count
-    for row in _wanted_rows(file, arrays.get(SPLIT), count):
-        if labelled and not labels[row]:
-            raise DataError(f"{path}, row {row + 1}: the label is empty")
-        yield Embedded(vectors[row], labels[row], texts[row])
+    features = _finite_features(path, arrays["embeddings"])
+    count = len(features)
+    labels = _names(path, "label", arrays["labels"], count) if labelled else Labels([""], np.zeros(count, np.int64))
+    texts = _strings(path, "text", arrays["texts"], count).as_array() if "texts" in arrays else None
+    rows = _wanted_rows(file, arrays.get(SPLIT), count)
+    unlabelled = np.intersect1d(labels.rows_among({""}), rows) if labelled else []
+    if len(unlabelled):
+        raise DataError(f"{path}, row {unlabelled[0] + 1}: the label is empty")
+    return selected(EmbeddedRows(features, labels, texts), rows)
 
 
-def _wanted_rows(file: DataFile, splits: np.ndarray | None, count: int) -> Iterable[int]:
+def _wanted_rows(file: DataFile, splits: np.ndarray | None, count: int) -> np.ndarray:
     if splits is None:
         file.options.check_splits(file.path, [])
-        return range(count)
+        return np.arange(count)
     # One name stands for the whole file.
-    names = _strings(file.path, SPLIT, np.broadcast_to(splits, count) if splits.ndim == 0 else splits, count)
-    rows = ((f"row {row + 1}", name.strip(), row) for row, name in enumerate(names))
-    return list(in_chosen_splits(file.path, rows, file.options))
+    names = _names(file.path, SPLIT, np.broadcast_to(splits, count) if splits.ndim == 0 else splits, count)
+    rows = ((f"row {row + 1}", name, row) for row, name in enumerate(names.as_array()))
+    return np.fromiter(in_chosen_splits(file.path, rows, file.options), np.int64)
 
 
 def _load(file: DataFile) -> _Content:
@@ -111,26 +112,31 @@ def _load_safetensors(path: PathLike) -> _Content:
     return _Content(names, arrays)
 
 
-def _finite_vectors(path: PathLike, array: np.ndarray) -> np.ndarray:
-    if array.ndim != 2 or array.size == 0 or array.dtype.kind not in "fiu":
-        raise DataError(
-            f"{path}: embeddings must be numbers of shape (rows, features), got {array.dtype} {array.shape}"
-        )
-    with np.errstate(over="ignore"):
-        vectors = array.astype(np.float32, copy=False)
-    finite = np.isfinite(vectors).all(1)
-    if not finite.all():
-        raise DataError(f"{path}, row {finite.argmin() + 1}: the embedding holds NaN or infinity")
-    return vectors
+def _finite_features(path: PathLike, array: np.ndarray) -> ArrayRows:
+    try:
+        features = feature_rows(array, "embeddings")
+    except ValueError as error:
+        raise DataError(f"{path}: {error}") from None
+    row = first_not_finite(features)
+    if row is not None:
+        raise DataError(f"{path}, row {row + 1}: the embedding holds NaN or infinity")
+    return features
 
 
-def _strings(path: PathLike, role: str, array: np.ndarray, count: int) -> list[str]:
+def _names(path: PathLike, role: str, array: np.ndarray, count: int) -> Labels:
+    strings = _strings(path, role, array, count)
+    return strings.renamed([name.strip() for name in strings.names])
+
+
+def _strings(path: PathLike, role: str, array: np.ndarray, count: int) -> Labels:
     if array.shape not in ((count,), (count, 1)):
         raise DataError(f"{path}: {role}s must have one entry for each of {count} embeddings, got {array.shape}")
+    is_plain = array.dtype.kind in "iufbUS"  # JSON's values may be lists, which cannot be compared
+    values = Labels.of(array.ravel()) if is_plain else Labels(array.ravel().tolist(), np.arange(count))
     strings = []
-    for number, value in enumerate(array.ravel().tolist(), 1):
+    for number, value in enumerate(values.names):
         try:
             strings.append(as_string(value, role) if is_missing(value) or isinstance(value, bytes) else str(value))
         except ValueError as error:
-            raise DataError(f"{path}, row {number}: {error}") from None
-    return strings
+            raise DataError(f"{path}, row {(values.numbers == number).argmax() + 1}: {error}") from None
+    return values.renamed(strings)

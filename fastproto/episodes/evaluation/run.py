@@ -3,15 +3,17 @@
 import warnings
 from typing import Any
 
+import numpy as np
 import torch
 
 from fastproto.arguments import argument
 from fastproto.classifier.estimator import FewShotClassifier
+from fastproto.data.arrays import joined
 from fastproto.data.descriptions import descriptions_of
-from fastproto.data.examples import Examples
+from fastproto.data.examples import Examples, labels_of, numbered_labels, selected
 from fastproto.data.labels import spelled_alike
 from fastproto.data.reading import as_examples
-from fastproto.episodes.distinct import distinct, distinct_rows
+from fastproto.episodes.distinct import distinct, distinct_places
 from fastproto.episodes.evaluation.measuring import score
 from fastproto.episodes.evaluation.report import Report
 from fastproto.episodes.evaluation.whole_set import evaluate_classifier
@@ -21,8 +23,11 @@ from fastproto.scoring.resolving import ModelChoice, Source
 from fastproto.settings.evaluation import EPISODE_OPTIONS, EvaluationConfig
 
 
-def evaluate(examples: Examples, checkpoint: Source | None = None, **options: Any) -> Report:
-    """Measures accuracy on episodes from `EpisodeSampler`. `EvaluationConfig` lists the options."""
+def evaluate(examples: Any, checkpoint: Source | None = None, **options: Any) -> Report:
+    """Measures accuracy on episodes from `EpisodeSampler`. `EvaluationConfig` lists the options.
+
+    `examples` may also be a pair (features, labels) of arrays or tensors, or a `TensorDataset`.
+    """
     config = EvaluationConfig(checkpoint=checkpoint, **options)
     examples = as_examples(examples, "examples")
     pool = examples
@@ -36,17 +41,18 @@ def evaluate(examples: Examples, checkpoint: Source | None = None, **options: An
     truth = None
     left_out = 0
     if config.support is not None:
-        answerable, left_out = _unseen(_answerable(examples, {example.label for example in pool}, sampler), pool)
+        answerable, left_out = _unseen(_answerable(examples, set(numbered_labels(pool).names), sampler), pool)
         class_of_label = {label: number for number, label in enumerate(sampler.classes)}
-        truth = torch.tensor([class_of_label[example.label] for example in answerable])
+        labels = numbered_labels(answerable)
+        truth = torch.from_numpy(np.array([class_of_label[label] for label in labels.names])[labels.numbers])
     source = ModelChoice.of(config).resolve(pool)
     seen = set(sampler.classes) & set(source.training.get("classes", []))
     if seen:
         warnings.warn(f"the model was trained on {len(seen)} of these {len(sampler.classes)} classes", stacklevel=2)
-    rows = [*with_descriptions(source.model, pool, sampler.classes, config.descriptions), *answerable]
+    rows = joined(with_descriptions(source.model, pool, sampler.classes, config.descriptions), answerable)
     return score(
         source.model,
-        source.model.encoder.inputs_of(rows),
+        source.model.inputs_of(rows),
         sampler,
         config,
         truth,
@@ -60,7 +66,7 @@ def sampler_for(pool: Examples, config: EvaluationConfig) -> EpisodeSampler:
     if config.shot == "all":
         raise ValueError(f"{argument('shot')} must be a number here, since these are episodes")
     return EpisodeSampler(
-        [example.label for example in pool],
+        labels_of(pool),
         **{name: getattr(config, name) for name in EPISODE_OPTIONS},
         shots_only=config.support is not None,
         described=config.descriptions is not None,
@@ -73,13 +79,13 @@ def _fitted(support: Examples, config: EvaluationConfig) -> FewShotClassifier:
     if config.descriptions is not None:
         classes = sorted(set(labels))
         classifier.descriptions = dict(zip(classes, descriptions_of(classes, config.descriptions), strict=True))
-    return classifier.fit(support, labels)
+    return classifier.fit(list(support), labels)
 
 
 def _unseen(examples: Examples, support: Examples) -> tuple[Examples, int]:
     """The distinct examples that are not in the support, and the number of those that are."""
     examples = distinct(examples)
-    queries = [examples[row] for row in distinct_rows(examples, support)]
+    queries = selected(examples, distinct_places(examples, support))
     if not queries:
         raise ValueError(f"every row is also in {argument('support')}, so none is left to score")
     return queries, len(examples) - len(queries)
@@ -87,14 +93,14 @@ def _unseen(examples: Examples, support: Examples) -> tuple[Examples, int]:
 
 def _answerable(examples: Examples, support_labels: set[str], sampler: EpisodeSampler) -> Examples:
     """The examples whose class has enough shots."""
-    unknown = [example.label for example in examples if example.label not in support_labels]
-    if unknown:
+    labels = numbered_labels(examples)
+    unknown = labels.rows_among(set(labels.names) - support_labels)
+    if len(unknown):
         raise ValueError(
-            f"{len(unknown)} rows have labels that the support set lacks, such as {unknown[0]!r}; "
+            f"{len(unknown)} rows have labels that the support set lacks, such as {examples[unknown[0]].label!r}; "
             f"{argument('select_classes')} leaves them out"
         )
-    usable = set(sampler.classes)
-    kept = [example for example in examples if example.label in usable]
+    kept = selected(examples, labels.rows_among(set(sampler.classes)))
     if not kept:
         raise ValueError("no row is of a class that has enough shots")
     if len(kept) < len(examples):

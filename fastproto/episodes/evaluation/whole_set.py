@@ -12,7 +12,7 @@ from fastproto.arguments import argument, check_at_least
 from fastproto.classifier.estimator import FewShotClassifier
 from fastproto.classifier.labels import refuse_case_twins
 from fastproto.classifier.overlap import are_own_examples
-from fastproto.data.examples import Examples
+from fastproto.data.examples import Examples, labels_of
 from fastproto.data.labels import spelled_as
 from fastproto.data.reading import as_examples
 from fastproto.episodes.evaluation.report import Report, what_ran
@@ -52,7 +52,7 @@ def evaluate_classifier(
     snapshot = classifier.snapshot()
     examples = as_examples(examples, "examples", snapshot.contents.columns)
     known = snapshot.contents.classes.tolist()
-    given = spelled_as(known, [example.label for example in examples])
+    given = spelled_as(known, np.asarray(labels_of(examples), dtype=object))
     outside = None if out_of_scope is None else spelled_as(given, [out_of_scope])[0]
     _check_labels(given, known, outside)
     if outside is not None and outside not in known and not classifier.false_rejects:

@@ -12,7 +12,8 @@ from fastproto.checkpoint.description import describe_model
 from fastproto.checkpoint.errors import reporting_damage
 from fastproto.checkpoint.folder import Contents, to_json
 from fastproto.checkpoint.structure import first_difference, without_name
-from fastproto.data.examples import Examples
+from fastproto.data.examples import Examples, labels_of
+from fastproto.data.lazy_rows import blocks_of
 from fastproto.episodes.training.migrations import migrated_record
 from fastproto.episodes.training.optimizers import summary
 from fastproto.episodes.training.stepper import Stepper
@@ -25,9 +26,11 @@ _OF_THE_DATA = ("classes", "data", "val_data", "vocabulary_size")
 
 def digest(examples: Examples, inputs: Batch) -> str:
     """Tells one data set from another, as the model reads them."""
-    hashed = hashlib.sha256(repr([example.label for example in examples]).encode())
+    labels = labels_of(examples)
+    hashed = hashlib.sha256(repr(labels if isinstance(labels, list) else labels.tolist()).encode())
     for x in tensors_of(inputs):
-        hashed.update(x.cpu().contiguous().view(-1).view(dtype=torch.uint8).numpy().data)
+        for block in blocks_of(x):
+            hashed.update(block.cpu().contiguous().view(-1).view(dtype=torch.uint8).numpy().data)
     return hashed.hexdigest()[:16]
 
 

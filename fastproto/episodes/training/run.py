@@ -12,7 +12,7 @@ from fastproto.arguments import argument
 from fastproto.backends import backend_for
 from fastproto.checkpoint import Checkpoint, check_destination
 from fastproto.data.descriptions import as_mapping
-from fastproto.data.examples import Examples
+from fastproto.data.examples import Examples, labels_of
 from fastproto.data.labels import spelled_alike
 from fastproto.data.limits import check_memory
 from fastproto.data.outputs import claiming_folder
@@ -35,16 +35,17 @@ from fastproto.settings.training import TrainingConfig
 
 
 def train(
-    examples: Examples,
+    examples: Any,
     model: Any = "hatt",
     *,
-    val: Examples | None = None,
+    val: Any = None,
     config: TrainingConfig | None = None,
     **options: Any,
 ) -> Checkpoint:
     """Trains a model on episodes from `examples`, and returns it in evaluation mode.
 
     Args:
+        examples: may also be a pair (features, labels) of arrays or tensors, or a `TensorDataset`; so may `val`.
         model: a `Model`, which is trained in place. Or what to build one from: a name, a subclass of `Model`, a head,
             or the class of a head.
         val: examples to report 5-way accuracy on.
@@ -76,7 +77,7 @@ def _train(
     device: torch.device,
 ) -> Checkpoint:
     backend = backend_for(device)
-    labels = [example.label for example in examples]
+    labels = labels_of(examples)
     descriptions = None if config.descriptions is None else as_mapping(config.descriptions)
     sampler = training_sampler(labels, config.way, config.noise, config)
     resumed = stored_descriptions(Path(config.out))[:1] if config.resume and config.out is not None else []
@@ -92,7 +93,7 @@ def _train(
         place(network, device, config.precision)
         cuts = CutTexts()
         with cuts.collecting():
-            inputs = network.encoder.inputs_of(with_descriptions(network, examples, sampler.classes, descriptions))
+            inputs = network.inputs_of(with_descriptions(network, examples, sampler.classes, descriptions))
             validation = None
             if val_episodes is not None:
                 validation = Validation(network, val_episodes, descriptions, config.val_episodes)

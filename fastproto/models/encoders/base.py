@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from fastproto.arguments import argument
 from fastproto.data.examples import Example, Examples, are_vectors
+from fastproto.data.lazy_rows import LazyRows
 from fastproto.data.tokenizer import example_of
 from fastproto.data.vocabulary import Vocabulary
 from fastproto.devices import chunk_size, upload
@@ -19,6 +20,13 @@ from fastproto.ops.layers.word_attention import attend_to_states
 TOKENS_AT_ONCE = 1 << 14  # when many examples are encoded on a CPU
 
 ENCODERS: dict[str, type["Encoder"]] = {}  # by `kind`; those that a checkpoint can build
+
+
+def no_maps(reason: str) -> ValueError:
+    return ValueError(
+        f"this head takes feature maps, and {reason}; give it features of shape (rows, T, D), images, or an encoder "
+        "that makes such maps"
+    )
 
 
 class Encoder(nn.Module):
@@ -33,6 +41,7 @@ class Encoder(nn.Module):
     takes_leading_dimensions: ClassVar[bool] = False  # whether `forward` takes any number of them, and not just one
     is_slow: ClassVar[bool] = False  # whether encoding a data set deserves a progress bar
     reads_names: ClassVar[bool] = False  # whether it knows what the name of a class means without being trained on it
+    example_dims = 1  # how many of the last dimensions of its inputs belong to one example
     dim: int
     token_dim: int  # the size of a token's state, for an encoder that has `states`
     vocabulary: Vocabulary | None
@@ -100,17 +109,29 @@ class Encoder(nn.Module):
 
     def inputs_of(self, examples: Examples) -> Batch:
         """`tokenize`, with checks of the examples and of the result."""
-        if are_vectors(examples) != self.reads_vectors:
-            takes, given = ("ready-made vectors", "texts") if self.reads_vectors else ("texts", "ready-made vectors")
-            raise ValueError(f"the model takes {takes}, and these are {given}")
+        self.check_kind(examples)
         batch = self.tokenize(examples)
         parts = tensors_of(batch)
-        if not all(isinstance(x, Tensor) and x.shape[:1] == (len(examples),) for x in parts) or parts[0].dim() != 2:
+        has_rows = all(isinstance(x, Tensor) and x.shape[:1] == (len(examples),) for x in parts)
+        if not has_rows or parts[0].dim() != 1 + self.example_dims:
             raise ValueError(
                 f"{type(self).__name__}.tokenize must give a tensor (M, T) for M = {len(examples)} examples, or a "
                 "named tuple or dict of tensors with M rows, of which the first is (M, T)"
             )
         return batch
+
+    def check_kind(self, examples: Examples) -> None:
+        if are_vectors(examples) != self.reads_vectors:
+            takes, given = ("ready-made vectors", "texts") if self.reads_vectors else ("texts", "ready-made vectors")
+            raise ValueError(f"the model takes {takes}, and these are {given}")
+
+    def stored_inputs(self, examples: Examples, for_maps: bool) -> Batch:
+        """`inputs_of` for a whole data set, which may stay `LazyRows`. With `for_maps`, they are for `maps_of`."""
+        return self.inputs_of(examples)
+
+    def maps_of(self, batch: Batch) -> Tensor:
+        """A feature map (..., T, D) for each example, for a head that takes maps."""
+        raise no_maps(f"the encoder {self.display_name} gives one vector for each example")
 
     def description_row(self, text: str, among_relations: bool) -> Example:
         """A class's description as an example. Among relations, its first and last token stand in for the entities."""
@@ -132,15 +153,21 @@ class Encoder(nn.Module):
         """`forward`, for a batch (..., T) with any leading dimensions."""
         if self.takes_leading_dimensions:
             return self(batch)
-        leading = first_tensor(batch).shape[:-1]
-        vectors = self(map_tensors(lambda x: x.flatten(0, len(leading) - 1), batch))
+        vectors, leading = self._of_rows(batch)
         if vectors.dim() != 2:
             raise ValueError(f"the encoder must give a vector for each row, (rows, D); got {tuple(vectors.shape)}")
         return vectors.unflatten(0, leading)
 
+    def _of_rows(self, batch: Batch) -> tuple[Tensor, torch.Size]:
+        """`forward` of the batch with its leading dimensions made one, and what those were."""
+        leading = first_tensor(batch).shape[: -self.example_dims]
+        return self(map_tensors(lambda x: x.flatten(0, len(leading) - 1), batch)), leading
+
     def placed(self, batch: Batch) -> Batch:
         """The batch on the device where `forward` wants it. This does not wait for a GPU."""
         device = self.device
+        if isinstance(batch, LazyRows):
+            return batch.to(device)
         return map_tensors(lambda x: upload(x, device), batch)
 
     @property
@@ -150,7 +177,7 @@ class Encoder(nn.Module):
 
     def chunks(self, batch: Batch) -> Sequence[Tensor | slice]:
         """The rows to encode together, when all of a large batch is to be encoded."""
-        count, T = first_tensor(batch).shape
+        count, T = len(first_tensor(batch)), first_tensor(batch).shape[1:].numel()
         size = max(1, chunk_size(TOKENS_AT_ONCE, self.device) // max(T, 1))
         return [slice(start, start + size) for start in range(0, count, size)]
 

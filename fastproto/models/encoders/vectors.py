@@ -1,23 +1,32 @@
-"""Encoders of ready-made vectors."""
+"""Encoders of ready-made vectors, feature maps and other arrays."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from fastproto.arguments import check_at_least
+from fastproto.data.arrays import stacked
 from fastproto.data.examples import Examples
-from fastproto.models.encoders.base import Encoder
+from fastproto.data.lazy_rows import LazyRows, blocks_of
+from fastproto.models.encoders.base import Encoder, no_maps
 
 _ROWS_AT_ONCE = 4096
+_NUMBERS_AT_ONCE = 1 << 19  # of images, whose activations are many times larger
 
 
 class Vectors(NamedTuple):
     """A batch with one vector for each example."""
 
     vectors: Tensor  # (..., D)
+
+
+class Maps(NamedTuple):
+    """A batch with a feature map for each example."""
+
+    vectors: Tensor  # (..., D), each map's mean
+    maps: Tensor  # (..., T, D)
 
 
 class _ReadsVectors(Encoder):
@@ -27,17 +36,21 @@ class _ReadsVectors(Encoder):
     def token_dim(self) -> int:  # type: ignore[override]
         raise ValueError("MLMAN and word attention need tokens, and ready-made vectors have none")
 
-    def stacked(self, examples: Examples, features: int) -> Tensor:
-        for example in examples:
-            if len(example.vector) != features:
-                raise ValueError(
-                    f"the model takes vectors of {features} features, and these are vectors of {len(example.vector)}"
-                )
-        return torch.from_numpy(np.array([example.vector for example in examples]))
+    def _rows(self, examples: Examples, for_maps: bool) -> Tensor | LazyRows:
+        raise NotImplementedError
+
+    def tokenize(self, examples: Examples) -> Tensor:
+        return self._rows(examples, for_maps=False)[:]
+
+    def stored_inputs(self, examples: Examples, for_maps: bool) -> Tensor | LazyRows:
+        if type(self).tokenize is not _ReadsVectors.tokenize:
+            return self.inputs_of(examples)
+        self.check_kind(examples)
+        return self._rows(examples, for_maps)
 
 
 class VectorEncoder(_ReadsVectors):
-    """Passes vectors on as they are."""
+    """Passes vectors on as they are. Of feature maps it takes the mean, unless the head takes maps."""
 
     kind = "vectors"
     takes_leading_dimensions = True
@@ -55,10 +68,33 @@ class VectorEncoder(_ReadsVectors):
     def input_features(self) -> int:
         return self.dim
 
-    def tokenize(self, examples: Examples) -> Tensor:
-        return self.stacked(examples, self.dim)
+    def _rows(self, examples: Examples, for_maps: bool) -> Tensor | LazyRows:
+        features = stacked(examples).features
+        shape = tuple(features.shape[1:])
+        if len(shape) > 2:
+            raise ValueError(
+                f"examples of shape {shape} need an encoder of your own; ready-made features are (rows, D), or "
+                "(rows, T, D) for maps, as x.flatten(2).mT makes of (rows, D, height, width)"
+            )
+        if shape[-1] != self.dim:
+            raise ValueError(f"the model takes vectors of {self.dim} features, and these are vectors of {shape[-1]}")
+        if for_maps and len(shape) == 1:
+            raise no_maps("these examples are single vectors")
+        rows = features.to(dtype=self.anchor.dtype)
+        return rows.tensor_if_cheap() if for_maps or len(shape) == 1 else self._means(rows)
+
+    def _means(self, features: LazyRows) -> Tensor:
+        means = torch.empty(len(features), self.dim, dtype=features.dtype)
+        start = 0
+        for block in blocks_of(features):
+            means[start : start + len(block)] = block.mean(1)
+            start += len(block)
+        return means
 
     def forward(self, batch: Tensor) -> Tensor:
+        return batch
+
+    def maps_of(self, batch: Tensor) -> Tensor:
         return batch
 
     def chunks(self, batch: Tensor) -> Sequence[slice]:
@@ -67,7 +103,10 @@ class VectorEncoder(_ReadsVectors):
 
 
 class ModuleEncoder(_ReadsVectors):
-    """Makes an encoder of any module from vectors (M, E) to vectors (M, D)."""
+    """Makes an encoder of any module from examples (M, ...) to vectors (M, D) or feature maps (M, T, D).
+
+    `example_dims` follows the examples that it was last given.
+    """
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
@@ -84,15 +123,36 @@ class ModuleEncoder(_ReadsVectors):
     def display_name(self) -> str:
         return type(self.module).__name__
 
-    def tokenize(self, examples: Examples) -> Tensor:
-        vectors = self.stacked(examples, len(examples[0].vector))
-        return vectors.to(next((x.dtype for x in self.parameters() if x.is_floating_point()), vectors.dtype))
+    def _rows(self, examples: Examples, for_maps: bool) -> LazyRows:
+        """Rows are copied as they are read, since the module may change its input in place."""
+        features = stacked(examples).features
+        self.example_dims = len(features.shape) - 1
+        return features.to(dtype=next((x.dtype for x in self.parameters() if x.is_floating_point()), None))
 
     def forward(self, batch: Tensor) -> Tensor:
         return self.module(batch)
 
+    def _features_of(self, batch: Tensor) -> tuple[Tensor, bool]:
+        """What the module gives, and whether those are maps."""
+        features, leading = self._of_rows(batch)
+        if features.dim() not in (2, 3):
+            raise ValueError(
+                "the encoder must give a vector for each row, (rows, D), or a feature map, (rows, T, D); got "
+                f"{tuple(features.shape)}"
+            )
+        return features.unflatten(0, leading), features.dim() == 3
+
+    def vectors_of(self, batch: Tensor) -> Tensor:
+        features, are_maps = self._features_of(batch)
+        return features.mean(-2) if are_maps else features
+
+    def maps_of(self, batch: Tensor) -> Tensor:
+        features, are_maps = self._features_of(batch)
+        return features if are_maps else super().maps_of(batch)
+
     def chunks(self, batch: Tensor) -> Sequence[slice]:
-        return [slice(start, start + _ROWS_AT_ONCE) for start in range(0, len(batch), _ROWS_AT_ONCE)]
+        size = _ROWS_AT_ONCE if self.example_dims == 1 else max(1, _NUMBERS_AT_ONCE // batch.shape[1:].numel())
+        return [slice(start, start + size) for start in range(0, len(batch), size)]
 
 
 def as_encoder(module: nn.Module) -> Encoder:
