@@ -60,7 +60,7 @@ def _check_flags(args: argparse.Namespace) -> None:
 
     if args.classifier is not None or "all" in args.shot:
         unused = ["table", "episodes", "queries", "noise", "na_rate", "na_threshold", "drop_small_classes", "plot"]
-        unused += ["save_episodes", *(name for name in ("way", "shot") if getattr(args, name) != ["all"])]
+        unused += ["dirichlet", "save_episodes", *(name for name in ("way", "shot") if getattr(args, name) != ["all"])]
         refuse_flags(args, unused, "is for episodes; --classifier and --shot all score every row once")
     if args.classifier is None:
         refuse_flags(args, ["out_of_scope"], "needs --classifier")

@@ -11,6 +11,7 @@ from typing import Any
 from fastproto.cli.models import add_model, model_of
 from fastproto.cli.spelling import flag_of
 from fastproto.settings.names import PRECISIONS
+from fastproto.settings.sizes import parsed
 
 Parser = argparse.ArgumentParser
 Flags = Any  # a parser, or a group of its flags
@@ -51,13 +52,13 @@ def add_option(parser: Parser, defaults: Defaults, name: str, text: str, parse: 
     parser.add_argument(flag_of(name), type=parse, default=default, metavar=metavar, help=text)
 
 
-def _number_or_all(text: str) -> int | str:
-    return text if text == "all" else int(text)
+def _size_or_all(text: str) -> int | range | str:
+    return text if text == "all" else parsed(text)
 
 
 def _add_episode_setting(parser: Parser, defaults: Defaults, name: str, text: str, several: bool) -> None:
     default = defaults[name]
-    parse = _number_or_all if name == "way" or (name == "shot" and several) else type(default)
+    parse: Any = {"way": _size_or_all, "shot": _size_or_all if several else parsed, "noise": float}[name]
 
     def value(text: str) -> Any:
         return [parse(part) for part in text.split(",")] if several else parse(text)
@@ -130,18 +131,19 @@ def add_episodes(parser: Parser, defaults: Defaults, several: bool = False, with
     """What `train` and `evaluate` draw episodes from, and how. With `several`, a setting takes a list of values."""
     text = "files or folders of labelled texts or vectors, in any format that --format lists; they are pooled"
     parser.add_argument("data", nargs="+", metavar="DATA", help=text)
-    _add_episode_setting(parser, defaults, "way", "classes an episode, or all", several)
-    _add_episode_setting(
-        parser, defaults, "shot", "support sentences a class" + ", or all of --support" * several, several
-    )
-    add_option(parser, defaults, "queries", "query sentences a class")
+    _add_episode_setting(parser, defaults, "way", "classes an episode, a range such as 5..50, or all", several)
+    text = "support examples a class, or a range such as 1..10" + ", or all of --support" * several
+    _add_episode_setting(parser, defaults, "shot", text, several)
+    add_option(parser, defaults, "queries", "queries a class")
+    text = "draw the classes' shares of the queries from a Dirichlet distribution of this concentration, such as 2"
+    add_option(parser, defaults, "dirichlet", text, float)
     text = "the chance that a shot comes from a class outside the episode"
     _add_episode_setting(parser, defaults, "noise", text, several)
     add_descriptions(parser)
     if with_na_rate:
         add_option(parser, defaults, "na_rate", "the share of the queries that are none of the episode's classes")
     add_option(parser, defaults, "seed", "the same seed gives the same result")
-    add_option(parser, defaults, "drop_small_classes", "leave out classes with too few sentences for an episode")
+    add_option(parser, defaults, "drop_small_classes", "leave out classes with too few examples for an episode")
     add_running(parser)
 
 

@@ -9,7 +9,8 @@ from fastproto.episodes.evaluation.leaderboard import predict_episodes, save_epi
 from fastproto.episodes.evaluation.pictures import plot_confusion
 from fastproto.episodes.evaluation.whole_set import evaluate_classifier
 from fastproto.episodes.explaining.run import explain
-from fastproto.episodes.sampler import Episodes, EpisodeSampler
+from fastproto.episodes.forms import Episodes, PaddedEpisodes
+from fastproto.episodes.sampler import EpisodeSampler
 from fastproto.episodes.training import LazySGD, TrainingConfig, train
 from fastproto.settings.evaluation import EvaluationConfig
 
@@ -22,6 +23,7 @@ __all__ = [
     "Episodes",
     "EvaluationConfig",
     "LazySGD",
+    "PaddedEpisodes",
     "Report",
     "TrainingConfig",
     "audit",

@@ -4,15 +4,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from fastproto.episodes.forms import NO_CLASS
+
 LABEL = "none of the above"
 
 
-def ranking_loss(logits: Tensor, na_queries: int) -> Tensor:
-    """A logistic loss on each pair of a query with a class and one with none, which are the last of (..., Q, N).
+def ranking_loss(logits: Tensor, labels: Tensor, na_queries: int) -> Tensor:
+    """A logistic loss on each pair of a query with a class and one with none, of which an episode has `na_queries`.
 
     It asks only that the first has the higher best logit, so it fixes no threshold and needs no weights.
     """
-    best = logits.amax(-1)
+    none_last = (labels == NO_CLASS).to(torch.uint8).argsort(dim=-1, stable=True)
+    best = logits.amax(-1).gather(-1, none_last)
     known, unknown = best[..., :-na_queries], best[..., -na_queries:]
     return functional.softplus(unknown.unsqueeze(-1) - known.unsqueeze(-2)).mean()
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 from fastproto.arguments import argument, check_at_least
+from fastproto.settings.sizes import refuse_ranges
 
 if TYPE_CHECKING:
     import torch
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
     from fastproto.scoring.resolving import Source
 
 # These say which episodes are drawn.
-EPISODE_OPTIONS = ["way", "shot", "queries", "episodes", "noise", "seed", "drop_small_classes", "na_rate"]
+EPISODE_OPTIONS = ["way", "shot", "queries", "episodes", "noise", "seed", "drop_small_classes", "na_rate", "dirichlet"]
 QUERIES_ON_A_PAGE = 1  # of each class, by default in `explain`
 
 
@@ -26,9 +27,9 @@ class EvaluationConfig:
     """The keyword arguments of `evaluate`.
 
     Attributes:
-        way, queries, noise, seed, drop_small_classes: as in `EpisodeSampler`.
-        shot: "all" fits a `FewShotClassifier` to the whole of `support`, and scores every example once. There are
-            then no episodes, and all classes compete.
+        way, queries, noise, seed, drop_small_classes, dirichlet: as in `EpisodeSampler`.
+        shot: as there, or "all", which fits a `FewShotClassifier` to the whole of `support` and scores every example
+            once. There are then no episodes, and all classes compete.
         support: draw the shots from these, and score every one of `examples` whose class is in the episode.
         descriptions: a text for each label, or their file. It is one more shot, or with `shot=0` the only one.
         na_rate: the share of the queries that come from classes outside the episode, and are "none of the above".
@@ -41,13 +42,13 @@ class EvaluationConfig:
         shortlist: for MLMAN, score only this many nearest classes, which is approximate.
         device: the model is moved there.
         precision: "bfloat16" runs a pretrained encoder under autocast.
-        top_k: also report how often the class is among this many, if there are more classes than that.
+        top_k: also report how often the class is among this many, if every episode has more than that.
         distributed: share the episodes among the processes of PyTorch's default group, which all get the report.
     """
 
     # The episodes.
-    way: int | Literal["all"] = 5
-    shot: int | Literal["all"] = 5
+    way: int | range | Literal["all"] = 5
+    shot: int | range | Literal["all"] = 5
     queries: int = 5
     episodes: int = 10_000
     noise: float = 0.0
@@ -57,6 +58,7 @@ class EvaluationConfig:
     descriptions: Descriptions | None = None
     na_rate: float = 0.0
     na_threshold: float | None = None
+    dirichlet: float | None = None
 
     # The model.
     checkpoint: Source | None = None
@@ -76,10 +78,16 @@ class EvaluationConfig:
         check_threshold(self.na_threshold)
         if self.na_rate and self.support is not None:
             raise ValueError(f"{argument('na_rate')} does not go with {argument('support')}")
+        if self.dirichlet is not None and self.support is not None:
+            raise ValueError(
+                f"{argument('dirichlet')} does not go with {argument('support')}, with which every row is a query"
+            )
         if self.na_threshold is not None and not self.na_rate:
             raise ValueError(f"{argument('na_threshold')} needs {argument('na_rate')}")
         if self.shot == "all" and (self.support is None or self.noise):
             raise ValueError(f"{argument('shot', 'all')} needs {argument('support')}, and takes no {argument('noise')}")
+        if self.shot == "all":
+            refuse_ranges(f"all classes compete with {argument('shot', 'all')}", way=self.way)
 
     @classmethod
     def of_only(cls, names: list[str], options: dict[str, Any]) -> EvaluationConfig:

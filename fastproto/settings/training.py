@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 from fastproto.arguments import argument, check_at_least
+from fastproto.settings.sizes import sizes_of, spelled
 
 if TYPE_CHECKING:
     import torch
@@ -36,7 +37,7 @@ class TrainingConfig:
     """The keyword arguments of `train`. docs/commands.md explains those that have a flag.
 
     Attributes:
-        way, shot, queries, noise, seed, drop_small_classes, na_rate: as in `EpisodeSampler`.
+        way, shot, queries, noise, seed, drop_small_classes, na_rate, dirichlet: as in `EpisodeSampler`.
         descriptions: a text for each label, or their file.
         settings: further arguments of the model's class, such as `max_length` or `instance_attention`.
         optimizer: a function from the list of parameters to an optimiser, in place of SGD; or that optimiser.
@@ -50,13 +51,14 @@ class TrainingConfig:
     """
 
     # The episodes.
-    way: int | Literal["all"] = option(20)
-    shot: int = option(5)
+    way: int | range | Literal["all"] = option(20)
+    shot: int | range = option(5)
     queries: int = option(5)
     noise: float = option(0.0)
     seed: int = option(0)
     drop_small_classes: bool = option(False, recorded=False)  # the classes themselves are recorded
     na_rate: float = option(0.0)
+    dirichlet: float | None = option(None)
     descriptions: Mapping[Any, str] | PathLike | None = option(None, recorded=False)  # the data's digest covers them
 
     # The model, unless it is already built. Its checkpoint records what became of these.
@@ -101,7 +103,8 @@ class TrainingConfig:
     def __post_init__(self) -> None:
         check_at_least(1, steps=1 if self.steps is None else self.steps, batch=1 if self.batch is None else self.batch)
         check_at_least(1, val_every=self.val_every, val_episodes=self.val_episodes)
-        check_at_least(2, way=2 if self.way == "all" else self.way)
+        sizes_of("way", 2 if self.way == "all" else self.way, 2)
+        sizes_of("shot", self.shot, 0)
         check_at_least(0, save_every=self.save_every)
         self._require("keep", self.keep in ("last", "best"), "'last' or 'best'")
         self._require("weight_decay", 0 <= self.weight_decay < math.inf, "0 or a positive number")
@@ -132,7 +135,11 @@ class TrainingConfig:
             if value and value != getattr(TrainingConfig, name):
                 raise ValueError(f"{argument(name)} cannot be given here: {reason}")
 
+    @property
+    def support_size(self) -> int:
+        """K, the most rows that a class has in a support set."""
+        return sizes_of("shot", self.shot, 0)[-1] + (self.descriptions is not None)
+
     def recorded(self) -> dict[str, Any]:
-        return {
-            field.name: getattr(self, field.name) for field in dataclasses.fields(self) if field.metadata["recorded"]
-        }
+        names = [field.name for field in dataclasses.fields(self) if field.metadata["recorded"]]
+        return {name: spelled(getattr(self, name)) for name in names}

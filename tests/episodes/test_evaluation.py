@@ -51,7 +51,7 @@ def test_merged_tallies_give_the_figures_of_one():
     truth, ranked = rng.integers(6, size=(4, 10)), rng.random((4, 10, 6)).argsort(-1)[..., :3]
     whole, first, second = (Tally(6) for _ in range(3))
     for tally, start, end in [(whole, 0, 4), (first, 0, 1), (second, 1, 4)]:
-        tally.add(start, truth[start:end], ranked[start:end])
+        tally.add(np.arange(start, end), truth[start:end], ranked[start:end])
         tally.on_shortlist = end - start
     merged = second.merge(first)
     assert merged.figures("abcdef") | {"counts": None} == whole.figures("abcdef") | {"counts": None}

@@ -10,8 +10,8 @@ from fastproto.cli import main
 from fastproto.data import DataError, Embedded, synthetic_sample, write_fewrel
 from fastproto.data.episode_file import read_episodes
 from fastproto.episodes import EpisodeSampler, evaluate, predict_episodes, save_episodes, train
+from fastproto.episodes.forms import NO_CLASS
 from fastproto.episodes.none_of_the_above import LABEL, ranking_loss
-from fastproto.episodes.sampler import NO_CLASS
 
 SEEN, UNSEEN = synthetic_sample(per_class=20)
 LABELS = [example.label for example in UNSEEN]
@@ -95,7 +95,9 @@ def test_far_queries_are_none_of_the_above():
 
 def test_the_ranking_loss_is_added_in_training():
     logits = torch.tensor([[[3.0, 0.0], [0.0, 2.0], [1.0, -1.0]]])
-    assert ranking_loss(logits, 1).item() == pytest.approx(np.log1p(np.exp([-2, -1])).mean())
+    assert ranking_loss(logits, torch.tensor([[0, 1, NO_CLASS]]), 1).item() == pytest.approx(
+        np.log1p(np.exp([-2, -1])).mean()
+    )
     losses = [train(SEEN, "proto", **QUICK | {"steps": 1}, na_rate=x).training["history"][0]["loss"] for x in (0, 0.3)]
     assert losses[1] > losses[0] + 0.1
 

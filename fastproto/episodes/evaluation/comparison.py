@@ -114,7 +114,7 @@ def _results_by_seed(checkpoints: Sequence[Checkpoint], reports: Sequence[Report
     of_seed: dict[Any, list[np.ndarray]] = {}
     for checkpoint, report in zip(checkpoints, reports, strict=True):
         seed = checkpoint.training.get("seed", checkpoint.model)
-        of_seed.setdefault(seed, []).append(report.all_counts().tally.episode_accuracies())
+        of_seed.setdefault(seed, []).append(np.array(report.episode_accuracies))
     return np.stack([np.mean(rows, axis=0) for rows in of_seed.values()])
 
 

@@ -17,11 +17,13 @@ from fastproto.data.source import PathLike
 from fastproto.devices import chunk_size
 from fastproto.episodes.distinct import distinct
 from fastproto.episodes.evaluation.run import sampler_for
+from fastproto.episodes.forms import NO_CLASS
 from fastproto.episodes.none_of_the_above import threshold_for
-from fastproto.episodes.sampler import NO_CLASS, EpisodeSampler
+from fastproto.episodes.sampler import EpisodeSampler
 from fastproto.models import Model
 from fastproto.models.heads.base import ClassGroup
 from fastproto.models.through_forward import for_scoring
+from fastproto.models.transduction import refuse_transductive
 from fastproto.models.untrained import has_undecided_head
 from fastproto.scoring.encoding import RowEncoder, evaluating, refuse_nan, with_descriptions
 from fastproto.scoring.head_selection import EPISODES_TO_CHOOSE_BY, choose_head_for_episodes
@@ -29,6 +31,7 @@ from fastproto.scoring.intervals import format_interval, wilson_interval
 from fastproto.scoring.progress import progress_bar
 from fastproto.scoring.resolving import ModelChoice, Source
 from fastproto.settings.evaluation import EPISODE_OPTIONS, EvaluationConfig, check_threshold
+from fastproto.settings.sizes import refuse_ranges
 
 _NUMBERS_AT_ONCE = 1 << 21  # of a batch's encoded sentences
 
@@ -36,9 +39,11 @@ _NUMBERS_AT_ONCE = 1 << 21  # of a batch's encoded sentences
 def save_episodes(path: PathLike, examples: Examples, **options: Any) -> None:
     """Writes the episodes that `evaluate` runs for the same options. Each query is an entry, with all its shots.
 
-    The options are `way`, `shot`, `queries`, `episodes`, `noise`, `seed`, `drop_small_classes` and `na_rate`.
+    The options are `way`, `shot`, `queries`, `episodes`, `noise`, `seed`, `drop_small_classes`, `na_rate` and
+    `dirichlet`.
     """
     config = EvaluationConfig.of_only(EPISODE_OPTIONS, options)
+    refuse_ranges("all episodes of a file have one size", way=config.way, shot=config.shot)
     examples = distinct(as_examples(examples, "examples"))
     if are_vectors(examples):
         raise ValueError("a file of episodes holds sentences, and these are ready-made vectors")
@@ -88,6 +93,7 @@ def predict_episodes(
     check_threshold(na_threshold)
     examples, questions = read_episodes(path)
     network = ModelChoice(checkpoint, encoder, model, shortlist, device, precision).resolve(examples).model
+    refuse_transductive(network)  # an entry has a single query
     shots = torch.tensor([question.support for question in questions])
     query = torch.tensor([[question.query] for question in questions])
     support = shots

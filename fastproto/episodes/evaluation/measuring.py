@@ -31,16 +31,16 @@ def score(
     with evaluating(model):
         scorer = EpisodeScorer(model, encoder.placed(sentences), sampler, config, truth)
         tally = scorer.tally()
-    if not tally.accuracies:
+    if not tally.queries:
         raise ValueError(
             f"no episode had a class with a row to score; raise {argument('way')} or {argument('episodes')}"
         )
-    na_share = sampler.na_queries / max(1, sampler.query_count)
+    na_share = tally.times_asked(len(sampler.classes)) / tally.queries
     rows = len(first_tensor(sentences)) - sampler.described * len(sampler.classes)
     labels = [*sampler.classes, LABEL] if sampler.na_queries else sampler.classes
     return Report(
         **tally.figures(labels, rows if truth is None else len(truth)),
-        **{name: getattr(sampler, name) for name in ("way", "shot", "queries", "noise", "seed")},
+        **sampler.setting,
         **what_ran(scorer.model, started),
         classes=len(sampler.classes),
         sentences=rows,
@@ -51,6 +51,7 @@ def score(
         shortlist=config.shortlist,
         shortlist_recall=tally.on_shortlist / (tally.queries * (1 - na_share)) if config.shortlist else None,
         descriptions=sampler.described,
+        dirichlet_capped=sampler.share_capped(config.episodes),
         na_rate=na_share,
         na_threshold=scorer.na_threshold,
     )

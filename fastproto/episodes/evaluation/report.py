@@ -3,7 +3,7 @@
 import math
 import time
 from dataclasses import InitVar, dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 from fastproto.backends import backend_for
 from fastproto.data.text import printable
@@ -21,8 +21,8 @@ class Report:
     accuracy: float  # from 0 to 1
     ci95: float  # the distance to the farther end of its 95% interval
     episodes: int
-    way: int
-    shot: int | Literal["all"]
+    way: int | str  # a range is a text, such as "5..50"
+    shot: int | str  # that too, or "all"
     queries: int  # for each class; 0 when every row is scored against a separate support file
     noise: float
     seed: int
@@ -55,6 +55,9 @@ class Report:
     interval: list[float] = field(default_factory=lambda: [0.0, 1.0], hash=False)  # the ends of its 95% interval
     top_k_interval: list[float] = field(default_factory=lambda: [0.0, 1.0], hash=False)
     trained_classes: int = 0  # those of the classes that the model was trained on
+    dirichlet: float | None = None  # the concentration that the classes' shares of the queries were drawn with
+    dirichlet_capped: float = 0.0  # the share of the episodes in which a class had too few rows for its draw
+    episode_accuracies: list[float] = field(default_factory=list, repr=False, hash=False)  # in the sampler's order
 
     def __post_init__(self, counts: Counts | None) -> None:
         object.__setattr__(self, "_counts", counts)

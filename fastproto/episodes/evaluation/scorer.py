@@ -2,41 +2,39 @@
 
 import functools
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from fastproto.devices import chunk_size
+from fastproto.arguments import argument
+from fastproto.devices import chunk_size, upload
 from fastproto.episodes.distributed import ProcessGroup
 from fastproto.episodes.evaluation.tally import Tally
+from fastproto.episodes.forms import NO_CLASS, EpisodeBatch
 from fastproto.episodes.none_of_the_above import threshold_for, with_none_first
-from fastproto.episodes.sampler import NO_CLASS, EpisodeSampler
+from fastproto.episodes.sampler import EpisodeSampler
 from fastproto.models import Model
 from fastproto.models.batches import Batch
 from fastproto.models.heads.base import ClassGroup
 from fastproto.models.search.shortlist import Shortlist
+from fastproto.models.search.topk import best_of
 from fastproto.models.through_forward import for_scoring
-from fastproto.models.untrained import has_undecided_head
+from fastproto.models.transduction import has_independent_queries
+from fastproto.models.untrained import Untrained, has_undecided_head
 from fastproto.scoring.encoding import RowEncoder, refuse_nan
-from fastproto.scoring.head_selection import EPISODES_TO_CHOOSE_BY, choose_head_for_episodes
+from fastproto.scoring.head_selection import EPISODES_TO_CHOOSE_BY, choose_head, choose_head_for_episodes
+from fastproto.scoring.held_out import Shots
 from fastproto.scoring.progress import progress_bar
 from fastproto.settings.evaluation import EvaluationConfig
 
 _NUMBERS_AT_ONCE = 1 << 21  # in a batch of episodes: their encoded sentences, or their attention logits
 _NUMBERS_OF_QUERIES = 1 << 24  # of one large episode's queries
+_ROWS_DRAWN_AT_ONCE = 1 << 22  # to find episodes with the same number of classes
 _MOST_UNREAD_ANSWERS = 1 << 24  # that a GPU may hold
 _QUERIES_FOR_THRESHOLD = 5000
-
-
-class _Questions(NamedTuple):
-    """A batch of B episodes."""
-
-    first_episode: int
-    support: Tensor  # (B, N, K), row numbers
-    query: Tensor  # (B, Q), row numbers
-    classes: Tensor  # (B, N), positions in the sampler's classes
-    truth: Tensor  # (B, Q), each query's class, as such a position; none of the above is one past the last
 
 
 class _Answers(NamedTuple):
@@ -49,8 +47,9 @@ class _Answers(NamedTuple):
 
 
 class EpisodeScorer:
-    """The size of a batch does not depend on the number of processes, so neither do the results.
+    """The batches do not depend on the number of processes, so neither do the results.
 
+    Unless the model declares that its queries are independent, it gets all those of an episode at once, and shuffled.
     With `truth`, the last rows of `inputs` are the queries, and an episode asks all those whose class it has.
     """
 
@@ -61,84 +60,123 @@ class EpisodeScorer:
         self.sampler = sampler
         self.episodes = config.episodes
         self.shortlist = config.shortlist
-        self.k = min(config.top_k, self.shortlist or config.top_k) if config.top_k < sampler.way else 1
+        self.k = min(config.top_k, self.shortlist or config.top_k) if config.top_k < sampler.ways[0] else 1
         self.truth = truth
         self.group = ProcessGroup.of(config.distributed, model.encoder.device)
         self.progress = config.progress and self.group.rank == 0
         self.device = model.encoder.device
-        self.shots = sampler.way * sampler.support_size  # of an episode
-        if truth is None:
-            self.queries = sampler.query_count
-        else:
-            self.queries = len(truth) * sampler.way // len(sampler.classes)  # on average
-        self.encode = RowEncoder(self.model, inputs, self.episodes * (self.shots + self.queries), self.progress)
+        self.takes_whole_episodes = not has_independent_queries(self.model)
+        if self.shortlist and self.takes_whole_episodes:
+            raise ValueError(
+                f"{argument('shortlist')} scores each query alone, so the model must declare transductive = False"
+            )
+        self.encode = RowEncoder(self.model, inputs, self.episodes * sum(self._sizes_at(sampler.way)), self.progress)
         if has_undecided_head(model):
-            supports = sampler.sample(min(self.episodes, EPISODES_TO_CHOOSE_BY)).support
-            self.model = choose_head_for_episodes(model, self.encode, supports[..., : sampler.shot])
+            self.model = self._with_best_head(model)
         self.na_threshold = config.na_threshold
         if sampler.na_queries and self.na_threshold is None:
             self.na_threshold = self._threshold_for_the_rate()
 
+    def _with_best_head(self, model: Untrained) -> Untrained:
+        """By the shots of the first episodes, without their descriptions."""
+        sampler = self.sampler
+        episodes = sampler.sample(min(self.episodes, EPISODES_TO_CHOOSE_BY))
+        supports = episodes.support[..., : sampler.shot]
+        if not sampler.has_ranges:
+            return choose_head_for_episodes(model, self.encode, supports)
+        masks = episodes.support_mask[..., : sampler.shot]
+        # The classes are numbered anew, since one that has only its description is not among them.
+        shots = (
+            Shots(self.encode(rows[mask]), mask.nonzero()[:, 0].unique(return_inverse=True)[1])
+            for rows, mask in zip(supports, masks, strict=True)
+            if mask.any()
+        )
+        return choose_head(model, shots).model
+
     def _threshold_for_the_rate(self) -> float:
         """From the first episodes, without their answers. Every process finds the same."""
-        size = self._batch_size()
-        count = min(self.episodes, math.ceil(_QUERIES_FOR_THRESHOLD / self.queries))
-        batches = (self._questions(start, min(size, count - start)) for start in range(0, count, size))
-        best_logits = torch.cat([self._answer(questions, 1).best_logits for questions in batches])
-        return threshold_for(best_logits, self.sampler.na_queries / self.queries)
+        sampler = self.sampler
+        count = math.ceil(_QUERIES_FOR_THRESHOLD / sampler.query_count_at(sampler.ways[len(sampler.ways) // 2]))
+        batches = list(self._batches(min(self.episodes, count)))
+        best_logits = torch.cat([self._answer(batch, 1).best_logits.flatten() for batch in batches])
+        outsiders = sum(int((batch.labels == NO_CLASS).sum()) for batch in batches)
+        return threshold_for(best_logits, outsiders / len(best_logits))
 
     def tally(self) -> Tally:
         """Of all processes. A GPU's answers stay there until the last batch, or until they take much room."""
-        group, size = self.group, self._batch_size()
-        answers_a_batch = size * max(1, self.queries) * (self.k + (self.shortlist or 0))
-        most_unread = 1 if self.device.type == "cpu" else max(1, _MOST_UNREAD_ANSWERS // answers_a_batch)
         tally = Tally(len(self.sampler.classes) + (self.na_threshold is not None))
-        unread: list[tuple[_Questions, _Answers]] = []
+        unread: list[tuple[EpisodeBatch, _Answers]] = []
+        unread_answers = 0
         with progress_bar(self.episodes, "episode", self.progress) as bar:
-            for start in range(group.rank * size, self.episodes, group.size * size):
-                questions = self._questions(start, min(size, self.episodes - start))
-                if questions.query.numel():
-                    unread.append((questions, self._answer(questions, self.k)))
-                if len(unread) == most_unread:
+            for turn, batch in enumerate(self._batches(self.episodes)):
+                if turn % self.group.size == self.group.rank:
+                    batch = batch if self.truth is None else self._with_queries(batch, self.truth)
+                    if batch.query.numel():
+                        unread.append((batch, self._answer(batch, self.k)))
+                        unread_answers += batch.query.numel() * (self.k + (self.shortlist or 0))
+                if self.device.type == "cpu" or unread_answers >= _MOST_UNREAD_ANSWERS:
                     _read_into(tally, unread, self.na_threshold)
-                bar.update(min(group.size * size, self.episodes - start))
+                    unread_answers = 0
+                bar.update(len(batch.numbers))
         _read_into(tally, unread, self.na_threshold)
-        return functools.reduce(Tally.merge, group.gather(tally))
+        return functools.reduce(Tally.merge, self.group.gather(tally))
 
-    def _batch_size(self) -> int:
+    def _sizes_at(self, way: int) -> tuple[int, int]:
+        """The shots and the queries of an episode of so many classes. With `truth`, the queries are an average."""
+        sampler = self.sampler
+        queries = sampler.query_count_at(way) if self.truth is None else len(self.truth) * way // len(sampler.classes)
+        return way * sampler.support_size, queries
+
+    def _batch_size(self, way: int) -> int:
         if self.truth is not None or self.shortlist:
             return 1
+        shots, queries = self._sizes_at(way)
         numbers_an_episode = max(
-            (self.shots + self.queries) * self.encode.numbers_per_row,
-            self.shots * self.queries,
+            (shots + queries) * self.encode.numbers_per_row,
+            shots * queries,
             self.model.numbers_to_prepare(self.encode.features),
         )
         return max(1, chunk_size(_NUMBERS_AT_ONCE, self.device) // numbers_an_episode)
 
-    def _questions(self, start: int, count: int) -> _Questions:
-        (support, query, labels), classes = self.sampler.sample_with_classes(count, start)
-        if self.truth is None:
-            truth = classes.gather(1, labels.clamp(min=0)).masked_fill(labels == NO_CLASS, len(self.sampler.classes))
-            return _Questions(start, support, query, classes, truth)
-        asked = torch.isin(self.truth, classes).nonzero().T
-        first_query_row = self.encode.count - len(self.truth)
-        return _Questions(start, support, first_query_row + asked, classes, self.truth[asked])
+    def _batches(self, count: int) -> Iterator[EpisodeBatch]:
+        """Of the first episodes. So many are drawn at a time that each number of classes can fill a batch."""
+        sampler = self.sampler
+        sizes = {way: self._batch_size(way) for way in sampler.ways}
+        that_fit = _ROWS_DRAWN_AT_ONCE // sum(self._sizes_at(sampler.way))
+        at_a_time = max(sizes[sampler.way], min(len(sizes) * max(sizes.values()), that_fit))
+        shuffled = self.takes_whole_episodes and self.truth is None
+        for start in range(0, count, at_a_time):
+            for batch in sampler.batches(min(at_a_time, count - start), start, shuffled=shuffled):
+                yield from batch.split(sizes[batch.classes.shape[1]])
 
-    def _answer(self, questions: _Questions, k: int) -> _Answers:
+    def _with_queries(self, episode: EpisodeBatch, truth: Tensor) -> EpisodeBatch:
+        """Gives one episode those of the last rows whose class it has."""
+        (classes,) = episode.classes
+        label_of_class = torch.full((len(self.sampler.classes),), NO_CLASS)
+        label_of_class[classes] = torch.arange(len(classes))
+        labels = label_of_class[truth]
+        asked = (labels != NO_CLASS).nonzero().T
+        if self.takes_whole_episodes:
+            rng = np.random.default_rng([self.sampler.seed, int(episode.numbers)]).spawn(1)[0]
+            asked = torch.from_numpy(rng.permuted(asked.numpy(), axis=1))
+        return episode._replace(query=self.encode.count - len(truth) + asked, labels=labels[asked])
+
+    def _answer(self, batch: EpisodeBatch, k: int) -> _Answers:
         """Queues a batch's work on the device."""
 
         def encode(rows: Tensor) -> Batch:
             return self.encode(rows.squeeze(0))  # a single episode has no leading dimension, so that a head can prune
 
-        (classes,) = self.model.prepare_groups([ClassGroup(encode(questions.support), None)], self.shortlist)
+        mask = None if batch.support_mask is None else upload(batch.support_mask.squeeze(0), self.device)
+        (classes,) = self.model.prepare_groups([ClassGroup(encode(batch.support), mask)], self.shortlist)
         size = max(1, chunk_size(_NUMBERS_OF_QUERIES, self.device) // self.encode.numbers_per_row)
         peaks = []
         best = []
         best_logits = []
         candidates = []
-        for rows in questions.query.split(size, -1):
+        for rows in [batch.query] if self.takes_whole_episodes else batch.query.split(size, -1):
             query = self.model.as_query(encode(rows))
-            logits, ranked = classes.topk(query, k)
+            logits, ranked = best_of(classes(query), k) if self.takes_whole_episodes else classes.topk(query, k)
             peaks.append(logits.max())
             best.append(ranked.view(*rows.shape, k))
             best_logits.append(logits[..., 0].view(rows.shape))
@@ -148,15 +186,16 @@ class EpisodeScorer:
         return _Answers(torch.stack(peaks), torch.cat(best, 1), torch.cat(best_logits, 1), listed)
 
 
-def _read_into(tally: Tally, unread: list[tuple[_Questions, _Answers]], na_threshold: float | None) -> None:
-    """Waits for the answers, counts them, and empties the list."""
-    for questions, answers in unread:
+def _read_into(tally: Tally, unread: list[tuple[EpisodeBatch, _Answers]], na_threshold: float | None) -> None:
+    """Waits for the answers, counts them, and empties the list. None of the above is the tally's last class."""
+    for batch, answers in unread:
         refuse_nan(answers.peaks)
-        best = questions.classes.gather(1, answers.best.cpu().flatten(1)).view(answers.best.shape)
+        truth = batch.classes.gather(1, batch.labels.clamp(min=0))
+        best = batch.classes.gather(1, answers.best.cpu().flatten(1)).view(answers.best.shape)
         if na_threshold is not None:
+            truth = truth.masked_fill(batch.labels == NO_CLASS, tally.classes - 1)
             best = with_none_first(best, answers.best_logits.cpu() < na_threshold, tally.classes - 1)
-        tally.add(questions.first_episode, questions.truth.numpy(), best.numpy())
+        tally.add(batch.numbers.numpy(), truth.numpy(), best.numpy())
         if answers.candidates is not None:
-            candidates = questions.classes[0][answers.candidates.cpu()]
-            tally.on_shortlist += int((candidates == questions.truth.T).sum())
+            tally.on_shortlist += int((answers.candidates.cpu() == batch.labels.T).sum())
     unread.clear()

@@ -18,6 +18,14 @@ class Counts(NamedTuple):
     labels: Sequence[Any]  # of the tally's classes
 
 
+class _Accuracies(NamedTuple):
+    """Of some episodes."""
+
+    numbers: np.ndarray
+    of_best: np.ndarray
+    of_top_k: np.ndarray
+
+
 class Tally:
     """Tallies can be merged across processes, in any order."""
 
@@ -25,28 +33,28 @@ class Tally:
         self.classes = classes
         self.queries = 0
         self.on_shortlist = 0
-        self.accuracies: dict[int, float] = {}  # by the episode's number
-        self.top_k_accuracies: dict[int, float] = {}
+        self.batches: list[_Accuracies] = []
         # The confusion matrix is sparse. A pair of a true class and an answer is the number class · classes + answer.
         self.pairs = np.empty(0, np.int64)
         self.counts = np.empty(0, np.int64)
         self.uncounted: list[np.ndarray] = []  # pairs are counted for many batches at once
 
-    def add(self, first_episode: int, truth: np.ndarray, ranked: np.ndarray) -> None:
-        """For consecutive episodes: each query's class (B, Q), and its best classes (B, Q, k)."""
-        hits = ranked == truth[..., None]
-        self.accuracies.update(enumerate(hits[..., 0].mean(1).tolist(), first_episode))
-        self.top_k_accuracies.update(enumerate(hits.any(2).mean(1).tolist(), first_episode))
+    def add(self, numbers: np.ndarray | int, truth: np.ndarray, ranked: np.ndarray) -> None:
+        """For the episodes of these numbers (B): each query's class (B, Q), and its best classes (B, Q, k)."""
+        self.add_best(numbers, truth, ranked[..., 0], (ranked == truth[..., None]).any(2))
+
+    def add_best(self, numbers: np.ndarray | int, truth: np.ndarray, best: np.ndarray, is_in_top_k: np.ndarray) -> None:
+        """As `add`, from each query's best class (B, Q) and whether its own is among the k best (B, Q)."""
+        self.batches.append(_Accuracies(np.array(numbers, ndmin=1), (best == truth).mean(1), is_in_top_k.mean(1)))
         self.queries += truth.size
-        self.uncounted.append((truth * self.classes + ranked[..., 0]).ravel())
+        self.uncounted.append((truth * self.classes + best).ravel())
         if len(self.uncounted) >= _MOST_UNCOUNTED_BATCHES:
             self._count_pairs()
 
     def merge(self, other: "Tally") -> "Tally":
         self.queries += other.queries
         self.on_shortlist += other.on_shortlist
-        self.accuracies |= other.accuracies
-        self.top_k_accuracies |= other.top_k_accuracies
+        self.batches += other.batches
         self.uncounted += other.uncounted
         self._add_counts(other.pairs, other.counts)
         return self
@@ -60,8 +68,15 @@ class Tally:
         self.pairs, places = np.unique(np.concatenate([self.pairs, pairs]), return_inverse=True)
         self.counts = np.bincount(places, np.concatenate([self.counts, counts])).astype(np.int64)
 
-    def episode_accuracies(self) -> np.ndarray:
-        return np.array([self.accuracies[episode] for episode in sorted(self.accuracies)])
+    def _by_episode(self) -> _Accuracies:
+        joined = _Accuracies._make(map(np.concatenate, zip(*self.batches, strict=True)))
+        order = joined.numbers.argsort()
+        return _Accuracies._make(field[order] for field in joined)
+
+    def times_asked(self, number: int) -> int:
+        """How many of the queries were of this class."""
+        self._count_pairs()
+        return int(self.counts[self.pairs // self.classes == number].sum())
 
     def matrix(self, most: int) -> tuple[np.ndarray, np.ndarray]:
         """The classes with most mistakes, in ascending order; and the share of each one's queries that each got."""
@@ -79,15 +94,15 @@ class Tally:
     def figures(self, labels: Sequence[Any], rows: int | None = None) -> dict[str, Any]:
         """Fields of a `Report`. The queries were drawn from so many `rows`, and one that is asked again is no news."""
         self._count_pairs()
-        accuracies = self.episode_accuracies()
+        _, accuracies, top_k_accuracies = self._by_episode()
         accuracy = float(accuracies.mean())
-        top_k_accuracies = np.array([share for _, share in sorted(self.top_k_accuracies.items())])
         count = min(self.queries, rows or self.queries)
         interval = interval_over_episodes(accuracies, count)
         per_class = self._per_class(labels)
         return {
             "counts": Counts(self, labels),
             "episodes": len(accuracies),
+            "episode_accuracies": accuracies.tolist(),
             "accuracy": accuracy,
             "ci95": margin_of(accuracy, *interval),
             "interval": interval,

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from fastproto.arguments import argument, check_at_least
+from fastproto.arguments import argument
 from fastproto.data.examples import Embedded, Example, Examples
 from fastproto.data.reading import as_examples
 from fastproto.episodes.distinct import distinct
@@ -12,11 +12,13 @@ from fastproto.episodes.evaluation.run import sampler_for
 from fastproto.episodes.explaining.page import Episode, page
 from fastproto.models import Encoder
 from fastproto.models.batches import map_tensors, select_rows
+from fastproto.models.transduction import has_independent_queries
 from fastproto.scoring.encoding import evaluating, refuse_nan, with_descriptions
 from fastproto.scoring.resolving import ModelChoice, Source
 from fastproto.settings.evaluation import QUERIES_ON_A_PAGE, EvaluationConfig
+from fastproto.settings.sizes import refuse_ranges, sizes_of
 
-OPTIONS = ["way", "shot", "queries", "noise", "seed", "drop_small_classes", "descriptions"]
+OPTIONS = ["way", "shot", "queries", "noise", "seed", "drop_small_classes", "descriptions", "dirichlet"]
 OPTIONS += ["checkpoint", "encoder", "model", "device", "precision"]
 _MOST_SENTENCES = 250  # of an episode
 
@@ -26,11 +28,12 @@ def explain(
 ) -> str:
     """A self-contained HTML page of the first episode that `evaluate` would run with these arguments.
 
-    The options are `way`, `shot`, `noise`, `seed`, `drop_small_classes`, `descriptions`, `encoder`, `model`, `device`
-    and `precision`.
+    The options are `way`, `shot`, `noise`, `seed`, `drop_small_classes`, `descriptions`, `dirichlet`, `encoder`,
+    `model`, `device` and `precision`.
     """
     config = EvaluationConfig.of_only(OPTIONS, options | {"checkpoint": checkpoint, "queries": queries})
-    check_at_least(2, way=2 if config.way == "all" else config.way)
+    refuse_ranges("a page shows one episode", way=config.way, shot=config.shot)
+    sizes_of("way", 2 if config.way == "all" else config.way, 2)
     examples = distinct(as_examples(examples, "examples"))
     sampler = sampler_for(examples, config)
     count = sampler.way * sampler.support_size + sampler.query_count
@@ -41,8 +44,9 @@ def explain(
         )
     network = ModelChoice.of(config).resolve(examples).model
     pool = with_descriptions(network, examples, sampler.classes, config.descriptions)
-    rows = [pool[row] for row in next(iter(sampler))]
-    support, query, truth = sampler.split(torch.arange(count))
+    (drawn,) = sampler.batches(1, shuffled=not has_independent_queries(network))
+    rows = [pool[row] for row in drawn.support.flatten().tolist() + drawn.query.flatten().tolist()]
+    support, query, _ = sampler.split(torch.arange(count), 0)
     with evaluating(network):
         inputs = network.encoder.inputs_of(rows)
         found = network.explain(*(network.encoder.placed(select_rows(inputs, part)) for part in (support, query)))
@@ -50,10 +54,10 @@ def explain(
     shown = [_shown(network.encoder, row) for row in rows]
     episode = Episode(
         model=network.name,
-        classes=[str(sampler.classes[position]) for position in sampler.sample_with_classes(1)[1][0].tolist()],
+        classes=[str(sampler.classes[position]) for position in drawn.classes[0].tolist()],
         support=[[shown[row] for row in shots] for shots in support.tolist()],
         queries=[shown[row] for row in query.tolist()],
-        truth=truth.tolist(),
+        truth=drawn.labels[0].tolist(),
         logit_scale=network.logit_scale,
     )
     return page(episode, map_tensors(lambda x: x.float().cpu(), found))

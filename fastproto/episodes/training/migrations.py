@@ -22,6 +22,11 @@ def validates_on_distinct_rows(record: dict[str, Any]) -> bool:
     return bool(record.get("val_is_distinct", False))
 
 
+def shuffles_queries(record: dict[str, Any]) -> bool:
+    """Version 0.2.0 never did. Such a run goes on without, or dropout would lead it to other weights."""
+    return bool(record.get("shuffles_queries", False))
+
+
 def migrated_state(state: Tensors, stepper: Stepper) -> Tensors:
     """Formats 1 and 2 knew only the default optimisers and schedule, and stored their tensors by name.
 

@@ -1,8 +1,9 @@
 """One training step: draw episodes, take the loss's gradient, clip it, and update."""
 
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,33 +12,46 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from fastproto.checkpoint.structure import is_fastprotos
 from fastproto.devices import upload
 from fastproto.episodes.distributed import ProcessGroup
+from fastproto.episodes.forms import EpisodeBatch
 from fastproto.episodes.none_of_the_above import ranking_loss
 from fastproto.episodes.sampler import EpisodeSampler
 from fastproto.episodes.training.optim import LazySGD
 from fastproto.episodes.training.optimizers import make_optimizers, make_schedule
 from fastproto.models import Model
 from fastproto.models.batches import Batch, select_rows
+from fastproto.models.transduction import has_independent_queries
 from fastproto.settings.training import TrainingConfig
 from fastproto.torch_internals import scale_each, sparse_entries
+
+
+class _Part(NamedTuple):
+    """Those of a process's episodes that have the same number of classes."""
+
+    arguments: tuple[Any, ...]  # of `Model.loss`
+    na_queries: int  # of each episode
+    weight: float  # their share of the step's episodes
 
 
 class _Loss(nn.Module):
     """DistributedDataParallel watches `forward` alone."""
 
-    def __init__(self, model: Model, na_queries: int) -> None:
+    def __init__(self, model: Model) -> None:
         super().__init__()
         self.model = model
-        self.na_queries = na_queries
 
-    def forward(self, *episodes: Any) -> Tensor:
-        loss, logits = self.model.loss(*episodes)
-        if self.na_queries:
-            loss = loss + ranking_loss(self.model.logit_scale * logits, self.na_queries)
-        return loss
+    def forward(self, parts: list[_Part]) -> Tensor:
+        return functools.reduce(torch.add, map(self._of_part, parts))
+
+    def _of_part(self, part: _Part) -> Tensor:
+        loss, logits = self.model.loss(*part.arguments)
+        if part.na_queries:
+            _, _, labels, *_ = part.arguments
+            loss = loss + ranking_loss(self.model.logit_scale * logits, labels, part.na_queries)
+        return loss if part.weight == 1 else part.weight * loss
 
 
 class Stepper:
-    """The processes of `group` share out each step's episodes.
+    """The processes of `group` share out each step's episodes. A model gets each of them whole.
 
     On the CPU, with the default optimiser, the word table's gradient is sparse and its unread rows lag behind in decay,
     until `finish` is called. On other devices the gradient is dense, so that every step has the same shapes.
@@ -54,6 +68,7 @@ class Stepper:
         self.model = model.train()
         self.inputs = inputs
         self.sampler = sampler
+        self.shuffles = not has_independent_queries(model)
         self.group = group or ProcessGroup()
         self.max_grad_norm = config.max_grad_norm
         self.batch = config.batch or max(model.recipe.batch, self.group.size)
@@ -70,7 +85,7 @@ class Stepper:
                 raise ValueError("the table of a LazySGD must be the weight of the encoder's word_table()")
             words.sparse = words.weight.is_cpu
             self.words = words if words.sparse else None
-        self.loss = self._shared_loss() if self.group.size > 1 and self.steps else _Loss(model, sampler.na_queries)
+        self.loss = self._shared_loss() if self.group.size > 1 and self.steps else _Loss(model)
 
     def _shared_loss(self) -> nn.Module:
         model = self.model
@@ -80,8 +95,7 @@ class Stepper:
         # `step` averages the table's sparse gradient itself. DDP leaves out what is frozen now.
         if self.words is not None:
             self.words.requires_grad_(False)
-        own_loss = _Loss(model, self.sampler.na_queries)
-        loss = nn.parallel.DistributedDataParallel(own_loss, find_unused_parameters=may_skip_some)
+        loss = nn.parallel.DistributedDataParallel(_Loss(model), find_unused_parameters=may_skip_some)
         if self.words is not None:
             self.words.requires_grad_(True)
         return loss
@@ -89,22 +103,11 @@ class Stepper:
     def step(self) -> Tensor:
         """Returns this process's share of the loss. It stays on the device, so nothing here waits for a GPU."""
         self._clear_gradients()
-        encoder = self.model.encoder
-        episodes = self.sampler.sample(self.batch, self.done * self.batch)
-        support = select_rows(self.inputs, episodes.support)
-        query = select_rows(self.inputs, episodes.query)
-        rows = self._catch_up_words(support, query)
-
-        mine = slice(self.group.rank, None, self.group.size)
-        labels = upload(episodes.labels[mine], encoder.device)
-        my_support = encoder.placed(select_rows(support, mine))
-        my_query = encoder.placed(select_rows(query, mine))
-        share = self.loss(my_support, my_query, labels)
-        if self.group.size == 1:
-            share.backward()
-        else:
-            share = share * (len(labels) / self.batch)
-            (share * self.group.size).backward()  # the processes' gradients are averaged
+        batches = self.sampler.batches(self.batch, self.done * self.batch, shuffled=self.shuffles)
+        rows = self._catch_up_words(batches)
+        share = self.loss([self._part(batch) for batch in self._own_episodes(batches)])
+        # The processes' gradients are averaged.
+        (share if self.group.size == 1 else share * self.group.size).backward()
         self.done += 1
 
         if rows is not None:
@@ -117,12 +120,28 @@ class Stepper:
                 schedule.step()
         return share.detach()
 
-    def _catch_up_words(self, support: Batch, query: Batch) -> Tensor | None:
+    def _own_episodes(self, batches: list[EpisodeBatch]) -> Iterator[EpisodeBatch]:
+        """The processes take the episodes in turn."""
+        turn = self.group.rank
+        for batch in batches:
+            if turn < len(batch.numbers):
+                yield batch.select(slice(turn, None, self.group.size))
+            turn = (turn - len(batch.numbers)) % self.group.size
+
+    def _part(self, batch: EpisodeBatch) -> _Part:
+        encoder = self.model.encoder
+        inputs = [encoder.placed(select_rows(self.inputs, rows)) for rows in (batch.support, batch.query)]
+        inputs += [upload(x, encoder.device) for x in (batch.labels, batch.support_mask) if x is not None]
+        episodes, way = batch.classes.shape
+        return _Part(tuple(inputs), batch.query.shape[1] - way * self.sampler.queries, episodes / self.batch)
+
+    def _catch_up_words(self, batches: list[EpisodeBatch]) -> Tensor | None:
         """Returns the rows of the word table that any process will read, in ascending order."""
         if self.lazy_sgd is None or self.words is None:
             return None
         is_read = torch.zeros(self.words.num_embeddings, dtype=torch.bool)
-        is_read.index_fill_(0, torch.cat([support.words.flatten(), query.words.flatten()]), True)
+        sentences = torch.cat([x.flatten() for batch in batches for x in (batch.support, batch.query)])
+        is_read.index_fill_(0, select_rows(self.inputs.words, sentences).flatten(), True)
         (rows,) = is_read.nonzero().unbind(1)
         self.lazy_sgd.catch_up(rows)
         return rows

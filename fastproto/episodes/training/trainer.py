@@ -18,7 +18,7 @@ from fastproto.checkpoint.errors import reporting_damage
 from fastproto.checkpoint.folder import Tensors, storable, to_json
 from fastproto.episodes.training.history import Entry
 from fastproto.episodes.training.interrupts import deferred_interrupt
-from fastproto.episodes.training.migrations import migrated_state
+from fastproto.episodes.training.migrations import migrated_state, shuffles_queries
 from fastproto.episodes.training.record import check_same_run
 from fastproto.episodes.training.run_folder import RunFolder
 from fastproto.episodes.training.state import load_state, optimisation_state, state_of
@@ -89,6 +89,7 @@ class Trainer:
                 self.checkpoint.training = stored.description["training"]
                 return True
             load_state(self.stepper, migrated_state(stored.state, self.stepper))
+            self.stepper.shuffles = shuffles_queries(stored.description["training"])
             self.history = list(stored.description["training"]["history"])
             self.losses = stored.state["losses"].tolist()
         if self.config.keep == "best" and self.history:
@@ -155,7 +156,8 @@ class Trainer:
     def _record_so_far(self) -> dict[str, Any]:
         done = self.stepper.done
         weights_step = done if self.best_weights is None else self._best_step()
-        return self.checkpoint.training | {"history": self.history, "steps_done": done, "weights_step": weights_step}
+        progress = {"history": self.history, "steps_done": done, "weights_step": weights_step}
+        return self.checkpoint.training | progress | {"shuffles_queries": self.stepper.shuffles}
 
     def _save_unfinished(self) -> None:
         self._read_losses()

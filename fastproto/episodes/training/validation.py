@@ -21,10 +21,13 @@ WAY = 5
 
 
 def training_sampler(
-    labels: list[str], way: int | Literal["all"], noise: float, config: TrainingConfig
+    labels: list[str], way: int | range | Literal["all"], noise: float, config: TrainingConfig
 ) -> EpisodeSampler:
     setting = config.shot, config.queries, noise, config.seed, config.drop_small_classes
-    return EpisodeSampler(labels, way, *setting, described=config.descriptions is not None, na_rate=config.na_rate)
+    described = config.descriptions is not None
+    return EpisodeSampler(
+        labels, way, *setting, described=described, na_rate=config.na_rate, dirichlet=config.dirichlet
+    )
 
 
 class ValidationEpisodes:
