@@ -61,7 +61,7 @@ def _settings_for(blueprint: Blueprint, config: TrainingConfig) -> dict[str, Any
             ablations = ", ".join(getattr(blueprint, "ablations", ())) or "nothing"
             raise ValueError(f"the model {title} has no setting {name}; it can switch off {ablations}")
     # Random word vectors have to be learnt.
-    implied = {"shots": config.shot + (config.descriptions is not None), "freeze_words": config.vectors is not None}
+    implied = {"shots": config.support_size, "freeze_words": config.vectors is not None}
     return {**{name: value for name, value in implied.items() if name in parameters}, **(config.settings or {})}
 
 

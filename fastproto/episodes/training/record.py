@@ -37,7 +37,7 @@ def digest(examples: Examples, inputs: Batch) -> str:
 def record_of(config: TrainingConfig, stepper: Stepper, data: str, val_data: str | None) -> dict[str, Any]:
     """The recorded settings, with the values that they took in this run, as JSON gives them back."""
     record = config.recorded()
-    record.update(way=stepper.sampler.way, steps=stepper.steps, batch=stepper.batch, optimizer=None, schedule=None)
+    record.update(stepper.sampler.setting, steps=stepper.steps, batch=stepper.batch, optimizer=None, schedule=None)
     if not stepper.model.encoder.pretrained_parameters():
         record["encoder_learning_rate"] = None
     if config.optimizer is not None and stepper.optimizers:
