@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from fastproto.backends import cpp
-from fastproto.ops.core.op import runs_cpp
+from fastproto.ops.layers.without_gradient import may_launch
 from fastproto.ops.nearest_prototypes import checked_slots, search_in_pieces
-from fastproto.torch_internals import can_skip_dispatcher, is_in_forward_mode
 
 _LEAST_PROTOTYPES = 2048
 _LEAST_FEATURES = 64
@@ -19,14 +18,10 @@ _ROWS_FOR_CENTRE = 1024
 
 def is_worth_quantising(query: Tensor, prototypes: Tensor) -> bool:
     """Whether this search can use the bytes, and gains by them."""
-    tensors = query, prototypes
-    if torch.compiler.is_compiling() or prototypes.dim() != 2 or not runs_cpp(prototypes) or not query.is_cpu:
+    if not may_launch(query, prototypes) or prototypes.dim() != 2:
         return False
-    if not can_skip_dispatcher(tensors) or is_in_forward_mode(tensors) or query.numel() == 0:
-        return False
-    needs_gradient = torch.is_grad_enabled() and (query.requires_grad or prototypes.requires_grad)
     is_large = len(prototypes) >= _LEAST_PROTOTYPES and prototypes.shape[1] >= _LEAST_FEATURES
-    return is_large and not needs_gradient and torch.float64 not in (query.dtype, prototypes.dtype)
+    return is_large and torch.float64 not in (query.dtype, prototypes.dtype)
 
 
 class QuantisedPrototypes(NamedTuple):

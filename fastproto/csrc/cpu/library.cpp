@@ -19,7 +19,9 @@
 #include "search/nearest_prototypes.h"
 #include "ops/segment_pool.h"
 #include "ops/sort_rows.h"
+#include "layers/subspace.h"
 #include "ops/weighted_sqdist.h"
+#include "layers/whiten.h"
 #include "layers/word_attention.h"
 
 namespace fastproto::ISA {
@@ -65,6 +67,9 @@ constexpr Kernel KERNELS[] = {
     match_tokens::BACKWARD,
     bilstm_pool::FORWARD,
     bilstm_pool::BACKWARD,
+    subspace::FACTORS,
+    subspace::LOGITS,
+    whiten::KERNEL,
     nearest_prototypes::FORWARD,
     nearest_prototypes::QUANTISED,
     nearest_means::KERNEL,

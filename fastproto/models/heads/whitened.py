@@ -12,7 +12,11 @@ from fastproto.models.heads.prepared import PreparedClasses, TransformedQueries,
 from fastproto.models.heads.solutions import solved
 from fastproto.models.heads.subspace import SubspaceHead
 from fastproto.ops.core.execute import without_autocast
+from fastproto.ops.layers.whiten import whiten_by_shots
+from fastproto.ops.layers.without_gradient import may_launch
 from fastproto.ops.masked_pool import masked_avg_pool
+
+_LEAST_FUSED_ROWS = 12  # for fewer, the kernel's copy of the shots costs more than it saves
 
 
 class WhitenedHead(Head):
@@ -78,6 +82,16 @@ class WhitenedHead(Head):
 
         def whiten(x: Tensor) -> Tensor:
             check_features("query", x, D)
+            is_float32 = x.dtype == deviations.dtype == torch.float32
+            if (
+                by_shots
+                and is_float32
+                and may_launch(x, deviations)
+                and x.dim() >= 2
+                and x.shape[-2] >= _LEAST_FUSED_ROWS
+                and centre.shape[:-2] in ((), x.shape[:-2])
+            ):
+                return whiten_by_shots(x, centre, factor, deviations)
             centred = (x - centre).to(centre.dtype)
             # One product for all rows is much quicker than one for each of many small batches.
             rows = centred.flatten(0, -2) if factor.dim() == 2 else centred
@@ -97,9 +111,11 @@ def _centre_and_deviations(groups: Sequence[tuple[Tensor, Tensor | None]]) -> tu
         means = masked_avg_pool(support.to(torch.promote_types(support.dtype, torch.float32)), mask)
         all_means.append(means)
         have_shots.append(kept.any(-2))
-        deviations.append(torch.where(kept, support - means.unsqueeze(-2), 0).flatten(-3, -2))
+        centred = support - means.unsqueeze(-2)
+        deviations.append((centred if mask is None else centred.where(kept, 0)).flatten(-3, -2))
     class_count = torch.cat(have_shots, -2).sum(-2, keepdim=True).clamp(min=1)
-    return torch.cat(all_means, -2).sum(-2, keepdim=True) / class_count, torch.cat(deviations, -2)
+    centre = torch.cat(all_means, -2).sum(-2, keepdim=True) / class_count
+    return centre, deviations[0] if len(deviations) == 1 else torch.cat(deviations, -2)
 
 
 def _shrunk_root(gram: Tensor, deviations: Tensor, shrinkage: float) -> tuple[Tensor, Tensor]:

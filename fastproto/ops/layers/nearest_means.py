@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fastproto.backends import cpp
-from fastproto.ops.core.op import runs_cpp
+from fastproto.ops.layers.without_gradient import may_launch
 from fastproto.ops.quantised_prototypes import QuantisedPrototypes
 
 _LARGEST_FACT = 1e36  # of a row, such as its squared norm, at which no distance or bound can overflow
@@ -12,7 +12,7 @@ _LARGEST_FACT = 1e36  # of a row, such as its squared norm, at which no distance
 
 def indexed_rows(rows: Tensor) -> QuantisedPrototypes | None:
     """The rows (R, D) with their copy in bytes, or None where `nearest_means` cannot take them."""
-    if rows.dim() != 2 or rows.numel() == 0 or rows.dtype == torch.float64 or not runs_cpp(rows):
+    if rows.dim() != 2 or rows.dtype == torch.float64 or not may_launch(rows):
         return None
     indexed = QuantisedPrototypes.of(rows)
     return indexed if indexed.facts.max() < _LARGEST_FACT else None
