@@ -12,7 +12,6 @@ from fastproto.models.heads.maps import MapClasses, check_positive
 from fastproto.models.heads.prepared import PreparedClasses
 from fastproto.ops.core.execute import without_autocast
 from fastproto.ops.emd import emd
-from fastproto.reference.dtypes import widened
 
 # The authors' constants.
 _LEAST_MASS = 1e-3 + 1e-5
@@ -61,18 +60,18 @@ class _ClassMaps(MapClasses):
         K, T, D = support.shape[-3:]
         self.temperature = head.temperature
         self.numbers_per_pair = T * (T + D // max(1, self.count))
-        shots = widened(self.support)
+        shots = self.support.to(torch.promote_types(support.dtype, torch.float32))
         self.maps = shots.sum(-3) / self.kept.sum(-1).clamp(min=1)[..., None, None]
         if K > 1 and head.epochs and self.maps.numel():
+            N = self.count
             episodes = zip(
-                *(x.reshape(-1, *x.shape[-rank:]) for x, rank in [(self.maps, 3), (shots, 4), (self.kept, 2)]),
-                strict=True,
+                self.maps.reshape(-1, N, T, D), shots.reshape(-1, N, K, T, D), self.kept.reshape(-1, N, K), strict=True
             )
             self.maps = torch.stack([_fitted(*episode, head) for episode in episodes]).view_as(self.maps)
         self.directions = _directions(self.maps)
 
     def scores(self, query: Tensor) -> Tensor:
-        query = widened(query)
+        query = query.to(self.maps.dtype)
         return self.temperature * _matched(_directions(query), self.directions, *_masses(query, self.maps))
 
 

@@ -7,7 +7,6 @@ from fastproto.models.heads.base import Head
 from fastproto.models.heads.maps import MapClasses
 from fastproto.models.heads.prepared import PreparedClasses
 from fastproto.ops.core.execute import without_autocast
-from fastproto.reference.dtypes import wide_dtype
 
 _LEAST_RIDGE = 1e-6  # the authors'
 
@@ -15,8 +14,8 @@ _LEAST_RIDGE = 1e-6  # the authors'
 class FRNHead(Head):
     """The logit is −scale times the mean over a query's positions q of ‖ρ q Sᵀ (S Sᵀ + λ)⁻¹ S − q‖².
 
-    S holds the K · T positions of a class's shots, λ = exp(alpha) · K · T / D, and ρ = exp(beta). The parameters `scale`,
-    `alpha` and `beta` start at 1, 0 and 0, which suits features whose positions have a length of about 1.
+    S holds the K · T positions of a class's shots, λ = exp(alpha) · K · T / D, and ρ = exp(beta). The parameters
+    `scale`, `alpha` and `beta` start at 1, 0 and 0, which suits features whose positions have a length of about 1.
 
     From Wertheimer et al. 2021, "Few-Shot Classification with Feature Map Reconstruction Networks".
     """
@@ -59,7 +58,7 @@ class _Reconstructions(MapClasses):
 
     def _factorise(self, shots: Tensor, positions: Tensor, head: FRNHead) -> None:
         """In float64, since large features leave λ below float32's rounding. Only CUDA is taken to have that dtype."""
-        device, dtype = shots.device, wide_dtype(shots.dtype)
+        device, dtype = shots.device, torch.promote_types(shots.dtype, torch.float32)
         place = device if shots.is_cuda else torch.device("cpu")
         exact, positions, alpha, beta = (x.to(place).double() for x in (shots, positions, head.alpha, head.beta))
         ridge = (positions.clamp(min=1) / shots.shape[-1] * alpha.exp() + _LEAST_RIDGE)[..., None, None]
