@@ -6,7 +6,7 @@ import fastproto
 from fastproto.benchmarks.arena import Arena, Group
 from fastproto.benchmarks.contest import SLOW_CALL, best_seconds
 from fastproto.benchmarks.machine import peak_bytes
-from fastproto.benchmarks.suite import ALL_WORKLOADS
+from fastproto.benchmarks.suite import ALL_WORKLOADS, WITH_GPU_KERNELS
 from fastproto.benchmarks.table import number
 from fastproto.data.markdown import aligned
 from fastproto.ops.core.execute import as_tuple
@@ -35,7 +35,7 @@ def cells(group: Group) -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m bench.fallback", description=__doc__)
-    parser.add_argument("--ops", nargs="+", choices=ALL_WORKLOADS, default=list(ALL_WORKLOADS), metavar="OP")
+    parser.add_argument("--ops", nargs="+", choices=ALL_WORKLOADS, default=WITH_GPU_KERNELS, metavar="OP")
     parser.add_argument("--size", default="large", help="(large)")
     args = parser.parse_args()
     table = [["op", "forward ms", "× plain", "extra MB", "with backward ms", "× plain", "extra MB"]]

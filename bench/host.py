@@ -22,7 +22,7 @@ import fastproto
 from bench import absent_gpu
 from fastproto import backends, torch_internals
 from fastproto.benchmarks.arena import Arena, Group
-from fastproto.benchmarks.suite import ALL_WORKLOADS
+from fastproto.benchmarks.suite import ALL_WORKLOADS, WITH_GPU_KERNELS
 from fastproto.data.markdown import aligned
 from fastproto.ops import class_scores, segment_pool
 
@@ -87,7 +87,7 @@ def launches_of(call: Call) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m bench.host", description=__doc__)
-    ops = [name for name in ALL_WORKLOADS if hasattr(fastproto, name)] + ["nnshot"]
+    ops = [name for name in WITH_GPU_KERNELS if hasattr(fastproto, name)] + ["nnshot"]
     parser.add_argument("--ops", nargs="+", choices=ops, default=ops, metavar="OP")
     args = parser.parse_args()
     absent_gpu.install("sm_90")

@@ -7,6 +7,7 @@ from fastproto.ops.attention_pool import attention_pool
 from fastproto.ops.class_scores import class_scores
 from fastproto.ops.conv_max_pool import conv_max_pool
 from fastproto.ops.cross_attention import cross_attention
+from fastproto.ops.emd import emd
 from fastproto.ops.group_by_class import group_by_class
 from fastproto.ops.instance_scores import instance_scores
 from fastproto.ops.masked_pool import masked_avg_pool, masked_max_avg_pool, masked_max_pool
@@ -23,6 +24,7 @@ __all__ = [
     "class_scores",
     "conv_max_pool",
     "cross_attention",
+    "emd",
     "group_by_class",
     "instance_scores",
     "masked_avg_pool",

@@ -13,7 +13,7 @@ from bench.gpu import report, tasks
 from bench.gpu.options import add_run_options, parse
 from bench.gpu.processes import run_tasks
 from bench.models.plain import PLAIN
-from fastproto.benchmarks.suite import ALL_WORKLOADS
+from fastproto.benchmarks.suite import ALL_WORKLOADS, WITH_GPU_KERNELS
 from fastproto.diagnostics.cases import SPECS
 from fastproto.diagnostics.processes import Task, workers
 from fastproto.diagnostics.survey import dtypes_for
@@ -30,7 +30,7 @@ def main() -> int:
     started = time.monotonic()
     parser = argparse.ArgumentParser("python -m bench.gpu.first", description=__doc__)
     add_run_options(parser, SECONDS)
-    parser.add_argument("--ops", nargs="+", choices=ALL_WORKLOADS, default=list(ALL_WORKLOADS), metavar="OP")
+    parser.add_argument("--ops", nargs="+", choices=ALL_WORKLOADS, default=WITH_GPU_KERNELS, metavar="OP")
     parser.add_argument("--models", nargs="*", choices=PLAIN, default=list(PLAIN))
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
     args = parse(parser)

@@ -6,6 +6,7 @@ from fastproto.benchmarks.workloads import (
     class_scores,
     conv_max_pool,
     cross_attention,
+    emd,
     instance_scores,
     masked_pool,
     maxsim,
@@ -34,5 +35,12 @@ WORKLOADS = {workload.name: workload for module in MODULES for workload in modul
 # The others run only when they are named. On a CPU, `bench.classes` times the search against stronger rivals.
 ALL_WORKLOADS = WORKLOADS | {
     workload.name: workload
-    for workload in [*nearest_prototypes.WORKLOADS, cross_attention.PAIRED, class_scores.SOFT_NEAREST, maxsim.COLBERT]
+    for workload in [
+        *nearest_prototypes.WORKLOADS,
+        cross_attention.PAIRED,
+        class_scores.SOFT_NEAREST,
+        maxsim.COLBERT,
+        emd.WORKLOAD,
+    ]
 }
+WITH_GPU_KERNELS = [name for name in ALL_WORKLOADS if name != "emd"]

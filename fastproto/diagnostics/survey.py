@@ -10,6 +10,7 @@ from fastproto.backends import cuda
 from fastproto.backends.verdicts import PASSED
 from fastproto.diagnostics.accuracy import TF32_EPS, is_float, tf32_in_convolutions, worst
 from fastproto.diagnostics.cases import BY_TITLE, SPECS, Sizes, Spec
+from fastproto.diagnostics.emd_cases import EMD
 from fastproto.diagnostics.info import kernel_of
 from fastproto.diagnostics.processes import Task, run_each, workers
 from fastproto.diagnostics.renewal import renew
@@ -85,7 +86,7 @@ def _worst_of_case(spec: Spec, device: str, dtype: str, sizes: Sizes, batch: Any
 
 def judge(title: str, backend: str, device: str, dtype: str) -> Row:
     """One op against float64, forward and backward."""
-    spec = BY_TITLE[title]
+    spec = EMD if title == EMD.title else BY_TITLE[title]
     row = Row(title, backend, device, dtype, "absent", "")
     if backend == "cuda" and not cuda.covers(kernel_of(spec.name), getattr(torch, dtype)):
         return row
@@ -108,7 +109,7 @@ def judge(title: str, backend: str, device: str, dtype: str) -> Row:
 
 
 def tasks_of(backend: str, device: str, ops: Sequence[str], dtypes: Sequence[str]) -> list[Task]:
-    specs = [spec for spec in SPECS if spec.name in ops]
+    specs = [spec for spec in ([*SPECS, EMD] if backend in ("cpp", "torch") else SPECS) if spec.name in ops]
     return [Task(judge, (x.title, backend, device, dtype)) for x in specs for dtype in dtypes_for(x, backend, dtypes)]
 
 

@@ -9,6 +9,9 @@ from fastproto.models.heads.attention import HAPNHead, HATTHead
 from fastproto.models.heads.base import Head
 from fastproto.models.heads.context import ContextAttentionHead
 from fastproto.models.heads.cosine import CosineHead
+from fastproto.models.heads.deep_emd import DeepEMDHead
+from fastproto.models.heads.dn4 import DN4Head
+from fastproto.models.heads.frn import FRNHead
 from fastproto.models.heads.logistic import LogisticHead
 from fastproto.models.heads.mahalanobis import MahalanobisHead
 from fastproto.models.heads.mean import ProtoHead
@@ -35,8 +38,11 @@ __all__ = [
     "CNNEncoder",
     "ContextAttentionHead",
     "CosineHead",
+    "DN4Head",
+    "DeepEMDHead",
     "Encoder",
     "Explanation",
+    "FRNHead",
     "HAPNHead",
     "HATTHead",
     "Head",

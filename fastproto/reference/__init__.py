@@ -14,6 +14,7 @@ from fastproto.reference.by_class import class_scores as class_scores
 from fastproto.reference.by_class import segment_pool as segment_pool
 from fastproto.reference.dtypes import widened
 from fastproto.reference.maxsim import maxsim as maxsim
+from fastproto.reference.transport import emd as emd
 
 
 def _kept(mask: Tensor | None, rows: Tensor) -> Tensor:

@@ -131,7 +131,7 @@ def _untrained(source: Encoder | Model, head: str | None) -> Untrained:
     model = Untrained(source, head).eval()
     if model.source is not None and (model.takes_maps or model.source.takes_maps):
         model = Untrained(model.encoder, head).eval()
-    if _has_weights(model.head):
+    if _has_weights(model.head) and not getattr(model.head, "works_untrained", False):
         raise _has_to_be_trained(model.name, "no checkpoint of it is given")
     return model
 

@@ -16,6 +16,9 @@ HEADS = {
     "laplacian-shot": "heads.transductive:LaplacianShotHead",
     "pt-map": "heads.transductive:PTMAPHead",
     "tim": "heads.transductive:TIMHead",
+    "dn4": "heads.dn4:DN4Head",
+    "frn": "heads.frn:FRNHead",
+    "deep-emd": "heads.deep_emd:DeepEMDHead",
 }
 MODELS = {
     "proto": "networks.proto:ProtoNet",
@@ -38,6 +41,6 @@ FORMATS = ["seq-in", "folders", "vectors", "parquet", "xlsx", "jsonl", "fewrel",
 FORMATS += ["csv", "lines"]
 OPS = ["masked_max_pool", "masked_avg_pool", "masked_max_avg_pool", "attention_pool", "conv_max_pool"]
 OPS += ["weighted_sqdist", "instance_scores", "multi_cross_scores", "attended_sqdist", "cross_attention"]
-OPS += ["nearest_prototypes", "class_scores", "segment_pool", "maxsim"]
+OPS += ["nearest_prototypes", "class_scores", "segment_pool", "maxsim", "emd"]
 BENCHMARKS = [*OPS, "instance_attention", "paired_cross_attention", "weighted_nearest_prototypes"]
 BENCHMARKS += ["nnshot", "tip_adapter", "soft_nearest", "pcnn", "colbert"]

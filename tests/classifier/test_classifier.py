@@ -15,7 +15,9 @@ from fastproto.scoring.folds import folds
 from fastproto.scoring.support_set import SupportSet
 from tests.support.paths import STORED
 
-INDUCTIVE_HEADS = [name for name, head in HEADS.items() if not getattr(head, "transductive", False)]
+INDUCTIVE_HEADS = [
+    name for name, head in HEADS.items() if not any(getattr(head, x, False) for x in ("transductive", "takes_maps"))
+]
 
 
 def blobs(labels=("zebra", "apple", "mango"), sizes=(9, 2, 30), noise=0.2):

@@ -18,7 +18,7 @@ from tests.support.backends import python
 
 def test_the_names_agree():
     assert list(FORMATS) == names.FORMATS
-    assert {spec.name for spec in SPECS} == set(names.OPS)
+    assert {spec.name for spec in SPECS} | {"emd"} == set(names.OPS)
     assert set(ALL_WORKLOADS) == set(names.BENCHMARKS)
     assert [MODELS[name].name for name in names.MODELS] == list(names.MODELS)
 

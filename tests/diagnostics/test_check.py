@@ -24,7 +24,7 @@ def test_every_op_passes(capsys, monkeypatch):
     assert main(["check", "--dtypes", "float32"]) == 0
     out = capsys.readouterr().out
     assert out.startswith("fastproto ")
-    assert out.count("  pass  ") == len(SPECS)
+    assert out.count("  pass  ") == len(SPECS) + 1  # and emd
 
 
 @pytest.mark.parametrize(("fault", "text"), [("wrong", "in the output at Q="), ("raises", "RuntimeError at Q=7")])

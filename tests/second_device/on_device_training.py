@@ -21,7 +21,11 @@ QUICK = {"steps": 4, "batch": 2, "way": 3, "shot": 2, "queries": 2, "weight_deca
 QUICK["settings"] = {"dim": 8, "word_dim": 4}
 WITH_MOMENTUM = {"optimizer": lambda parameters: torch.optim.SGD(parameters, 0.1, 0.9), "weight_decay": 1e-5}
 EPISODES = {"shot": 2, "queries": 2, "episodes": 3}
-UNTRAINED = [name for name, head in HEADS.items() if "shots" not in parameters_of(head)]
+UNTRAINED = [
+    name
+    for name, head in HEADS.items()
+    if "shots" not in parameters_of(head) and not getattr(head, "takes_maps", False)
+]
 
 
 @pytest.fixture(autouse=True)

@@ -6,6 +6,7 @@
 #include "ops/class_scores_backward.h"
 #include "ops/conv_max_pool.h"
 #include "ops/cross_attention.h"
+#include "ops/emd.h"
 #include "layers/feature_scores.h"
 #include "ops/fma_loop.h"
 #include "search/hull_bounds.h"
@@ -59,6 +60,7 @@ constexpr Kernel KERNELS[] = {
     segment_pool::SUMS,
     segment_pool::BACKWARD,
     sort_rows::KERNEL,
+    emd::KERNEL,
     feature_scores::FORWARD,
     feature_scores::BACKWARD,
     word_attention::FORWARD,
