@@ -1,6 +1,7 @@
 // The table of kernels. This file is compiled once for each instruction set.
 #include "ops/attended_sqdist.h"
 #include "ops/attention_pool.h"
+#include "layers/bd_cspn.h"
 #include "layers/bilstm_pool.h"
 #include "ops/class_scores.h"
 #include "ops/class_scores_backward.h"
@@ -11,6 +12,7 @@
 #include "ops/fma_loop.h"
 #include "search/hull_bounds.h"
 #include "ops/instance_scores.h"
+#include "layers/laplacian_shot.h"
 #include "ops/masked_pool.h"
 #include "layers/match_tokens.h"
 #include "ops/maxsim.h"
@@ -18,9 +20,14 @@
 #include "ops/multi_cross_scores.h"
 #include "search/nearest_means.h"
 #include "search/nearest_prototypes.h"
+#include "layers/pt_map.h"
 #include "ops/segment_pool.h"
 #include "ops/sort_rows.h"
+<<<<<<< Updated upstream
 #include "layers/subspace.h"
+=======
+#include "layers/tim.h"
+>>>>>>> Stashed changes
 #include "ops/weighted_sqdist.h"
 #include "layers/whiten.h"
 #include "layers/word_attention.h"
@@ -77,6 +84,10 @@ constexpr Kernel KERNELS[] = {
     nearest_means::KERNEL,
     quantise::KERNEL,
     hull_bounds::FORWARD,
+    bd_cspn::FORWARD,
+    laplacian_shot::FORWARD,
+    pt_map::FORWARD,
+    tim::FORWARD,
     fma_loop::KERNEL,
 };
 
