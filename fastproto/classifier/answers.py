@@ -1,12 +1,12 @@
 """The rows of results that `predict` and `FewShotClassifier.classify` give."""
 
 import itertools
-import math
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from fastproto.arguments import argument
+from fastproto.classifier.rejection import Aims, Rejection, rejection_for
 from fastproto.classifier.snapshot import Snapshot
 from fastproto.data.examples import Examples
 from fastproto.models.encoders.cuts import CutTexts
@@ -21,7 +21,7 @@ class AnswerRows:
 
     Args:
         columns: those of each class in a row. Without "probability", only the best classes are scored.
-        false_rejects: the rate that sets the threshold on the best logit, if there is to be one.
+        aims: what sets the thresholds on the best class's logit and probability.
     """
 
     def __init__(
@@ -29,15 +29,15 @@ class AnswerRows:
         snapshot: Snapshot,
         config: AnswerConfig,
         columns: Sequence[str],
-        false_rejects: float | None,
+        aims: Aims,
         cache_queries: bool,
     ) -> None:
         self.snapshot = snapshot
         self.cache_queries = cache_queries
         self.config = config
         self.columns = columns
-        self.false_rejects = false_rejects
-        self.may_reject = bool(false_rejects or config.reject_below)
+        self.aims = aims
+        self.may_reject = any(aims) or bool(config.reject_below)
         if self.may_reject and config.reject_label in snapshot.contents.classes.tolist():
             raise ValueError(
                 f"{config.reject_label!r} is a class of the support set; choose another {argument('reject_label')}"
@@ -72,7 +72,8 @@ class AnswerRows:
         prepared = self.snapshot.prepared()
         classes, logits, probabilities = prepared.answers(query, self.k, "probability" in self.columns)
         scores = prepared.scale.scores(logits)
-        threshold = prepared.decisions.calibration.threshold(self.false_rejects) if self.false_rejects else -math.inf
+        rejection = rejection_for(prepared.decisions.calibration, self.aims) if any(self.aims) else Rejection()
+        are_rejected = rejection.rejects(logits[:, 0], probabilities[:, 0]).tolist()
 
         def cells_of(number: int, score: float, probability: float, example: str) -> Cells:
             figures = {"score": round(score, 4), "probability": round(probability, 4)}
@@ -80,7 +81,7 @@ class AnswerRows:
 
         fields = classes.tolist(), scores.tolist(), probabilities.tolist(), prepared.examples_behind(query, classes)
         answers = [list(map(cells_of, *of_one_query)) for of_one_query in zip(*fields, strict=True)]
-        for (best, *_), logit in zip(answers, logits[:, 0].tolist(), strict=True):
-            if logit < threshold or best["score"] < self.config.reject_below:
+        for (best, *_), is_rejected in zip(answers, are_rejected, strict=True):
+            if is_rejected or best["score"] < self.config.reject_below:
                 best["label"] = self.config.reject_label
         return answers

@@ -16,6 +16,7 @@ from fastproto.classifier.windows import encode_shots
 from fastproto.data.examples import Examples
 from fastproto.data.reading import as_examples
 from fastproto.data.text import printable
+from fastproto.models.transduction import refuse_transductive
 from fastproto.scoring.copies import groups_of, near_copies
 from fastproto.scoring.encoding import rows_of
 from fastproto.scoring.folds import Fold, covering_folds
@@ -87,6 +88,7 @@ def audit(
     rows, shot_of_row = _distinct(identities.loose, classes)
     distinct = [examples[row] for row in rows.tolist()]
     source = ModelChoice(checkpoint, encoder, model, None, device, precision).resolve(distinct)
+    refuse_transductive(source.model)
     encoded = encode_shots(source.model, distinct, progress, (rows + 1).tolist())
     labels = label_array([example.label for example in distinct])
     texts = [example.as_written() or f"row {row + 1}" for row, example in zip(rows.tolist(), distinct, strict=True)]

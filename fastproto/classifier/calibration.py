@@ -67,6 +67,22 @@ class Calibration:
     accuracy: float | None = None
     weakest: Sequence[dict[str, Any]] = ()  # each has label, recall, count, and the label it is most taken_for
     best_logits: Sequence[float] = ()  # of the examples, or of evenly spaced ones among them; ascending
+    answers: Sequence[Sequence[float]] = ()  # each example's best probability and logit, and 1 if right; surest first
+
+    @functools.cached_property
+    def answer_table(self) -> Tensor:
+        return torch.tensor(self.answers, dtype=torch.float64).view(-1, 3)
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Calibration":
+        """The opposite of `dataclasses.asdict`."""
+        numbers: dict[str, Any] = {
+            "scale": Scale(*map(float, fields["scale"])),
+            "softmax": Softmax(*map(float, fields["softmax"])),
+            "best_logits": list(map(float, fields["best_logits"])),
+            "answers": [[float(p), float(logit), float(right)] for p, logit, right in fields.get("answers", ())],
+        }
+        return cls(**fields | numbers)
 
     @classmethod
     def of_sample(cls, sample: HeldOut) -> "Calibration":
@@ -77,11 +93,15 @@ class Calibration:
         if held_out is None:
             return self
         count = len(held_out.true)
-        best_logits = torch.maximum(held_out.true, held_out.wrong[:, 0]).sort().values
+        logits = torch.cat([held_out.true.unsqueeze(1), held_out.wrong], 1)
+        probabilities = self.softmax.log_probabilities(logits).amax(1).exp()
+        answers = torch.stack([probabilities, logits.amax(1), held_out.is_right], 1)
+        answers = answers[probabilities.argsort(descending=True, stable=True)]
+        best_logits = logits.amax(1).sort().values
         if count > _QUANTILES:
             best_logits = best_logits[torch.arange(1, _QUANTILES + 1) * (count + 1) // (_QUANTILES + 1) - 1]
-        weakest = _weakest(held_out, labels)
-        return Calibration(self.scale, self.softmax, count, held_out.accuracy, weakest, best_logits.tolist())
+        figures = count, held_out.accuracy, _weakest(held_out, labels)
+        return Calibration(self.scale, self.softmax, *figures, best_logits.tolist(), answers.tolist())
 
     def threshold(self, false_rejects: float | None) -> float:
         """A new query of a known class has a best logit below this with about that chance."""
@@ -91,7 +111,7 @@ class Calibration:
         return self.best_logits[max(math.floor(false_rejects * (len(self.best_logits) + 1)) - 1, 0)]
 
     def without_figures(self) -> "Calibration":
-        return Calibration(self.scale, self.softmax, best_logits=self.best_logits)
+        return Calibration(self.scale, self.softmax, best_logits=self.best_logits, answers=self.answers)
 
 
 def held_out_needed(false_rejects: float | None) -> int:

@@ -1,18 +1,20 @@
-"""What a classifier knows: its examples, and what the names and descriptions of its classes add to them."""
+"""What a classifier knows: its examples, its pool, and what the names and descriptions of its classes add."""
 
 import functools
 import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fastproto.checkpoint import Checkpoint
+from fastproto.classifier.calibration import Calibration
 from fastproto.classifier.labels import label_array
+from fastproto.classifier.pool import Pool
 from fastproto.classifier.windows import encode_shots
 from fastproto.data import Embedded, Example, example_of
 from fastproto.data.examples import Examples
@@ -34,6 +36,13 @@ _LEAD_OVER_CHANCE = 0.25  # that the names must have in finding their own classe
 _MOST_NAMES_TRIED = 1024
 
 
+class Tuning(NamedTuple):
+    """What fine-tuning left, which no later change alters."""
+
+    digests: np.ndarray  # the loose ones of all the rows that it was given
+    calibration: Calibration  # no row that was added later has had a part in it
+
+
 @dataclass(frozen=True, eq=False)
 class Contents:
     source: Checkpoint
@@ -47,6 +56,8 @@ class Contents:
     columns: ColumnNames = NO_COLUMNS  # of the table that it was fitted on
     feature_names: np.ndarray | None = None  # the columns of X, if that was a DataFrame
     reads_whole: bool = True  # false if it comes from a file of formats 1 to 4, which cut long texts
+    pool: Pool | None = None
+    tuning: Tuning | None = None
 
     @functools.cached_property
     def classes(self) -> np.ndarray:
@@ -103,6 +114,12 @@ class Contents:
             return torch.arange(len(self.labels))
         pairs = near_copies(self.vectors_of(self.encoded), self.class_numbers, self.copy_radius)
         return groups_of(self.identities.loose, pairs)
+
+    def pool_apart_from_examples(self) -> Pool | None:
+        """A copy of an example would count it twice, and would stand in for it when it is held out."""
+        if self.pool is None or not len(self.labels):
+            return self.pool
+        return self.pool.without(self.known_identities.loose, self.vectors_of(self.encoded), self.copy_radius)
 
     def encoded_shots(self, examples: Examples, progress: bool = False, rows: Sequence[int] | None = None) -> Encoded:
         """Further shots, read as the examples were. `rows` are the numbers that an error names them by."""

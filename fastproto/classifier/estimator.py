@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import re
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
@@ -13,11 +14,11 @@ from torch import nn
 
 from fastproto.arguments import argument
 from fastproto.checkpoint.description import stored_part
-from fastproto.classifier import fitting
+from fastproto.classifier import changes, fitting
 from fastproto.classifier.answers import AnswerRows
 from fastproto.classifier.contents import Contents
 from fastproto.classifier.decisions import Decisions
-from fastproto.classifier.file import SavedClassifier, read_classifier, write_classifier
+from fastproto.classifier.file import PARAMETERS, SavedClassifier, read_classifier, write_classifier
 from fastproto.classifier.inputs import (
     ReadExamples,
     as_read,
@@ -30,7 +31,9 @@ from fastproto.classifier.inputs import (
 from fastproto.classifier.labels import class_numbers, labels_of, refuse_case_twins
 from fastproto.classifier.overlap import rows_to_calibrate_on
 from fastproto.classifier.prepared import PreparedClassifier
+from fastproto.classifier.rejection import Aims, Rejection, rejection_for
 from fastproto.classifier.snapshot import Snapshot
+from fastproto.classifier.suggesting import suggestions
 from fastproto.classifier.summary import Summary
 from fastproto.data import example_of
 from fastproto.data.examples import Embedded, Examples
@@ -41,10 +44,12 @@ from fastproto.data.source import PathLike
 from fastproto.models import Model
 from fastproto.models.encoders.cuts import CutTexts
 from fastproto.models.model import Encoded
+from fastproto.models.transduction import refuse_transductive
 from fastproto.models.untrained import Untrained, has_undecided_head
 from fastproto.scoring.encoding import rows_of
 from fastproto.scoring.resolving import ModelChoice, Source
 from fastproto.settings.evaluation import AnswerConfig
+from fastproto.settings.labelling import SUGGESTIONS
 
 try:
     from sklearn.base import BaseEstimator, ClassifierMixin
@@ -75,6 +80,9 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
             share of the queries that do belong to one.
         progress: show a bar while encoding and tuning.
         keep_texts: answers quote the examples' texts, and `save` stores them. Off, `example` is a row's number.
+        target_accuracy: `classify` rejects the queries that it is least sure of: so many that this share of its other
+            answers is right.
+        bundle: `save` stores the whole encoder and tokenizer, as it always does if they were fine-tuned.
 
     Attributes:
         classes_: the sorted labels, in the order of `predict_proba`'s columns.
@@ -99,6 +107,8 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         false_rejects: float | None = None,
         progress: bool = False,
         keep_texts: bool = False,
+        target_accuracy: float | None = None,
+        bundle: bool = False,
     ) -> None:
         self.model = model
         self.encoder = encoder
@@ -112,68 +122,100 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         self.false_rejects = false_rejects
         self.progress = progress
         self.keep_texts = keep_texts
+        self.target_accuracy = target_accuracy
+        self.bundle = bundle
 
-    def fit(self, X: Any, y: Any) -> "FewShotClassifier":
-        """X is texts or an array of vectors. Earlier examples are forgotten. With descriptions, both may be empty."""
-        fitting.check_rate(self.false_rejects)
+    @property
+    def _aims(self) -> Aims:
+        return Aims(self.false_rejects, self.target_accuracy).checked()
+
+    def fit(self, X: Any, y: Any, unlabelled: Any = None) -> "FewShotClassifier":
+        """X is texts or an array of vectors. Earlier examples are forgotten. With descriptions, both may be empty.
+
+        `unlabelled` is further rows of X's kind, whose classes are not known, and of which some may have none.
+        """
+        aims = self._aims
         given = ReadExamples([]) if self.descriptions and has_no_rows(X) else as_read(X)
         labels = labels_of(y, len(given))
         descriptions = fitting.checked_descriptions(self.descriptions, labels)
         source = ModelChoice.of(self).resolve(given or list(map(example_of, descriptions.values())), self.finetune)
         contents, examples = fitting.contents_of(source, given, labels, descriptions, self.keep_texts, self.progress)
         contents = dataclasses.replace(contents, feature_names=column_names_of(chosen_column(X, NO_COLUMNS)))
+        pool = _filled_rows("unlabelled", unlabelled, contents)
+        contents = fitting.with_pool(contents, pool, self.progress)
         decisions = None
         if self.finetune:
-            contents, decisions = fitting.tuned(contents, examples, self.false_rejects, self.progress)
+            contents, decisions = fitting.tuned(contents, examples, pool, aims, self.progress)
         snapshot = Snapshot(contents, decisions, self.shortlist)
-        if self.false_rejects:
-            snapshot.prepared().decisions.calibration.threshold(self.false_rejects)  # raises if there are too few
+        if any(aims):
+            rejection_for(snapshot.prepared().decisions.calibration, aims)  # raises if they cannot be met
         with self._changing():
             return self._hold(snapshot)
 
     def partial_fit(
-        self, X: Any, y: Any, classes: Any = None, descriptions: Mapping[Any, str] | None = None
+        self, X: Any, y: Any, classes: Any = None, descriptions: Mapping[Any, str] | None = None, unlabelled: Any = None
     ) -> "FewShotClassifier":
-        """Adds the examples that are new, and descriptions, of old or new classes. The encoder stays as it is.
+        """Adds the examples, descriptions and unlabelled rows that are new. The encoder stays as it is.
 
+        A known example under another label gets that label.
         `classes` is needed only to declare a new label that differs from an old one only in case.
         """
         with self._changing():
             if not hasattr(self, "classes_"):
-                self.fit(X, y)
+                self.fit(X, y, unlabelled)
                 return self.partial_fit([], [], descriptions=descriptions) if descriptions else self
             contents = self.snapshot().contents
-            examples = ReadExamples([]) if descriptions and has_no_rows(X) else _labelled_rows(X, contents)
+            pool = _filled_rows("unlabelled", unlabelled, contents)
+            examples = ReadExamples([]) if (descriptions or pool) and has_no_rows(X) else _labelled_rows(X, contents)
             labels = labels_of(y, len(examples), contents.classes)
             declared = set(() if classes is None else classes)
             undeclared = (label for label in labels.tolist() if label not in declared)
             refuse_case_twins(undeclared, contents.classes.tolist(), "spell them alike, or name the label in classes=")
-            contents = fitting.grown(contents, examples, labels, self.keep_texts, self.progress)
-            return self._change(fitting.described(contents, descriptions))
+            contents = changes.grown(contents, examples, labels, self.keep_texts, self.progress)
+            return self._change(fitting.with_pool(changes.described(contents, descriptions), pool, self.progress))
 
     def remove(self, *labels: Any) -> "FewShotClassifier":
         """Forgets these classes: their examples and their descriptions. A list of labels will do too."""
         flat = [x for some in labels for x in np.ravel(some).tolist()]
         with self._changing():
             contents = self.snapshot().contents
-            return self._change(fitting.without(contents, flat) if flat else contents)
+            return self._change(changes.without(contents, flat) if flat else contents)
 
-    def calibrate(self, X: Any = None, y: Any = None, false_rejects: float | None = None) -> "FewShotClassifier":
-        """Sets the rate of false rejects, where 0 rejects nothing.
+    def forget(self, X: Any) -> "FewShotClassifier":
+        """Removes these rows from the examples and the unlabelled rows, and drops all that was fitted with them.
+
+        If the encoder was fine-tuned on one, it raises `ValueError` and changes nothing.
+        """
+        with self._changing():
+            snapshot = self.snapshot()
+            contents = changes.forgotten(snapshot.contents, _filled_rows("X", X, snapshot.contents))
+            if contents is snapshot.contents:
+                return self
+            decisions = changes.decisions_without_trace(snapshot.known_decisions, contents)
+            return self._hold(Snapshot(contents, decisions, self.shortlist))
+
+    def calibrate(
+        self, X: Any = None, y: Any = None, false_rejects: float | None = None, target_accuracy: float | None = None
+    ) -> "FewShotClassifier":
+        """Sets the rate of false rejects and the target accuracy. None leaves one as it is, and 0 turns it off.
 
         Given further labelled examples, it also takes the scores, the probabilities and the threshold from those, in
         place of held-out ones of its own. They do not become shots, and those that are shots already are left out.
         """
-        fitting.check_rate(false_rejects)
+        asked = Aims(false_rejects, target_accuracy).checked()
         with self._changing():
             snapshot = self.snapshot()
             decisions = snapshot.prepared().decisions if X is None else self._calibrated_on(snapshot, X, y)
-            rate = self.false_rejects if false_rejects is None else false_rejects
-            if decisions.origin == "outdated" and rate and rate != self.false_rejects:
+            aims = Aims(*(old if new is None else new for old, new in zip(self._aims, asked, strict=True)))
+            is_new = any(new and new != old for old, new in zip(self._aims, asked, strict=True))
+            if decisions.origin == "outdated" and is_new:
                 raise ValueError("the classifier has changed since it was calibrated; a new rate needs labelled rows")
-            decisions.calibration.threshold(rate)  # raises if there are too few examples for that rate
+            if aims.target_accuracy and decisions.origin == "examples" and not decisions.calibration.answers:
+                snapshot = Snapshot(snapshot.contents, None, self.shortlist)  # an old file has no record of them
+                decisions = snapshot.prepared().decisions
+            rejection_for(decisions.calibration, aims)  # raises if they cannot be met
             self._hold(snapshot.calibrated(decisions))
-            self.false_rejects = rate
+            self.false_rejects, self.target_accuracy = aims
         return self
 
     def _calibrated_on(self, snapshot: Snapshot, X: Any, y: Any) -> Decisions:
@@ -201,7 +243,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
     def _change(self, contents: Contents) -> "FewShotClassifier":
         if contents is self._snapshot.contents:
             return self
-        decisions = fitting.decisions_that_last(self._snapshot.known_decisions, contents, self.false_rejects)
+        decisions = changes.decisions_that_last(self._snapshot.known_decisions, contents, self._aims)
         return self._hold(Snapshot(contents, decisions, self.shortlist))
 
     def _hold(self, snapshot: Snapshot) -> "FewShotClassifier":
@@ -228,6 +270,9 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
     def prepared(self) -> PreparedClassifier:
         return self.snapshot().prepared()
 
+    def rejection(self, snapshot: Snapshot) -> Rejection:
+        return rejection_for(snapshot.prepared().decisions.calibration, self._aims)
+
     def encoded(self, queries: Examples, progress: bool = False) -> Encoded:
         return self.snapshot().encoded(queries, progress, self.cache_queries)
 
@@ -247,7 +292,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
 
     def summary(self) -> Summary:
         """The held-out accuracy, the weakest classes, and what was chosen. Print it."""
-        return Summary.of(self.prepared(), self.false_rejects)
+        return Summary.of(self.prepared(), self._aims)
 
     def classify(
         self, X: Any, top_k: int = AnswerConfig.top_k, reject_label: str = AnswerConfig.reject_label
@@ -255,7 +300,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         """For each query, the row that `fastproto predict` writes. An empty text gets a row with no label."""
         snapshot = self.snapshot()
         queries = _queries(X, snapshot.contents, may_be_empty=True)
-        return list(self._rows(snapshot, queries, AnswerConfig(top_k, 0, reject_label), self.false_rejects, False))
+        return list(self._rows(snapshot, queries, AnswerConfig(top_k, 0, reject_label), self._aims, False))
 
     def classify_stream(
         self,
@@ -268,13 +313,13 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
     ) -> Iterator[dict[str, Any]]:
         """`classify` for queries that arrive one by one. `reject_below` is a score to use as the threshold."""
         config = AnswerConfig(top_k, reject_below or 0, reject_label, queries_at_once)
-        rate = self.false_rejects if reject_below is None else None
-        return self._rows(self.snapshot(), queries, config, rate, progress)
+        aims = self._aims if reject_below is None else Aims()
+        return self._rows(self.snapshot(), queries, config, aims, progress)
 
     def _rows(
-        self, snapshot: Snapshot, queries: Iterable[Any], config: AnswerConfig, rate: float | None, progress: bool
+        self, snapshot: Snapshot, queries: Iterable[Any], config: AnswerConfig, aims: Aims, progress: bool
     ) -> Iterator[dict[str, Any]]:
-        answers = AnswerRows(snapshot, config, ("label", "score", "probability", "example"), rate, self.cache_queries)
+        answers = AnswerRows(snapshot, config, ("label", "score", "probability", "example"), aims, self.cache_queries)
         rows = answers.stream(as_queries(queries, snapshot.contents.columns), progress, CutTexts())
         return (row | {"rejected": answers.may_reject and row["label"] == config.reject_label} for row in rows)
 
@@ -314,10 +359,15 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         truth = class_numbers(labels, snapshot.contents.classes.tolist(), may_be_unknown=True)
         return float(np.average(predicted == truth.numpy(), weights=sample_weight))
 
+    def suggest(self, X: Any, count: int = SUGGESTIONS) -> list[dict[str, Any]]:
+        """The rows of X that are most worth labelling, best first, as `fastproto suggest` writes them."""
+        snapshot = self.snapshot()
+        return suggestions(snapshot, _queries(X, snapshot.contents, may_be_empty=True), count, self.progress)
+
     def save(self, path: PathLike, overwrite: bool = False) -> None:
         """One safetensors file with the examples' encodings, all that was fitted, and trained weights.
 
-        A frozen encoder is only named.
+        A frozen encoder is only named, unless `bundle` is on.
         """
         snapshot = self.snapshot()
         if snapshot.contents.holds_tokens and not self.keep_texts:
@@ -325,7 +375,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
                 "a model with a forward of its own needs the examples' tokens, so the file would give their texts "
                 f"away; {argument('keep_texts', True)} allows that"
             )
-        parameters = {name: getattr(self, name) for name in ("shortlist", "false_rejects", "keep_texts")}
+        parameters = {name: getattr(self, name) for name in PARAMETERS}
         parameters["model"] = self.model if isinstance(self.model, str) else None
         with claiming_file(path, overwrite):
             decisions = snapshot.known_decisions or snapshot.prepared().decisions
@@ -346,6 +396,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         choice = ModelChoice(None, encoder, model, None, device, precision)
         contents, decisions, parameters, solved = read_classifier(path, choice)
         source = contents.source
+        refuse_transductive(source.model)
         if isinstance(stored_part(source.model), Model):
             parameters["checkpoint"] = source
         else:
@@ -361,6 +412,15 @@ def _queries(X: Any, contents: Contents, may_be_empty: bool = False) -> list[Any
     X = chosen_column(X, contents.columns)
     check_column_names(X, contents.feature_names)
     return _with_features_checked(examples_of(X, may_be_empty, contents.columns), contents)
+
+
+def _filled_rows(name: str, X: Any, contents: Contents) -> list[Any]:
+    """Rows that need no label, without those whose text is empty. `name` is the argument's."""
+    try:
+        return [] if X is None else [row for row in _queries(X, contents, may_be_empty=True) if row is not None]
+    except (TypeError, ValueError) as error:
+        message = re.sub(r"^X\b", argument(name), str(error))
+        raise type(error)(message) from None
 
 
 def _labelled_rows(X: Any, contents: Contents) -> ReadExamples:

@@ -2,7 +2,8 @@
 
 Its metadata, which is limited to 100 MB, holds only the format, its version and a checksum of all tensors. All else
 that is no tensor is JSON, whose bytes are the tensor `state`. For each example, the tensor `classes` gives its place
-in the state's list of labels, `rows` its row, and `identities` its two digests.
+in the state's list of labels, `rows` its row, and `identities` its two digests. The unlabelled rows are in
+`pool.*`, the digests of what was fine-tuned on in `tuned_on`, and the files of a bundled encoder in `bundle.*`.
 """
 
 import dataclasses
@@ -18,19 +19,23 @@ import torch
 from fastproto.checkpoint import Checkpoint, CheckpointError
 from fastproto.checkpoint.errors import reporting_damage
 from fastproto.checkpoint.folder import Tensors, storable, to_json
-from fastproto.classifier import migrations
-from fastproto.classifier.contents import Contents
+from fastproto.classifier import bundle, migrations
+from fastproto.classifier.calibration import Calibration
+from fastproto.classifier.contents import Contents, Tuning
 from fastproto.classifier.decisions import Decisions
 from fastproto.classifier.labels import label_array
+from fastproto.classifier.pool import Pool
 from fastproto.data.formats.options import ColumnNames
 from fastproto.data.source import PathLike
 from fastproto.data.writing import replacing
+from fastproto.models import Model
 from fastproto.models.batches import tensors_of
 from fastproto.scoring.identity import Identities
 from fastproto.scoring.resolving import ModelChoice, place
 
 FORMAT = "fastproto-classifier"
 VERSION = 5  # migrations.py lists the earlier ones
+PARAMETERS = ("shortlist", "false_rejects", "keep_texts", "target_accuracy", "bundle")  # stored as they are
 
 
 class SavedClassifier(NamedTuple):
@@ -43,6 +48,9 @@ class SavedClassifier(NamedTuple):
 def write_classifier(path: PathLike, saved: SavedClassifier) -> None:
     contents = saved.contents
     description, weights = contents.source.describe()
+    packed = bundle.packed(contents.source.model, saved.parameters["bundle"])
+    if packed:
+        weights = {name: x for name, x in weights.items() if name not in packed.weights}
     labels, classes = np.unique(contents.labels, return_inverse=True)
     state = {
         "source": description,
@@ -57,6 +65,8 @@ def write_classifier(path: PathLike, saved: SavedClassifier) -> None:
         "columns": contents.columns._asdict(),
         "rows_given": contents.rows_given,
         "reads_whole": contents.reads_whole,
+        "tuning": contents.tuning and dataclasses.asdict(contents.tuning.calibration),
+        "bundle": packed and packed.record,
     }
     tensors = storable({f"encoded.{i}": x for i, x in enumerate(tensors_of(contents.encoded))})
     tensors |= {f"weights.{name}": x for name, x in weights.items()}
@@ -64,6 +74,14 @@ def write_classifier(path: PathLike, saved: SavedClassifier) -> None:
     tensors["rows"] = torch.tensor(contents.known_rows)
     tensors["identities"] = torch.from_numpy(np.stack(contents.known_identities))
     tensors |= storable({f"solved.{name}": x for name, x in saved.solved.items()})
+    if contents.pool:
+        tensors |= storable(
+            {"pool.vectors": contents.pool.vectors, "pool.digests": torch.tensor(contents.pool.digests)}
+        )
+    if contents.tuning:
+        tensors["tuned_on"] = torch.tensor(contents.tuning.digests)
+    if packed:
+        tensors |= {f"bundle.{name}": x for name, x in packed.files.items()}
     tensors["state"] = torch.frombuffer(bytearray(to_json(state).encode()), dtype=torch.uint8)
     metadata = {"fastproto": to_json({"format": FORMAT, "format_version": VERSION, "sha256": _checksum(tensors)})}
     with replacing(Path(path), "wb") as file:
@@ -102,7 +120,15 @@ def read_classifier(path: PathLike, choice: ModelChoice) -> SavedClassifier:
         state, tensors = migrations.migrated(metadata, tensors)
         description, words = state["source"], state["vocabulary"]
     weights = _with_prefix(tensors, "weights.")
-    source = Checkpoint.rebuild(path, description, weights, words, choice.encoder, choice.model)
+    encoder = choice.encoder
+    if state["bundle"]:
+        with reporting_damage(path):
+            bundled, own_weights = bundle.unpacked(
+                state["bundle"], _with_prefix(tensors, "bundle."), description["encoder"]
+            )
+        weights |= own_weights
+        encoder = bundled if encoder is None and not isinstance(choice.model, Model) else encoder
+    source = Checkpoint.rebuild(path, description, weights, words, encoder, choice.model)
     place(source.model, choice.device, choice.precision)
     with reporting_damage(path):
         count = sum(name.startswith("encoded.") for name in tensors)
@@ -130,11 +156,26 @@ def read_classifier(path: PathLike, choice: ModelChoice) -> SavedClassifier:
             columns=ColumnNames(**state["columns"]),
             feature_names=state["column_names"] and np.array(state["column_names"], dtype=object),
             reads_whole=state["reads_whole"],
+            pool=_pool_of(tensors),
         )
-        parameters = {name: state["parameters"][name] for name in ("model", "shortlist", "false_rejects", "keep_texts")}
+        parameters = {name: state["parameters"][name] for name in ("model", *PARAMETERS)}
         parameters["keep_texts"] |= contents.holds_tokens
         decisions = migrations.decisions_of(state, contents)
+        if state["tuning"]:
+            tuning: Tuning | None = Tuning(tensors["tuned_on"].numpy(), Calibration.from_json(state["tuning"]))
+        else:
+            tuning = migrations.tuning_of(contents, decisions)
+        contents = dataclasses.replace(contents, tuning=tuning)
         return SavedClassifier(contents, decisions, parameters, _with_prefix(tensors, "solved."))
+
+
+def _pool_of(tensors: Tensors) -> Pool | None:
+    if "pool.vectors" not in tensors:
+        return None
+    pool = Pool(tensors["pool.vectors"], tensors["pool.digests"].numpy())
+    if pool.vectors.shape != (*pool.digests.shape, tensors["encoded.0"].shape[-1]):
+        raise ValueError("its unlabelled rows do not fit its examples")
+    return pool
 
 
 def _checked_classes(classes: np.ndarray, count: int) -> np.ndarray:

@@ -1,7 +1,8 @@
 """Tunes a pretrained encoder to a fixed set of classes.
 
 Each example is classified against the prototypes of all classes, from which it is itself left out. The prototypes come
-from a bank that holds every example's latest vector, so a step encodes only its own batch.
+from a bank that holds every example's latest vector, so a step encodes only its own batch. Unlabelled rows,
+under their guessed classes, are drawn to the prototypes, and are part of them only within their batch.
 """
 
 import math
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fastproto.classifier.guessing import Guesser
 from fastproto.classifier.windows import encode_shots
 from fastproto.data.examples import Examples
 from fastproto.devices import upload
@@ -87,7 +89,8 @@ class _Tuner:
     def __init__(self, model: Model, inputs: Batch, shots: Shots, rate: float, steps: int) -> None:
         self.model = model
         self.inputs = inputs
-        self.bank = functional.normalize(model.vectors_in(shots.encoded), dim=-1)
+        self.shot_count = len(shots.classes)
+        self.fill_bank(shots.encoded)
         self.class_count = int(shots.classes.max()) + 1
         # A few examples would move a few rows of the word table, and its dense gradient would double a step's cost.
         for module in model.modules():
@@ -100,6 +103,10 @@ class _Tuner:
             self.optimizer, lambda step: min((step + 1) / (_WARM_UP * steps + 1), (1 - step / steps) / (1 - _WARM_UP))
         )
 
+    def fill_bank(self, shots: Encoded) -> None:
+        vectors = functional.normalize(self.model.vectors_in(shots), dim=-1)
+        self.bank = functional.pad(vectors, (0, 0, 0, len(self.inputs.mask) - len(vectors)))
+
     def step(self, rows: Tensor, classes: Tensor) -> None:
         vectors = functional.normalize(self.model.encoder(select_rows(self.inputs, rows)), dim=-1)
         rows = upload(rows, vectors.device)
@@ -108,7 +115,7 @@ class _Tuner:
         self.optimizer.step()
         self.schedule.step()
         self.optimizer.zero_grad()
-        self.bank[rows] = vectors.detach()
+        self.bank[rows] = vectors.detach() * (rows < self.shot_count).unsqueeze(1)
 
     @torch.no_grad()
     def finish(self) -> None:
@@ -121,13 +128,16 @@ def _rows_to_learn_from(classes: Tensor) -> Tensor:
     return ((classes >= 0) & ((classes + 1).bincount()[classes + 1] > 1)).nonzero().flatten()
 
 
-def finetune(model: Model, examples: Examples, shots: Shots, fold: Fold | None, progress: bool = False) -> Encoded:
+def finetune(
+    model: Model, examples: Examples, shots: Shots, fold: Fold | None, guesser: Guesser | None, progress: bool = False
+) -> Encoded:
     """Tunes the model's encoder in place. `examples` are all the rows of `shots`. The result is repeatable.
 
     The examples that `fold` does not keep sit out the first half of the epochs. This gives all rows' vectors at the
-    end of that half, for a calibration that learnt examples would flatter.
+    end of that half, for a calibration that learnt examples would flatter. The `guesser` is left as it was
+    then, too.
     """
-    inputs = model.encoder.inputs_of(examples)
+    inputs = model.encoder.inputs_of([*examples, *(guesser.candidates if guesser else ())])
     lengths = inputs.mask.sum(1)
     epochs, rate = schedule_for(model.encoder, len(examples))
     at_first = shots.classes.clone()
@@ -137,20 +147,30 @@ def finetune(model: Model, examples: Examples, shots: Shots, fold: Fold | None, 
     plan = [at_first] * (epochs // 2) + [shots.classes] * (epochs - epochs // 2)
     if not len(_rows_to_learn_from(at_first)) or not shots.classes.any():
         raise ValueError("fine-tuning needs at least two classes, and one with two examples or a description")
-    steps = sum(math.ceil(len(_rows_to_learn_from(classes)) / BATCH) for classes in plan)
+    guessed = guesser.rows_an_epoch if guesser else 0
+    steps = sum(math.ceil((len(_rows_to_learn_from(classes)) + guessed) / BATCH) for classes in plan)
     tuner = _Tuner(model, inputs, shots, rate, steps)
     device = model.encoder.device
     vectors = shots.encoded
 
     with torch.random.fork_rng([device] * (device.type == "cuda")), progress_bar(steps, "step", progress) as bar:
         torch.manual_seed(0)
+        if guesser:
+            guesser.guess(fold)
         for epoch, classes in enumerate(plan):
             if epoch == epochs // 2:
                 with evaluating(model):
                     vectors = encode_shots(model, examples)
-                tuner.bank = functional.normalize(model.vectors_in(vectors), dim=-1)
+                    if guesser:
+                        guesser.encode_again(model, vectors)
+                        guesser.guess(None)
+                tuner.fill_bank(vectors)
             model.train()
-            for rows in _batches(_rows_to_learn_from(classes), lengths):
+            learnt = _rows_to_learn_from(classes)
+            if guesser:
+                learnt = torch.cat([learnt, len(classes) + guesser.draw()])
+                classes = torch.cat([classes, guesser.classes])
+            for rows in _batches(learnt, lengths):
                 with torch.enable_grad():
                     tuner.step(rows, classes)
                 bar.update()

@@ -1,8 +1,8 @@
-"""Makes a classifier's contents from its arguments and examples, and changes them."""
+"""Makes a classifier's contents from its arguments and examples."""
 
 import dataclasses
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -13,25 +13,27 @@ from fastproto.checkpoint import Checkpoint
 from fastproto.classifier.calibration import (
     Calibration,
     calibration_of,
-    check_enough_held_out,
-    held_out_needed,
     sample_for_scale,
 )
-from fastproto.classifier.contents import Contents, hints_of, names_help, shots_of
+from fastproto.classifier.contents import Contents, Tuning, hints_of, names_help, shots_of
 from fastproto.classifier.decisions import MOST_SHOTS_FOR_RIDGE, Decisions
 from fastproto.classifier.finetuning import finetune, spare_examples
+from fastproto.classifier.guessing import Guesser
 from fastproto.classifier.inputs import ReadExamples
-from fastproto.classifier.labels import check_same_kind, class_numbers, label_array, labels_of, refuse_case_twins
-from fastproto.classifier.overlap import match_unknown_examples
+from fastproto.classifier.labels import check_same_kind, label_array, labels_of, refuse_case_twins
+from fastproto.classifier.pool import Pool
+from fastproto.classifier.rejection import Aims, check_enough_for
 from fastproto.classifier.windows import encode_shots
 from fastproto.data import example_of
 from fastproto.data.examples import Examples
 from fastproto.models.batches import select_rows
-from fastproto.models.untrained import has_undecided_head
-from fastproto.scoring.encoding import concatenated, encode_examples, rows_of
-from fastproto.scoring.folds import folds
+from fastproto.models.transduction import refuse_transductive
+from fastproto.models.untrained import Untrained, has_undecided_head
+from fastproto.scoring.encoding import encode_examples
 from fastproto.scoring.held_out import score_folds
-from fastproto.scoring.identity import UNKNOWN, Identities, first_rows, identities_of
+from fastproto.scoring.identity import Identities, first_rows, identities_of
+
+_HELD_OUT_FOR_A_TARGET = 400  # one example of each class is seldom enough to show an accuracy
 
 
 def checked_descriptions(descriptions: Mapping[Any, str] | None, labels: np.ndarray) -> dict[Any, str]:
@@ -59,7 +61,7 @@ def texts_of(examples: Examples) -> list[str | None] | None:
     return texts if any(texts) else None
 
 
-def _distinct_rows(identities: Identities, labels: np.ndarray) -> np.ndarray:
+def distinct_rows(identities: Identities, labels: np.ndarray) -> np.ndarray:
     """A copy with another label stays, as a shot of that class."""
     if len(np.unique(identities.exact)) == len(labels):
         return np.arange(len(labels))
@@ -75,9 +77,10 @@ def contents_of(
     progress: bool,
 ) -> tuple[Contents, Examples]:
     """The contents, and the examples that they hold: the first of each set of copies."""
+    refuse_transductive(source.model)
     check_can_describe(source, descriptions)
     identities = identities_of(given)
-    kept = _distinct_rows(identities, labels)
+    kept = distinct_rows(identities, labels)
     examples: Examples = given
     rows = given.rows
     if len(kept) < len(given):
@@ -94,121 +97,59 @@ def contents_of(
     return contents, examples
 
 
+def with_pool(contents: Contents, unlabelled: Examples, progress: bool) -> Contents:
+    """With those of the rows that its pool does not have yet. If there is none, these very contents."""
+    if not unlabelled:
+        return contents
+    model = contents.source.model
+    if not isinstance(model, Untrained) or not (model.head_undecided or model.name == "ridge"):
+        raise ValueError(
+            f"{argument('unlabelled')} works with the head ridge, and this classifier has {model.name}; "
+            f"fit it with {argument('model', 'ridge')}"
+        )
+    if len(contents.labels) > MOST_SHOTS_FOR_RIDGE:
+        raise ValueError(f"{argument('unlabelled')} is for classifiers of at most {MOST_SHOTS_FOR_RIDGE:,} examples")
+    digests, rows = np.unique(identities_of(unlabelled).loose, return_index=True)
+    if contents.pool is not None:
+        is_new = ~np.isin(digests, contents.pool.digests)
+        digests, rows = digests[is_new], rows[is_new]
+    if not len(rows):
+        return contents
+    encoded = contents.encoded_shots([unlabelled[row] for row in rows.tolist()], progress, (rows + 1).tolist())
+    pool = Pool(contents.vectors_of(encoded), digests)
+    pool = pool if contents.pool is None else contents.pool.joined(pool)
+    return dataclasses.replace(contents, pool=pool, identities=contents.known_identities)
+
+
 @torch.no_grad()
 def tuned(
-    contents: Contents, examples: Examples, false_rejects: float | None, progress: bool
+    contents: Contents, examples: Examples, unlabelled: Examples, aims: Aims, progress: bool
 ) -> tuple[Contents, Decisions]:
-    """Tunes the encoder of `contents` in place, and encodes the examples again."""
+    """Tunes the encoder of `contents` in place, and encodes the examples and the pool again."""
     model = contents.source.model
     uses_names = names_help(contents)
     shots = shots_of(contents, uses_names)
     rows = [*examples, *(example for _, example in hints_of(contents, uses_names))]
-    fold = spare_examples(shots, held_out_needed(false_rejects))
-    check_enough_held_out(false_rejects, 0 if fold is None else len(fold.held_out))
-    half_way = finetune(model, rows, shots, fold, progress)
-    contents = dataclasses.replace(contents, encoded=encode_shots(model, examples) if examples else contents.encoded)
-
+    fold = spare_examples(shots, max(aims.least_held_out, _HELD_OUT_FOR_A_TARGET if aims.target_accuracy else 0))
+    check_enough_for(aims, 0 if fold is None else len(fold.held_out))
     # Leave-one-out cannot choose, since every head is nearly perfect on the examples that the encoder has learnt.
     head = "ridge" if len(rows) <= MOST_SHOTS_FOR_RIDGE else "proto"
+    pool = contents.pool_apart_from_examples() if head == "ridge" else None
+    guesser = pool and Guesser(pool, unlabelled, shots)
+
+    half_way = finetune(model, rows, shots, fold, guesser, progress)
+    encoded = encode_shots(model, examples) if examples else contents.encoded
+    contents = with_pool(dataclasses.replace(contents, encoded=encoded, pool=None), unlabelled, progress)
+
     with_head = model.with_head(head) if has_undecided_head(model) else model
     shots = shots._replace(encoded=half_way)
-    held_out = score_folds(with_head, shots, [fold] if fold else [])
+    splits = [fold] if fold else []
+    held_out = guesser.regression.held_out(splits) if guesser else score_folds(with_head, shots, splits)
     if held_out is None:
         calibration = Calibration.of_sample(sample_for_scale(with_head, shots))
     else:
         calibration = calibration_of(held_out, contents.classes.tolist())
-    return contents, Decisions(with_head.name, uses_names, calibration, origin="tuning")
-
-
-def check_rate(false_rejects: float | None) -> None:
-    if false_rejects is not None and not 0 <= false_rejects < 1:
-        raise ValueError(f"{argument('false_rejects')} must be a share, from 0 to below 1; got {false_rejects}")
-
-
-def grown(contents: Contents, examples: ReadExamples, labels: np.ndarray, keep_texts: bool, progress: bool) -> Contents:
-    """With those of the examples that their classes do not have yet. If there is none, these very contents."""
-    check_same_kind("y", labels, contents.classes)
-    if not examples:
-        return contents
-    count = len(contents.labels)
-    identities = contents.known_identities.followed_by(identities_of(examples))
-    all_labels = np.concatenate([contents.labels, labels])
-    new = _distinct_rows(identities, all_labels)
-    new = new[new >= count] - count
-    if len(new):
-        candidates = [examples[row] for row in new.tolist()]
-        encoded = contents.encoded_shots(candidates, progress, examples.rows[new].tolist())
-        if (identities.exact == UNKNOWN).any():
-            number_of = {label: number for number, label in enumerate(contents.classes.tolist())}
-            truth = torch.tensor([number_of.get(label, -1) for label in labels[new].tolist()])
-            is_new = ~match_unknown_examples(contents, candidates, encoded, truth)
-            new, encoded = new[is_new.numpy()], rows_of(encoded, is_new.nonzero().flatten())
-    if len(new) < len(examples):
-        logging.getLogger("fastproto").info(f"{len(examples) - len(new)} of these examples are there already")
-    if not len(new):
-        return contents
-    texts = texts_of([examples[row] for row in new.tolist()]) if keep_texts else None
-    if texts or contents.texts:
-        texts = [*(contents.texts or [None] * count), *(texts or [None] * len(new))]
-    kept = np.concatenate([np.arange(count), count + new])
-    return dataclasses.replace(
-        contents,
-        encoded=concatenated(contents.encoded, encoded),
-        labels=all_labels[kept],
-        texts=texts,
-        identities=identities.select(kept),
-        rows=np.concatenate([contents.known_rows, contents.rows_given + examples.rows[new]]),
-        rows_given=contents.rows_given + examples.rows_read,
-        columns=contents.columns if any(contents.columns) else examples.columns,
-    )
-
-
-def described(contents: Contents, descriptions: Mapping[Any, str] | None) -> Contents:
-    """A new description takes the place of its class's earlier one. If none is new, these very contents."""
-    check_can_describe(contents.source, descriptions or {})
-    merged = {**contents.descriptions, **checked_descriptions(descriptions, contents.classes)}
-    if merged == contents.descriptions:
-        return contents
-    return dataclasses.replace(contents, descriptions=merged, identities=contents.known_identities)
-
-
-def without(contents: Contents, labels: Sequence[Any]) -> Contents:
-    classes = contents.classes.tolist()
-    removed = class_numbers(labels, classes).unique()
-    if len(removed) == len(classes):
-        raise ValueError("that would remove every class; fit a new classifier instead")
-    rows = np.flatnonzero(~torch.isin(contents.class_numbers, removed).numpy())
-    gone = {classes[number] for number in removed.tolist()}
-    return dataclasses.replace(
-        contents,
-        encoded=rows_of(contents.encoded, torch.from_numpy(rows)),
-        labels=contents.labels[rows],
-        texts=contents.texts and [contents.texts[row] for row in rows],
-        descriptions={label: text for label, text in contents.descriptions.items() if label not in gone},
-        identities=contents.known_identities.select(rows),
-        rows=contents.known_rows[rows],
-    )
-
-
-def decisions_that_last(
-    decisions: Decisions | None, contents: Contents, false_rejects: float | None
-) -> Decisions | None:
-    """Those that stay after the contents have changed. None means that leave-one-out makes them again.
-
-    It cannot if the encoder has learnt the examples, or if too few can be held out for the rate of false rejects. The
-    head and its calibration then stay, without their figures.
-    """
-    if decisions is None or decisions.origin == "examples":
-        return None
-    needed = held_out_needed(false_rejects)
-    if not contents.is_tuned:
-        splits = folds(contents.class_numbers, needed, contents.groups) if needed and len(contents.labels) else []
-        if sum(len(fold.held_out) for fold in splits) >= needed:
-            return None
-    shots = len(contents.labels) + len(contents.descriptions) + decisions.uses_names * len(contents.classes)
-    if decisions.head == "ridge" and shots > MOST_SHOTS_FOR_RIDGE:
-        raise ValueError(
-            f"this classifier's head, ridge, takes at most {MOST_SHOTS_FOR_RIDGE:,} examples, and there would be "
-            f"{shots:,}; fit a new classifier to all of them"
-        )
-    return dataclasses.replace(decisions, calibration=decisions.calibration.without_figures(), origin="outdated")
+    digests = np.union1d(contents.known_identities.loose, contents.pool.digests if contents.pool else np.empty(0, int))
+    contents = dataclasses.replace(contents, tuning=Tuning(digests, calibration.without_figures()))
+    uses_pool = guesser is not None and contents.pool_apart_from_examples() is not None
+    return contents, Decisions(with_head.name, uses_names, calibration, "tuning", uses_pool)

@@ -84,7 +84,7 @@ def examples_of(X: Any, may_be_empty: bool = False, remembered: ColumnNames = NO
     if frames.is_dataset(X):
         return _checked_texts(list(as_queries(X, remembered)), may_be_empty)
     is_list = isinstance(X, list | tuple)
-    if is_list and X and all(issubclass(kind, Example | Embedded) for kind in set(map(type, X))):
+    if is_list and X and _are_examples(X, may_be_empty):
         return list(X)
     if isinstance(X, torch.Tensor):
         X = X.detach().cpu().float()
@@ -98,6 +98,12 @@ def examples_of(X: Any, may_be_empty: bool = False, remembered: ColumnNames = NO
     if array.dtype.kind in "OUT" and is_one_column and any(isinstance(x, str) for x in array.flat):
         return _checked_texts([_text(i, text) for i, text in enumerate(array.flat)], may_be_empty)
     return _vectors(array)
+
+
+def _are_examples(X: Sequence[Any], may_be_empty: bool) -> bool:
+    """Among the examples that a file gives, None stands for an empty text."""
+    kinds = set(map(type, X)) - ({type(None)} if may_be_empty else set())
+    return bool(kinds) and all(issubclass(kind, Example | Embedded) for kind in kinds)
 
 
 def has_no_rows(X: Any) -> bool:

@@ -7,7 +7,7 @@
    marks a file of formats 1 to 3 that was saved again.
 5. The temperature is part of the softmax, and no longer of the scale. There are a checksum, each example's row and
    identity, the columns of the table, what the head has solved, and always the decisions. Texts are kept on request.
-   Long texts are read whole.
+   Long texts are read whole. There may be a pool, a target accuracy, a record of fine-tuning and a bundled encoder.
 """
 
 import json
@@ -18,7 +18,7 @@ import torch
 
 from fastproto.checkpoint.folder import Tensors
 from fastproto.classifier.calibration import Calibration, calibration_of, sample_for_scale
-from fastproto.classifier.contents import Contents, shots_of
+from fastproto.classifier.contents import Contents, Tuning, shots_of
 from fastproto.classifier.decisions import Decisions
 from fastproto.classifier.prepared import PreparedClassifier
 from fastproto.models.untrained import Untrained, has_undecided_head
@@ -48,7 +48,15 @@ def migrated(metadata: State, tensors: Tensors) -> tuple[State, Tensors]:
         calibration = state["decisions"]["calibration"]
         centre, slope, temperature, _ = calibration["scale"]
         calibration |= {"scale": [centre, slope], "softmax": calibration.get("softmax") or [temperature]}
-    return state, tensors
+    state["parameters"] = {"target_accuracy": None, "bundle": False} | state["parameters"]
+    return {"tuning": None, "bundle": None} | state, tensors
+
+
+def tuning_of(contents: Contents, decisions: Decisions | None) -> Tuning | None:
+    """A file without that record does not tell which examples were added later, so all count as learnt."""
+    if not contents.is_tuned or decisions is None or decisions.origin == "examples":
+        return None
+    return Tuning(contents.known_identities.loose, decisions.calibration.without_figures())
 
 
 def decisions_of(state: State, contents: Contents) -> Decisions | None:

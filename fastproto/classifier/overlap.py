@@ -6,7 +6,9 @@ from torch import Tensor
 
 from fastproto.classifier.contents import Contents
 from fastproto.data.examples import Examples
+from fastproto.models.encoders.cache import storing
 from fastproto.models.model import Encoded
+from fastproto.ops.nearest_prototypes import nearest_prototypes
 from fastproto.scoring.copies import groups_of, near_copies
 from fastproto.scoring.identity import UNKNOWN, first_rows, identities_of
 
@@ -50,6 +52,19 @@ def match_unknown_examples(contents: Contents, examples: Examples, encoded: Enco
     has_same_text = [pair in held for pair in zip(identities_of(examples).loose.tolist(), truth.tolist(), strict=True)]
     no_digests = np.full(len(examples), UNKNOWN)
     return torch.tensor(has_same_text) | (_groups(contents, no_digests, encoded, truth, 0) < len(contents.labels))
+
+
+def unknown_examples_among(contents: Contents, examples: Examples) -> tuple[np.ndarray, np.ndarray]:
+    """Pairs the examples of unknown identity with rows that have their vectors: those rows' places, and their own."""
+    rows = np.flatnonzero(contents.known_identities.exact == UNKNOWN)
+    if not len(rows):
+        return rows, rows
+    with storing(False):
+        given = contents.vectors_of(contents.encoded_shots(examples))
+    held = contents.vectors_of(contents.encoded)[rows]
+    distances, places = (x[:, 0].numpy() for x in nearest_prototypes(held, given))
+    is_same = distances <= (_ROUNDING * float(held.norm(dim=1).median())) ** 2
+    return places[is_same], rows[is_same]
 
 
 def _groups(contents: Contents, digests: np.ndarray, encoded: Encoded, truth: Tensor, radius: float) -> Tensor:

@@ -10,6 +10,7 @@ from torch import nn
 from fastproto.classifier.answers import AnswerRows
 from fastproto.classifier.estimator import FewShotClassifier
 from fastproto.classifier.inputs import ReadExamples, read_table
+from fastproto.classifier.rejection import Aims
 from fastproto.data.examples import Examples
 from fastproto.data.formats import frames
 from fastproto.data.reading import as_examples, as_queries
@@ -74,7 +75,7 @@ def predict(
     cuts = CutTexts()
     with cuts.collecting():
         classifier.fit(support, [example.label for example in support])
-    rows = AnswerRows(classifier.snapshot(), config, ("label", "score", "example"), None, cache_queries)
+    rows = AnswerRows(classifier.snapshot(), config, ("label", "score", "example"), Aims(), cache_queries)
     prepared = classifier.prepared()
     if shortlist:
         note = f"approximate: the {shortlist} nearest classes are scored"

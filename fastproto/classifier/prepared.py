@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import logging
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -10,10 +11,17 @@ from torch import Tensor
 
 from fastproto.classifier.calibration import Calibration, Scale, calibration_of, sample_for_scale, scale_of
 from fastproto.classifier.contents import Contents, names_help, shots_of
-from fastproto.classifier.decisions import MOST_SHOTS_TO_TRY_RIDGE, Decisions, candidates_for
+from fastproto.classifier.decisions import (
+    MOST_SHOTS_FOR_RIDGE,
+    MOST_SHOTS_TO_TRY_RIDGE,
+    Decisions,
+    candidates_for,
+    is_clearly_worse,
+)
+from fastproto.classifier.pool_regression import PooledSupport, PoolRegression, Solution
 from fastproto.devices import upload
 from fastproto.models.batches import first_tensor
-from fastproto.models.heads.solutions import Solutions
+from fastproto.models.heads.solutions import Solutions, solved
 from fastproto.models.model import Encoded
 from fastproto.models.search.topk import best_of
 from fastproto.models.through_forward import for_scoring
@@ -51,7 +59,7 @@ class PreparedClassifier:
         contents: Contents,
         decisions: Decisions | None,
         shortlist: int | None,
-        solved: Mapping[str, Tensor] | None = None,
+        stored: Mapping[str, Tensor] | None = None,
         most_for_ridge: int = MOST_SHOTS_TO_TRY_RIDGE,
     ) -> None:
         model = contents.source.model
@@ -74,10 +82,41 @@ class PreparedClassifier:
                 self.held_out = held_out
                 self.fair_accuracy = fair_accuracy
         self.model = for_scoring(model).eval()
-        rows = torch.arange(len(self.shots.classes))
-        self.solutions = Solutions(solved)
+        self.uses_pool = decisions.uses_pool if decisions else False
+        regression = None if decisions else self._regression()
+        if regression:
+            self._try_pool(regression)
+        self.solutions = Solutions(stored)
         with self.solutions.in_use():
-            self.support = SupportSet(self.model, self.shots.encoded, rows, self.shots.classes, shortlist)
+            self.support = self._support(regression)
+
+    def _regression(self) -> PoolRegression | None:
+        pool = self.contents.pool_apart_from_examples() if len(self.shots.classes) <= MOST_SHOTS_FOR_RIDGE else None
+        return pool and PoolRegression(self.shots, pool.vectors)
+
+    def _try_pool(self, regression: PoolRegression) -> None:
+        """Held-out examples are too few to show a gain of a point or two, so the pool has the benefit of the doubt."""
+        held_out = regression.held_out(self.shots.folds(MOST_HELD_OUT))
+        if held_out and self.held_out and is_clearly_worse(held_out, self.held_out):
+            text = f"the unlabelled rows lower the held-out accuracy to {held_out.accuracy:.1%}, so they are not used"
+            logging.getLogger("fastproto").info(text)
+            return
+        self.uses_pool, self.searches, self.fair_accuracy = True, False, None
+        self.held_out = held_out
+        self.model = Untrained(self.model, "ridge").eval()
+
+    def _support(self, regression: PoolRegression | None) -> SupportSet:
+        if not self.uses_pool:
+            rows = torch.arange(len(self.shots.classes))
+            return SupportSet(self.model, self.shots.encoded, rows, self.shots.classes, self.shortlist)
+
+        def solve() -> Solution:
+            found = regression or self._regression()
+            assert found is not None
+            return found.solution()
+
+        vectors = first_tensor(self.shots.encoded)
+        return PooledSupport(Solution(*solved("ridge with a pool", vectors, 2, solve)), vectors.device)
 
     @functools.cached_property
     def held_out(self) -> HeldOut | None:
@@ -105,13 +144,13 @@ class PreparedClassifier:
                 calibration = dataclasses.replace(calibration_of(self.held_out, self.labels), scale=self.scale)
             if self.fair_accuracy is not None and self.fair_accuracy < (calibration.accuracy or 0):
                 calibration = dataclasses.replace(calibration, accuracy=self.fair_accuracy)
-            self.known_decisions = Decisions(self.model.name, self.uses_names, calibration)
+            self.known_decisions = Decisions(self.model.name, self.uses_names, calibration, "examples", self.uses_pool)
         return self.known_decisions
 
     def calibrated_on(self, query: Encoded, truth: Tensor) -> Decisions:
         """The decisions, with a calibration from other labelled examples."""
         calibration = calibration_of(score_all_classes(self.support, query, truth), self.labels)
-        return Decisions(self.model.name, self.uses_names, calibration, origin="given")
+        return Decisions(self.model.name, self.uses_names, calibration, "given", self.uses_pool)
 
     @torch.no_grad()
     def probabilities(self, query: Encoded) -> Tensor:

@@ -8,6 +8,7 @@ import torch
 
 from fastproto.arguments import argument
 from fastproto.classifier.prepared import PreparedClassifier
+from fastproto.classifier.rejection import Aims, rejection_for
 from fastproto.data.text import printable
 from fastproto.models.encoders.language import MULTILINGUAL_ENCODER
 from fastproto.scoring.intervals import format_interval, wilson_interval
@@ -49,15 +50,22 @@ class Summary:
     weakest: Sequence[dict[str, Any]]
     false_rejects: float | None
     reject_below: float | None  # the score
+    target_accuracy: float | None
+    least_probability: float | None  # of an answer that is not rejected
+    answered: float | None  # the share of the queries of its classes that both thresholds let through
+    unlabelled: int  # distinct rows
+    uses_unlabelled: bool
 
     @classmethod
-    def of(cls, prepared: PreparedClassifier, false_rejects: float | None) -> "Summary":
+    def of(cls, prepared: PreparedClassifier, aims: Aims) -> "Summary":
         contents = prepared.contents
         decisions = prepared.decisions
         calibration = decisions.calibration
         encoder = contents.source.model.encoder
         with_examples = set(contents.labels.tolist())
-        threshold = torch.tensor(calibration.threshold(false_rejects), dtype=torch.float64)
+        false_rejects, target_accuracy = aims
+        rejection = rejection_for(calibration, aims)
+        threshold = torch.tensor(rejection.least_logit, dtype=torch.float64)
         return cls(
             examples=len(contents.labels),
             classes=len(prepared.labels),
@@ -74,6 +82,11 @@ class Summary:
             weakest=[row for row in calibration.weakest if {row["label"], row["taken_for"]} <= with_examples],
             false_rejects=false_rejects or None,
             reject_below=round(float(calibration.scale.scores(threshold)), 4) if false_rejects else None,
+            target_accuracy=target_accuracy or None,
+            least_probability=round(rejection.least_probability, 4) if target_accuracy else None,
+            answered=None if decisions.origin == "outdated" else rejection.answered,
+            unlabelled=len(contents.pool.digests) if contents.pool else 0,
+            uses_unlabelled=decisions.uses_pool,
         )
 
     def __str__(self) -> str:
@@ -84,20 +97,28 @@ class Summary:
             accuracy += f"on {self.held_out} held-out examples, {_ORIGINS[self.held_out_from]}"
         zero_shot = ", ".join(map(str, self.zero_shot[:_SHOWN])) + ", ..." * (len(self.zero_shot) > _SHOWN)
         rejecting = f"scores below {self.reject_below}, to lose {self.false_rejects or 0:.1%} of in-scope queries"
+        routing = f"probabilities below {self.least_probability}, "
+        if self.answered is None:
+            routing += "as before the change; how many answers are right now is not known"
+        else:
+            routing += f"so that {self.target_accuracy:.1%} of the answers are right; "
+            routing += f"{self.answered:.1%} of in-scope queries will be answered"
+        pool = f", {self.unlabelled} unlabelled rows" * bool(self.unlabelled)
         if self.held_out_from == "outdated":
             accuracy = f"not known since the classifier changed; calibrate it on new labelled rows ({argument('val')})"
             rejecting = f"scores below {self.reject_below}, as before the change; what that loses now is not known"
         sections = {
-            "data": [f"{self.examples} examples, {self.classes} classes, {self.described} descriptions"],
+            "data": [f"{self.examples} examples, {self.classes} classes, {self.described} descriptions{pool}"],
             "zero-shot": [f"{len(self.zero_shot)} classes have no example: {zero_shot}"] * bool(self.zero_shot),
             "chose": [
                 f"the head {self.head} over {self.encoder}" + ", fine-tuned" * self.finetuned,
                 *["that encoder reads many languages, and not only English"] * (self.encoder == MULTILINGUAL_ENCODER),
                 "each class's name as one more example" if self.uses_names else "not to use the classes' names",
+                *["not " * (not self.uses_unlabelled) + "to learn from the unlabelled rows"] * bool(self.unlabelled),
             ],
             "accuracy": [accuracy],
             "weakest": [f"{x['label']} ({_recall(x)}taken for {x['taken_for']})" for x in self.weakest],
-            "rejects": [rejecting] * bool(self.false_rejects),
+            "rejects": [rejecting] * bool(self.false_rejects) + [routing] * bool(self.target_accuracy),
         }
         lines = [f"{'' if i else title:10}{text}" for title, texts in sections.items() for i, text in enumerate(texts)]
         return "\n".join(map(printable, lines))

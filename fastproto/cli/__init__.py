@@ -8,10 +8,10 @@ import sys
 from collections.abc import Sequence
 
 import fastproto
-from fastproto.cli import audit, bench, check, compare, evaluate, explain, fit, info, predict, sample, train
+from fastproto.cli import audit, bench, check, compare, evaluate, explain, fit, info, predict, sample, suggest, train
 from fastproto.cli.options import refuse_repeats, with_lists_joined
 
-_MODULES = (fit, predict, evaluate, audit, train, compare, explain, bench, info, check, sample)
+_MODULES = (fit, predict, suggest, evaluate, audit, train, compare, explain, bench, info, check, sample)
 COMMANDS = {module.__name__.rpartition(".")[2]: module for module in _MODULES}
 
 

@@ -5,34 +5,51 @@ import dataclasses
 import json
 import logging
 import os
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from fastproto.cli.file_flags import add_files
+from fastproto.cli.file_flags import FLAGS, add_files
 from fastproto.cli.options import add_running, add_source, keywords_for, refuse_flags
+from fastproto.cli.spelling import flag_of
 
 if TYPE_CHECKING:
     from fastproto.classifier.estimator import FewShotClassifier
     from fastproto.classifier.inputs import ReadExamples
     from fastproto.data.formats.options import ColumnNames
 
+_UNLABELLED_FLAGS = [name for name in FLAGS if not name.startswith("label")]
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("data", nargs="*", metavar="DATA", help="labelled texts or vectors; several files are pooled")
     parser.add_argument("--out", required=True, metavar="FILE", help="the saved classifier")
     parser.add_argument("--overwrite", action="store_true", help="replace it by a new one")
-    parser.add_argument("--add", action="store_true", help="add DATA and the descriptions to it")
+    parser.add_argument(
+        "--add", action="store_true", help="add DATA, descriptions and unlabelled rows to it, or correct labels"
+    )
     parser.add_argument("--remove", nargs="+", action="extend", metavar="LABEL", help="take these classes out of it")
+    text = "erase these rows from it, whatever their labels; repeatable"
+    parser.add_argument("--forget", action="append", metavar="FILE", help=text)
+    text = "texts or vectors without labels, to learn from too; repeatable"
+    parser.add_argument("--unlabelled", action="append", metavar="FILE", help=text)
     parser.add_argument("--finetune", action="store_true", help="tune the encoder to the examples; it takes minutes")
     parser.add_argument("--descriptions", metavar="FILE", help="a table or JSON object with a text for each label")
     text = "reject the queries that look least like any class, at the cost of this share of the others"
     parser.add_argument("--false-rejects", type=float, metavar="SHARE", help=text)
+    text = "reject the queries that it is least sure of, so that this share of the other answers is right"
+    parser.add_argument("--target-accuracy", type=float, metavar="SHARE", help=text)
     text = "labelled rows to calibrate on, in place of held-out examples; repeatable"
     parser.add_argument("--val", action="append", metavar="FILE", help=text)
     text = "store the examples' texts, so that answers quote them; by default they give the example's row"
     parser.add_argument("--keep-texts", action="store_true", help=text)
+    parser.add_argument("--bundle", action="store_true", help="store the whole encoder, so that it loads offline")
     parser.add_argument("--json", action="store_true", help="print the summary as one JSON object")
     add_source(parser)
     add_files(parser, "val")
+    twins = parser.add_argument_group("reading unlabelled files", "These are twins like those for --val.")
+    for name in _UNLABELLED_FLAGS:
+        twins.add_argument(flag_of(f"unlabelled_{name}"), **FLAGS[name] | {"help": "the same, for --unlabelled"})
+    parser.set_defaults(**{f"unlabelled_{name}": None for name in FLAGS})
     add_running(parser)
 
 
@@ -49,14 +66,17 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _is_update(args: argparse.Namespace) -> bool:
-    has_additions = bool(args.data or args.descriptions)
-    if has_additions and not args.add and not args.remove:
+    has_additions = bool(args.data or args.descriptions or args.unlabelled)
+    if (args.data or args.descriptions) and not (args.add or args.remove or args.forget):
         if os.path.isfile(args.out) and not args.overwrite:
             raise FileExistsError(f"{args.out} exists; --add adds to it, and --overwrite replaces it")
         return False
     if has_additions != args.add:
-        raise ValueError("--add needs DATA or --descriptions, and with --remove those need --add")
-    if not (args.add or args.remove or args.val or args.false_rejects is not None):
+        raise ValueError(
+            "--add needs DATA, --descriptions or --unlabelled, and for a saved classifier those need --add"
+        )
+    has_aims = args.false_rejects is not None or args.target_accuracy is not None
+    if not (args.add or args.remove or args.forget or args.val or args.bundle or has_aims):
         raise ValueError("give DATA or --descriptions for a new classifier, or say what to change in a saved one")
     refuse_flags(args, ["overwrite", "finetune", "checkpoint", "shortlist"], "is for a new classifier, not a saved one")
     if not os.path.exists(args.out):
@@ -79,35 +99,57 @@ def _read(args: argparse.Namespace, remembered: "ColumnNames") -> tuple["ReadExa
     return examples, val, read_descriptions(args.descriptions) if args.descriptions else None
 
 
+def _read_unlabelled(args: argparse.Namespace, remembered: "ColumnNames") -> list[Any] | None:
+    from fastproto.cli.files import main_options, other_options, read_files
+
+    args = argparse.Namespace(**vars(args) | {"other_files": "unlabelled"})
+    main_options(args)  # refuses twins that have no file
+    return _filled(read_files(dataclasses.replace(other_options(args), labelled=False), args.unlabelled, remembered))
+
+
+def _filled(rows: Iterable[Any]) -> list[Any] | None:
+    return [row for row in rows if row is not None] or None
+
+
 def _new(args: argparse.Namespace) -> "FewShotClassifier":
     from fastproto.classifier.estimator import FewShotClassifier
+    from fastproto.classifier.rejection import Aims, check_enough_for
     from fastproto.data.formats.options import NO_COLUMNS
 
     examples, val, descriptions = _read(args, NO_COLUMNS)
+    unlabelled = _read_unlabelled(args, examples.columns)
 
     def fitted(**changes: Any) -> FewShotClassifier:
         keywords = keywords_for(FewShotClassifier, args) | {"descriptions": descriptions} | changes
-        return FewShotClassifier(**keywords).fit(examples, _labels(examples))
+        return FewShotClassifier(**keywords).fit(examples, _labels(examples), unlabelled)
 
     if not val:
         return fitted()
+    without_aims = {"false_rejects": None, "target_accuracy": None}
     if args.finetune:  # what --val would be refused for is found before the minutes of training
-        fitted(false_rejects=None, finetune=False).calibrate(val, _labels(val), args.false_rejects)
-    return fitted(false_rejects=None).calibrate(val, _labels(val), args.false_rejects)
+        frozen = fitted(**without_aims, finetune=False).calibrate(val, _labels(val), args.false_rejects)
+        check_enough_for(Aims(args.false_rejects, args.target_accuracy).checked(), frozen.summary().held_out)
+    return fitted(**without_aims).calibrate(val, _labels(val), args.false_rejects, args.target_accuracy)
 
 
 def _updated(args: argparse.Namespace) -> "FewShotClassifier":
-    """Classes are removed first, so that one command can replace a class's examples."""
-    from fastproto.cli.files import in_case_of, load_classifier
+    """Classes are removed first, so that one command can replace a class's examples. Rows are forgotten last."""
+    from fastproto.cli.files import in_case_of, load_classifier, main_options, read_files
 
     classifier = load_classifier(args.out, args)
     classifier.keep_texts |= args.keep_texts
-    examples, val, descriptions = _read(args, classifier.snapshot().contents.columns)
+    classifier.bundle |= args.bundle
+    columns = classifier.snapshot().contents.columns
+    examples, val, descriptions = _read(args, columns)
+    unlabelled = _read_unlabelled(args, columns)
+    to_forget = read_files(dataclasses.replace(main_options(args), labelled=False), args.forget, columns)
     if args.remove:
         classifier.remove(args.remove)
     examples = in_case_of(classifier.classes_.tolist(), examples, args)
-    if examples or descriptions:
+    if examples or descriptions or unlabelled:
         labels = _labels(examples)
-        classifier.partial_fit(examples, labels, classes=labels, descriptions=descriptions)
+        classifier.partial_fit(examples, labels, classes=labels, descriptions=descriptions, unlabelled=unlabelled)
+    if _filled(to_forget):
+        classifier.forget(to_forget)
     val = in_case_of(classifier.classes_.tolist(), val, args)
-    return classifier.calibrate(val or None, _labels(val), args.false_rejects)
+    return classifier.calibrate(val or None, _labels(val), args.false_rejects, args.target_accuracy)

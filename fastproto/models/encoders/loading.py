@@ -26,7 +26,7 @@ def load(name: str, place: Place, whole_pipeline: bool) -> Pipeline:
         for path, kind in modules:
             _check_is_safe(place, path, kind)
         source = place.repository if place.on_hub else str(place.folder)
-        with _without_loading_bars(), naming_if_full(place.folder):
+        with without_loading_bars(), naming_if_full(place.folder):
             network = SentenceTransformer(
                 source,
                 revision=place.commit if place.on_hub else None,
@@ -102,7 +102,7 @@ def _missing_weights(model: Any, folder: Path) -> dict[str, torch.Tensor]:
 
 
 @contextmanager
-def _without_loading_bars() -> Iterator[None]:
+def without_loading_bars() -> Iterator[None]:
     """The bars of downloads stay as they are."""
     from huggingface_hub import utils
     from transformers.utils import logging as transformers_logging

@@ -82,6 +82,10 @@ class Pipeline:
             vectors = self.network.encode(list(texts), show_progress_bar=False, device=str(device), **options)
         return torch.from_numpy(vectors).float()
 
+    def save(self, folder: str) -> None:
+        with _tokenizer_lock:
+            self.network.save(folder, create_model_card=False)
+
     def probe(self) -> Tensor:
         """One text's vector, in full precision whatever the caller has set."""
         exact = torch.backends.mkldnn.flags(enabled=False, deterministic=None, allow_tf32=None, fp32_precision=None)

@@ -1,0 +1,3 @@
+"""The defaults of `suggest`, without PyTorch."""
+
+SUGGESTIONS = 100
