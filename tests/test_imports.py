@@ -18,7 +18,7 @@ MAY_IMPORT = {
     "eager": ["reference"],
     "ops.core": ["backends", "eager"],
     "ops": ["backends", "eager", "ops.core", "reference"],
-    "ops.layers": ["ops", "ops.core", "reference"],
+    "ops.layers": ["backends", "ops", "ops.core", "reference"],
     "models": ["data", "ops", "ops.core", "ops.layers"],
     "compat": ["models", "ops", "ops.layers"],
     "checkpoint": ["data", "models"],

@@ -19,6 +19,7 @@ from fastproto.episodes.sampler import EpisodeSampler
 from fastproto.models import Model
 from fastproto.models.batches import Batch
 from fastproto.models.heads.base import ClassGroup
+from fastproto.models.search.by_index import IndexedRows
 from fastproto.models.search.shortlist import Shortlist
 from fastproto.models.search.topk import best_of
 from fastproto.models.through_forward import for_scoring
@@ -32,6 +33,8 @@ from fastproto.settings.evaluation import EvaluationConfig
 
 _NUMBERS_AT_ONCE = 1 << 21  # in a batch of episodes: their encoded sentences, or their attention logits
 _NUMBERS_OF_QUERIES = 1 << 24  # of one large episode's queries
+_PAIRS_BY_INDEX_AT_ONCE = 1 << 25  # of a query and a class
+_ROWS_BY_INDEX_AT_ONCE = 1 << 17
 _ROWS_DRAWN_AT_ONCE = 1 << 22  # to find episodes with the same number of classes
 _MOST_UNREAD_ANSWERS = 1 << 24  # that a GPU may hold
 _QUERIES_FOR_THRESHOLD = 5000
@@ -70,10 +73,15 @@ class EpisodeScorer:
             raise ValueError(
                 f"{argument('shortlist')} scores each query alone, so the model must declare transductive = False"
             )
-        self.encode = RowEncoder(self.model, inputs, self.episodes * sum(self._sizes_at(sampler.way)), self.progress)
+        rows_asked_for = self.episodes * sum(self._sizes_at(sampler.way))
+        self.encode = RowEncoder(self.model, inputs, rows_asked_for, self.progress)
         if has_undecided_head(model):
             self.model = self._with_best_head(model)
         self.na_threshold = config.na_threshold
+        needs_logits = self.shortlist or sampler.na_queries or self.na_threshold is not None
+        self.indexed = None
+        if self.encode.all_rows is not None and not needs_logits and not self.takes_whole_episodes:
+            self.indexed = IndexedRows.of(self.model, self.encode.all_rows, rows_asked_for, sampler.way)
         if sampler.na_queries and self.na_threshold is None:
             self.na_threshold = self._threshold_for_the_rate()
 
@@ -111,7 +119,9 @@ class EpisodeScorer:
             for turn, batch in enumerate(self._batches(self.episodes)):
                 if turn % self.group.size == self.group.rank:
                     batch = batch if self.truth is None else self._with_queries(batch, self.truth)
-                    if batch.query.numel():
+                    if batch.query.numel() and self.indexed is not None:
+                        _count_by_index(tally, batch, self.indexed, self.k)
+                    elif batch.query.numel():
                         unread.append((batch, self._answer(batch, self.k)))
                         unread_answers += batch.query.numel() * (self.k + (self.shortlist or 0))
                 if self.device.type == "cpu" or unread_answers >= _MOST_UNREAD_ANSWERS:
@@ -131,6 +141,8 @@ class EpisodeScorer:
         if self.truth is not None or self.shortlist:
             return 1
         shots, queries = self._sizes_at(way)
+        if self.indexed is not None:
+            return max(1, min(_ROWS_BY_INDEX_AT_ONCE // (shots + queries), _PAIRS_BY_INDEX_AT_ONCE // (way * queries)))
         numbers_an_episode = max(
             (shots + queries) * self.encode.numbers_per_row,
             shots * queries,
@@ -184,6 +196,12 @@ class EpisodeScorer:
                 candidates.append(classes.candidates(query))
         listed = torch.cat(candidates) if candidates else None
         return _Answers(torch.stack(peaks), torch.cat(best, 1), torch.cat(best_logits, 1), listed)
+
+
+def _count_by_index(tally: Tally, batch: EpisodeBatch, indexed: IndexedRows, k: int) -> None:
+    best, is_in_top_k = indexed.answer(batch.support, batch.support_mask, batch.query, batch.labels, k)
+    truth, answers = (batch.classes.gather(1, labels).numpy() for labels in (batch.labels, best))
+    tally.add_best(batch.numbers.numpy(), truth, answers, is_in_top_k.numpy())
 
 
 def _read_into(tally: Tally, unread: list[tuple[EpisodeBatch, _Answers]], na_threshold: float | None) -> None:

@@ -8,6 +8,14 @@ from fastproto.ops.layers.without_gradient import may_launch
 from fastproto.ops.quantised_prototypes import QuantisedPrototypes
 
 _LARGEST_FACT = 1e36  # of a row, such as its squared norm, at which no distance or bound can overflow
+_MOST_NUMBERS = 1 << 28  # the copy takes a byte for each
+_MOST_CLASSES = 4096  # among more, `nearest_prototypes` makes better use of the cache
+
+
+def is_worth_indexing(rows: Tensor, rows_asked_for: int, way: int) -> bool:
+    """Making the copy costs about as much as gathering every row twice. The portable code multiplies bytes slowly."""
+    has_fast_bytes = cpp.level > 0
+    return has_fast_bytes and rows_asked_for >= 2 * len(rows) and rows.numel() <= _MOST_NUMBERS and way <= _MOST_CLASSES
 
 
 def indexed_rows(rows: Tensor) -> QuantisedPrototypes | None:
