@@ -21,6 +21,8 @@ METHODS = {
         "fit",
         "partial_fit",
         "remove",
+        "forget",
+        "suggest",
         "calibrate",
         "summary",
         "classify",

@@ -129,7 +129,7 @@ def claiming(args: argparse.Namespace, *outputs: str | None, overwrite: bool = F
 def input_paths(args: argparse.Namespace) -> list[str]:
     """Everything that the command may read, so that no output takes its place."""
     paths: list[str] = []
-    names = ["data", "support", "val", "classes", "exclude_classes", "descriptions"]
+    names = ["data", "support", "val", "classes", "exclude_classes", "descriptions", "unlabelled", "forget"]
     for name in [*names, "classifier", "checkpoint", "encoder", "vectors"]:
         value = getattr(args, name, None) or []
         paths += [value] if isinstance(value, str) else value

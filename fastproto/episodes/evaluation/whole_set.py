@@ -55,7 +55,8 @@ def evaluate_classifier(
     given = spelled_as(known, np.asarray(labels_of(examples), dtype=object))
     outside = None if out_of_scope is None else spelled_as(given, [out_of_scope])[0]
     _check_labels(given, known, outside)
-    if outside is not None and outside not in known and not classifier.false_rejects:
+    has_threshold = bool(classifier.false_rejects or classifier.target_accuracy)
+    if outside is not None and outside not in known and not has_threshold:
         raise ValueError("this classifier rejects nothing; fit it with a rate of false rejects, such as 0.05")
 
     query = snapshot.encoded(examples, progress, classifier.cache_queries)
@@ -69,7 +70,7 @@ def evaluate_classifier(
     prepared = snapshot.prepared()
     k = min(top_k, prepared.support.largest_k) if top_k < len(number_of) else 1
     classes, logits, probabilities = prepared.answers(query, k, with_probabilities=True)
-    is_rejected = logits[:, 0] < prepared.decisions.calibration.threshold(classifier.false_rejects)
+    is_rejected = classifier.rejection(snapshot).rejects(logits[:, 0], probabilities[:, 0])
     is_rejected |= classes[:, 0] == number_of.get(outside, -1)
     in_scope = torch.tensor([label != outside for label in given])
     truth = torch.tensor([number_of[label] for label in given if label != outside])
@@ -80,7 +81,7 @@ def evaluate_classifier(
     def share(flags: Tensor) -> float:
         return float(flags.double().mean())
 
-    rejects = bool(classifier.false_rejects) or outside is not None
+    rejects = has_threshold or outside is not None
     encoder = prepared.model.encoder
     with CutTexts().collecting():  # these inputs only count words; the queries were read whole
         some_inputs = encoder.inputs_of(examples[:: math.ceil(len(examples) / 5000)])

@@ -12,6 +12,7 @@ from fastproto.data.formats.options import ReadOptions
 from fastproto.data.formats.relations import Layout, layout_of, refuse_unplaced_entities
 from fastproto.data.formats.tables.cells import as_string, as_vector, is_list, is_tokens, preview
 from fastproto.data.formats.tables.columns import Columns, choose_columns, find_column, with_remembered_columns
+from fastproto.data.formats.tables.label_sheet import is_sheet, read_sheet
 from fastproto.data.formats.tables.names import plain
 from fastproto.data.formats.tables.rulers import is_ruler
 from fastproto.data.formats.tables.splits import SPLIT, in_chosen_splits
@@ -38,6 +39,9 @@ def examples_of_table(
 ) -> Iterator[Any]:
     """An example for each wanted row. `text_column` is the position of the text, if the format tells it."""
     rows = _without_rulers(rows) if len(names) > 1 else iter(rows)
+    if is_sheet(names):
+        filled, options = read_sheet(path, names, rows, options)
+        rows = iter(filled)
     sample = list(itertools.islice(rows, ROWS_TO_JUDGE_BY))
     if not sample:
         raise DataError(f"{path} has a header and no rows")
