@@ -10,12 +10,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fastproto.backends import cpp
 from fastproto.ops.core.execute import without_autocast
-from fastproto.ops.core.op import check_call
+from fastproto.ops.core.op import check_call, runs_cpp
 from fastproto.ops.core.signature import Input, Signature, mask
+from fastproto.torch_internals import can_skip_dispatcher, is_in_forward_mode
 
 _INPUTS = (Input("support", "N K D"), Input("query", "Q D"), mask("support_mask", "N K"))
 _SIGNATURE = Signature("head", _INPUTS, ("Q N",), widens=True)
+_MOST_FUSED_ROWS = 1024  # a kernel gives an episode one thread, and larger ones come one at a time
 _ABSENT = -1e30  # −inf would make NaN of an episode with no shot at all
 
 
@@ -79,9 +82,24 @@ class EpisodeLayer(NamedTuple):
         shape, dtype = plan.outputs[0]
         if 0 in shape or support.shape[-2] == 0:
             return query.new_full(shape, -math.inf, dtype=dtype)
+        if _may_fuse(support, query, support_mask):
+            logits = query.new_empty(shape, dtype=dtype)
+            numbers = logits.new_tensor([*transform, *settings])
+            cpp.launch(self.kernel, [support, query, support_mask, numbers, logits])
+            return logits
         with without_autocast(query):
             episode = _transformed(support.to(dtype), query.to(dtype), support_mask, shape[:-2], transform)
             return self.plain(episode, *settings).masked_fill(episode.counts == 0, -math.inf).mT.contiguous()
+
+
+def _may_fuse(support: Tensor, query: Tensor, support_mask: Tensor | None) -> bool:
+    """The kernels have no backward pass, and nothing can trace them."""
+    tensors = support, query, support_mask
+    if torch.compiler.is_compiling() or not runs_cpp(query) or not can_skip_dispatcher(tensors):
+        return False
+    needs_gradient = torch.is_grad_enabled() and (support.requires_grad or query.requires_grad)
+    is_small = support.numel() > 0 and support.shape[-3:-1].numel() + query.shape[-2] <= _MOST_FUSED_ROWS
+    return is_small and not needs_gradient and not is_in_forward_mode(tensors)
 
 
 def _transformed(

@@ -11,11 +11,12 @@ _TOLERANCE = 1e-6  # of a class's share
 
 
 def _plain(episode: Episode, scale: float, steps: int, rate: float, sinkhorn_steps: int) -> Tensor:
-    query, counts = episode.query, episode.counts
+    origin = episode.query.detach().mean(-2, keepdim=True)  # far from it, products would lose the distances' digits
+    query, prototypes, counts = episode.query - origin, episode.means - origin, episode.counts
     has_shots = counts > 0
     share = query.shape[-2] / has_shots.to(query.dtype).sum(-2, keepdim=True).clamp(min=1)
     is_balanced = has_shots & episode.can_share_evenly
-    sums, prototypes = episode.shots.sum(-2), episode.means
+    sums = counts * prototypes
     query_squares = query.square().sum(-1).unsqueeze(-2)
     offsets = episode.absence  # each step's balancing starts from that of the step before
     for step in range(steps + 1):
