@@ -11,12 +11,36 @@ INLINE T* scratch_array(Index count) {
 }
 
 #if defined(__AVX2__)
+// Four floats from each of several addresses, `step` bytes apart.
+INLINE Vec<float> load_quads(const char* from, Index step) {
+  const auto quad = [&](int i) INLINE_LAMBDA { return _mm_loadu_ps(reinterpret_cast<const float*>(from + i * step)); };
+#if defined(__AVX512F__)
+  const __m512 half = _mm512_insertf32x4(_mm512_castps128_ps512(quad(0)), quad(1), 1);
+  return _mm512_insertf32x4(_mm512_insertf32x4(half, quad(2), 2), quad(3), 3);
+#else
+  return _mm256_insertf128_ps(_mm256_castps128_ps256(quad(0)), quad(1), 1);
+#endif
+}
+
 // load_row for four rows of a transposed view, whose columns are dense, in 4 × 4 blocks. Needs n >= 4.
 inline void read_turned(float* to, Index stride, const View& view, Index n) {
   const char* from = view.data;
   const Index step = view.stride[1];
   UNROLL for (int i = 0; i < 4; ++i) store(to + i * stride + (n - 1) / LANES<float> * LANES<float>, Vec<float>{});
-  for (Index next = 0; next < n; next += 4) {
+  Index next = 0;
+  for (; next + LANES<float> <= n; next += LANES<float>) {  // a block in each quarter or half of a vector
+    Vec<float> block[4];
+    UNROLL for (int i = 0; i < 4; ++i) block[i] = load_quads(from + (next + i) * step, 4 * step);
+    UNROLL for (int round = 0; round < 2; ++round) {
+      const Vec<float> a = block[0], b = block[1], c = block[2], d = block[3];
+      block[0] = INTRINSIC(unpacklo_ps)(a, c);
+      block[1] = INTRINSIC(unpackhi_ps)(a, c);
+      block[2] = INTRINSIC(unpacklo_ps)(b, d);
+      block[3] = INTRINSIC(unpackhi_ps)(b, d);
+    }
+    UNROLL for (int i = 0; i < 4; ++i) store(to + i * stride + next, block[i]);
+  }
+  for (; next < n; next += 4) {
     const Index j = min(next, n - 4);
     __m128 block[4];
     UNROLL for (int i = 0; i < 4; ++i) block[i] = _mm_loadu_ps(reinterpret_cast<const float*>(from + (j + i) * step));

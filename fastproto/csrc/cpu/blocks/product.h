@@ -38,9 +38,11 @@ struct Panels {
       : columns(m.columns), row_stride(m.stride), odd_stride(m.stride), panel_stride(WIDTH), data(m.data) {}
 
   // Room for panels that are each one run of memory, which pays for weights that many products read.
-  Panels(Index depth, Index columns)
-      : columns(columns), row_stride(WIDTH), odd_stride(odd * LANES<T>), panel_stride(depth * WIDTH),
-        data(scratch_array<T>(depth * vectors * LANES<T>)) {}
+  Panels(Index depth, Index columns) : Panels(scratch_array<T>(depth * round_up(columns, LANES<T>)), depth, columns) {}
+
+  // The same in memory that is already there.
+  Panels(T* room, Index depth, Index columns)
+      : columns(columns), row_stride(WIDTH), odd_stride(odd * LANES<T>), panel_stride(depth * WIDTH), data(room) {}
 
   // A copy of a two-dimensional view. `repeat` says that the previous tile left it in place.
   Panels(const View& view, Index depth, Index columns, bool repeat) : Panels(depth, columns) {
@@ -60,6 +62,19 @@ struct Panels {
     }
   }
 
+  // Fills row k from a dense row, which needs no padding.
+  INLINE void copy_row(Index k, const T* from) const {
+    const Index full = min(even, columns / WIDTH), rest = columns - full * WIDTH;
+    T* to = data + k * row_stride;
+    for (Index p = 0; p < full; ++p, to += panel_stride, from += WIDTH) {
+      UNROLL for (int j = 0; j < 2; ++j) store(to + j * LANES<T>, load(from + j * LANES<T>));
+    }
+    if (rest == 0) return;
+    to = odd ? odd_row(k) : to;
+    store(to + (rest - 1) / LANES<T> * LANES<T>, Vec<T>{});
+    copy(to, from, rest);
+  }
+
   // Fills `count` rows from `first`.
   void read(const View& view, Index first, Index count) const {
     const auto from = [&](Index panel) { return view.transposed().from(panel * WIDTH).transposed(); };
@@ -75,7 +90,7 @@ template <class T>
 struct Line {
   T* out;
   const T *left, *right;
-  Index out_stride, left_stride, right_stride, depth;
+  Index out_stride, left_stride, right_stride, panel_stride, depth;
   Index tiles, out_step, left_step, right_step;  // from one tile to the next
   bool add;
 };
@@ -84,13 +99,14 @@ struct Line {
 template <class T, int R, int V, bool TRANSPOSED, bool PAIRS>
 __attribute__((noinline)) void product_line(const Line<T>& line) {
   const Index left_stride = line.left_stride, right_stride = line.right_stride;
+  const Index second_half = V == 4 ? line.panel_stride : 2 * LANES<T>;  // four vectors span two panels
   for (Index tile = 0; tile < line.tiles; ++tile) {
     const T *left = line.left + tile * line.left_step, *right = line.right + tile * line.right_step;
     Vec<T> total[R][V] = {};
     _Pragma("GCC unroll 2") for (Index k = line.depth; k > 0;
                                  --k, left += TRANSPOSED ? left_stride : 1, right += right_stride) {
       Vec<T> b[V];
-      UNROLL for (int j = 0; j < V; ++j) b[j] = pinned(load(right + j * LANES<T>));
+      UNROLL for (int j = 0; j < V; ++j) b[j] = pinned(load(right + j / 2 * second_half + j % 2 * LANES<T>));
       UNROLL for (int i = 0; i < R; ++i) {
         const Vec<T> a = splat(left[TRANSPOSED ? i : i * left_stride]);
         UNROLL for (int j = 0; j < V; ++j) {
@@ -115,7 +131,7 @@ __attribute__((noinline)) void product_line(const Line<T>& line) {
 // The rows of a tile, by its vectors. A last panel of an odd width takes three vectors, since one would be bound by
 // loads.
 template <int V>
-constexpr int PRODUCT_ROWS = (V == 3 ? 4 : 6) * REGISTERS / 16;
+constexpr int PRODUCT_ROWS = (V < 3 ? 6 : 12 / V) * REGISTERS / 16;
 
 template <class T, int V, bool PAIRS, int R = PRODUCT_ROWS<V>>
 INLINE void product_line_of(Index rows, bool turned, const Line<T>& line) {
@@ -125,10 +141,11 @@ INLINE void product_line_of(Index rows, bool turned, const Line<T>& line) {
 
 // `panels` panels of V vectors. The rows are shared out evenly: a tile of one or two would wait on its few sums.
 template <class T, int V, bool PAIRS>
-void product_panels(Line<T> line, const Factor<T>& left, Index panels, Index panel_stride) {
+void product_panels(Line<T> line, const Factor<T>& left, Index panels) {
   const bool turned = left.depth_stride != 1;
+  const Index panel_stride = V / 2 * line.panel_stride;
   const Index tiles = ceil_div(left.rows, PRODUCT_ROWS<V>), rows = left.rows / tiles, taller = left.rows % tiles;
-  if (line.depth <= 32) {  // the rows of `left` stay in L1 while the panels go by
+  if (V == 4 || line.depth <= 32) {  // the rows of `left` stay in L1 while the panels go by
     line.tiles = panels;
     line.out_step = V * LANES<T>;
     line.right_step = panel_stride;
@@ -204,18 +221,29 @@ void product(const Matrix<T>& out, const Factor<T>& left, const std::common_type
                     out.stride,
                     turned ? left.depth_stride : left.row_stride,
                     right.row_stride,
+                    right.panel_stride,
                     min(depth, left.depth - k),
                     0,
                     0,
                     0,
                     0,
                     add};
-    if (right.even) product_panels<T, 2, PAIRS>(line, left, right.even, right.panel_stride);
+    Index panels = right.even;
+    // With 32 registers, a tile over two panels loads least. So many panels stay in L2 while the rows go by.
+    if constexpr (REGISTERS == 32 && !PAIRS) {
+      constexpr Index PANELS_IN_CACHE = 12;
+      for (Index count; (count = min(panels, PANELS_IN_CACHE) / 2 * 2) > 0; panels -= count) {
+        product_panels<T, 4, PAIRS>(line, left, count / 2);
+        line.out += count * Panels<T>::WIDTH;
+        line.right += count * right.panel_stride;
+      }
+    }
+    if (panels) product_panels<T, 2, PAIRS>(line, left, panels);
     if (!right.odd) continue;
-    line.out += right.even * Panels<T>::WIDTH;
+    line.out += panels * Panels<T>::WIDTH;
     line.right = right.odd_row(k);
     line.right_stride = right.odd_stride;
-    (right.odd == 3 ? product_panels<T, 3, PAIRS> : product_panels<T, 1, PAIRS>)(line, left, 1, 0);
+    (right.odd == 3 ? product_panels<T, 3, PAIRS> : product_panels<T, 1, PAIRS>)(line, left, 1);
   }
 }
 
