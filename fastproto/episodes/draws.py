@@ -5,12 +5,14 @@ import numpy as np
 
 def distinct_numbers(rng: np.random.Generator, sizes: np.ndarray, count: int) -> np.ndarray:
     """`count` different numbers below each size, in random order: Floyd's algorithm, on all sizes at once."""
-    drawn = np.empty((count, *sizes.shape), dtype=np.int64)
+    drawn = np.empty((count, *sizes.shape), dtype=np.min_scalar_type(sizes.max()))
+    bounds = sizes.flat[0] if sizes.min() == sizes.max() else sizes  # one bound gives the same draws, and sooner
     for i in range(count):
-        top = sizes - count + i
-        candidate = rng.integers(top + 1)
-        drawn[i] = np.where((drawn[:i] == candidate).any(0), top, candidate)
-    return rng.permuted(np.moveaxis(drawn, 0, -1), axis=-1)
+        top = bounds - count + i
+        drawn[i] = rng.integers(top + 1, size=sizes.shape)
+        np.copyto(drawn[i], top, casting="unsafe", where=(drawn[:i] == drawn[i]).any(0))
+    numbers = np.moveaxis(drawn, 0, -1).astype(np.int64, order="C")
+    return rng.permuted(numbers, axis=-1, out=numbers)
 
 
 def subsets(rng: np.random.Generator, sizes: np.ndarray, counts: np.ndarray) -> np.ndarray:

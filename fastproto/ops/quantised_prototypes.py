@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fastproto.backends import cpp
-from fastproto.ops.layers.without_gradient import may_launch
+from fastproto.ops.core.without_gradient import may_launch
 from fastproto.ops.nearest_prototypes import checked_slots, search_in_pieces
 
 _LEAST_PROTOTYPES = 2048

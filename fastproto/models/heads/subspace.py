@@ -15,15 +15,14 @@ from fastproto.models.heads.prepared import PreparedClasses
 from fastproto.models.heads.solutions import solved
 from fastproto.models.search.topk import best_of, search_chunks
 from fastproto.ops.core.execute import without_autocast
+from fastproto.ops.core.without_gradient import may_launch, may_launch_on_rows
 from fastproto.ops.layers.subspace import subspace_factors, subspace_logits
-from fastproto.ops.layers.without_gradient import may_launch
 
 _QUERIES_AT_ONCE = 512
 _PLANES_AT_ONCE = 1024
 _FUSED_CLASSES_AT_ONCE = 2048
 _NUMBERS_TO_FACTORISE_AT_ONCE = 1 << 20
 _MOST_FUSED_SHOTS = 32  # LAPACK is quicker for more
-_LEAST_FUSED_QUERIES = 12  # fewer would leave most of a vector idle
 
 
 class SubspaceHead(Head):
@@ -80,7 +79,8 @@ class _Subspaces(PreparedClasses):
         # Queries are measured from the centre of all classes, so that little cancels far from the origin.
         centre = means.detach().sum(-2, keepdim=True) / kept.any(-2).sum(-2, keepdim=True).clamp(min=1)
         centre = centre.nan_to_num(0, 0, 0).to(torch.promote_types(support.dtype, torch.float32))
-        if self.has_few_shots and support.shape[-2] <= _MOST_FUSED_SHOTS and _are_fused(support, self.means.prototypes):
+        suits_kernel = self.has_few_shots and support.shape[-2] <= _MOST_FUSED_SHOTS and support.dtype == torch.float32
+        if suits_kernel and may_launch(support, self.means.prototypes):
             return [centre, *subspace_factors(support, self.means.kept, self.means.prototypes, centre, ridge)]
         size = max(1, _NUMBERS_TO_FACTORISE_AT_ONCE // max(1, support[..., :1, :, :].numel()))
         chunks = zip(support.split(size, -3), kept.split(size, -3), means.split(size, -2), strict=True)
@@ -111,25 +111,19 @@ class _Subspaces(PreparedClasses):
         return products.unflatten(-2, planes.shape[-3:-1]) - offsets
 
     def _is_fused(self, query: Tensor) -> bool:
-        """A wrong query is left to the plain path, which has the messages."""
         planes = self.factors.planes
-        if not (self.has_few_shots and isinstance(query, Tensor) and _are_fused(query, planes) and query.dim() >= 2):
-            return False
-        are_leading_alike = planes.shape[:-3] in ((), query.shape[:-2])
-        return are_leading_alike and query.shape[-1] == planes.shape[-1] and query.shape[-2] >= _LEAST_FUSED_QUERIES
+        return self.has_few_shots and may_launch_on_rows(query, planes.flatten(-3, -2))
 
     def __call__(self, query: Tensor) -> Tensor:
+        planes, offsets, _ = self.factors
         if self._is_fused(query):
+            logits = subspace_logits(query, self.centre, self.means.prototypes, planes, offsets)
             has_shots = self.means.has_shots
-            logits = subspace_logits(
-                query, self.centre, self.means.prototypes, self.factors.planes, self.factors.offsets
-            )
             return logits if has_shots is None else logits.masked_fill_(~has_shots.unsqueeze(-2), -math.inf)
         to_means = self.means(query)
         squares = self._projections(query).square().sum(-2).mT
-        if self.has_few_shots:
-            return (to_means + squares).clamp(max=0)
-        return torch.where(to_means == -math.inf, to_means, -squares)
+        logits = (to_means + squares).clamp(max=0) if self.has_few_shots else -squares
+        return torch.where(to_means == -math.inf, to_means, logits)
 
     def attention(self, query: Tensor) -> Tensor:
         """The weights sum to 1, and may be negative."""
@@ -161,7 +155,3 @@ class _Subspaces(PreparedClasses):
         chosen.means = self.means.select(classes)
         chosen.factors = select_rows(self.factors, classes)
         return chosen
-
-
-def _are_fused(*tensors: Tensor) -> bool:
-    return all(x.dtype == torch.float32 for x in tensors) and may_launch(*tensors)

@@ -12,11 +12,9 @@ from fastproto.models.heads.prepared import PreparedClasses, TransformedQueries,
 from fastproto.models.heads.solutions import solved
 from fastproto.models.heads.subspace import SubspaceHead
 from fastproto.ops.core.execute import without_autocast
+from fastproto.ops.core.without_gradient import may_launch_on_rows
 from fastproto.ops.layers.whiten import whiten_by_shots
-from fastproto.ops.layers.without_gradient import may_launch
 from fastproto.ops.masked_pool import masked_avg_pool
-
-_LEAST_FUSED_ROWS = 12  # for fewer, the kernel's copy of the shots costs more than it saves
 
 
 class WhitenedHead(Head):
@@ -82,15 +80,7 @@ class WhitenedHead(Head):
 
         def whiten(x: Tensor) -> Tensor:
             check_features("query", x, D)
-            is_float32 = x.dtype == deviations.dtype == torch.float32
-            if (
-                by_shots
-                and is_float32
-                and may_launch(x, deviations)
-                and x.dim() >= 2
-                and x.shape[-2] >= _LEAST_FUSED_ROWS
-                and centre.shape[:-2] in ((), x.shape[:-2])
-            ):
+            if by_shots and may_launch_on_rows(x, deviations):
                 return whiten_by_shots(x, centre, factor, deviations)
             centred = (x - centre).to(centre.dtype)
             # One product for all rows is much quicker than one for each of many small batches.

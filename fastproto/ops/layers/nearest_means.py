@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fastproto.backends import cpp
-from fastproto.ops.layers.without_gradient import may_launch
+from fastproto.ops.core.without_gradient import may_launch
 from fastproto.ops.quantised_prototypes import QuantisedPrototypes
 
 _LARGEST_FACT = 1e36  # of a row, such as its squared norm, at which no distance or bound can overflow

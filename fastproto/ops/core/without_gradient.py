@@ -6,6 +6,8 @@ from torch import Tensor
 from fastproto.ops.core.op import runs_cpp
 from fastproto.torch_internals import can_skip_dispatcher, is_in_forward_mode
 
+_LEAST_ROWS = 12  # fewer would leave most of a vector idle
+
 
 def may_launch(*tensors: Tensor) -> bool:
     """Whether these are ordinary CPU tensors with some elements, of which no derivative or trace is wanted."""
@@ -13,3 +15,14 @@ def may_launch(*tensors: Tensor) -> bool:
         return False
     needs_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
     return can_skip_dispatcher(tensors) and not is_in_forward_mode(tensors) and not needs_gradient
+
+
+def may_launch_on_rows(rows: Tensor, matrices: Tensor) -> bool:
+    """Whether a kernel in float32 gains on rows (..., Q, D), and matrices (..., S, D) that are theirs or are shared.
+
+    Rows of a wrong shape are left to the plain code, which has the messages.
+    """
+    if not (isinstance(rows, Tensor) and rows.dtype == matrices.dtype == torch.float32 and may_launch(rows, matrices)):
+        return False
+    has_enough = rows.dim() >= 2 and rows.shape[-2] >= _LEAST_ROWS
+    return has_enough and rows.shape[-1] == matrices.shape[-1] and matrices.shape[:-2] in ((), rows.shape[:-2])
