@@ -14,9 +14,10 @@ from fastproto.cli.file_flags import FLAGS, FOR_EVERY_FILE
 from fastproto.cli.models import model_of
 from fastproto.cli.options import refuse_flags
 from fastproto.cli.spelling import flag_of
-from fastproto.data import select_classes
+from fastproto.data.classes import chosen_labels
+from fastproto.data.examples import EmbeddedRows, Examples, numbered_labels, selected
 from fastproto.data.formats.options import NO_COLUMNS, ColumnNames, ReadOptions
-from fastproto.data.labels import case_twins, spelled_alike, spelled_as, with_label
+from fastproto.data.labels import case_twins, relabelled, spelled_alike, spelled_as
 from fastproto.data.outputs import check_apart, claiming_file
 from fastproto.data.reading import read_with
 
@@ -58,39 +59,62 @@ def _refuse_twins_without_file(args: argparse.Namespace) -> None:
             raise ValueError(f"{flag_of(twin)} needs {flag_of(args.other_files)}")
 
 
-def read_files(options: ReadOptions, paths: list[str] | None, remembered: ColumnNames = NO_COLUMNS) -> ReadExamples:
+class _ReadArrays(EmbeddedRows):
+    """Vectors that stay in their arrays. Those have no columns."""
+
+    columns = NO_COLUMNS
+
+
+def read_files(
+    options: ReadOptions, paths: list[str] | None, remembered: ColumnNames = NO_COLUMNS, keeps_arrays: bool = False
+) -> Any:
     """The `remembered` columns are read where a table has them, unless a flag names others."""
     told: list[ColumnNames] = []
     examples = read_with(replace(options, remembered=remembered, on_columns=told.append), *paths or [])
+    if keeps_arrays and isinstance(examples, EmbeddedRows):
+        return _ReadArrays(**vars(examples))
     return ReadExamples(examples, *told[:1])
 
 
 def read_data(args: argparse.Namespace, remembered: ColumnNames = NO_COLUMNS) -> ReadExamples:
-    return read_files(main_options(args), args.data, remembered)
+    return _read_for_command(args, main_options(args), args.data, remembered)
 
 
 def read_support(args: argparse.Namespace) -> ReadExamples:
-    return read_files(other_options(args), args.support)
+    return _read_for_command(args, other_options(args), args.support, NO_COLUMNS)
+
+
+def _read_for_command(
+    args: argparse.Namespace, options: ReadOptions, paths: list[str] | None, remembered: ColumnNames
+) -> Any:
+    """A command that draws episodes needs no object for each row of an array."""
+    return read_files(options, paths, remembered, keeps_arrays="way" in args)
+
+
+def _replaced(read: Any, examples: Examples, places: Any = None) -> Any:
+    """`ReadExamples.replaced`, for arrays too."""
+    return read.replaced(examples, places) if isinstance(read, ReadExamples) else _ReadArrays(**vars(examples))
 
 
 def in_chosen_classes(args: argparse.Namespace, *sets: ReadExamples) -> list[ReadExamples]:
     """Each set of examples, cut down by `--classes` and `--exclude-classes`."""
-    alike = [read.replaced(examples) for read, examples in zip(sets, spelled_alike(*sets), strict=True)]
-    alike[1:] = [in_case_of({example.label for example in alike[0]}, read, args) for read in alike[1:]]
-    pooled = [example for examples in alike for example in examples]
-    if not pooled:
+    alike = [_replaced(read, examples) for read, examples in zip(sets, spelled_alike(*sets), strict=True)]
+    alike[1:] = [in_case_of(set(numbered_labels(alike[0]).names), read, args) for read in alike[1:]]
+    labels = [numbered_labels(read) for read in alike]
+    known = {name for of_one_set in labels for name in of_one_set.names}
+    if not known:
         return alike
-    labels = {example.label for example in select_classes(pooled, args.classes, args.exclude_classes)}
+    wanted = chosen_labels(known, args.classes, args.exclude_classes)
     chosen = []
-    for read in alike:
-        places = [place for place, example in enumerate(read) if example.label in labels]
-        chosen.append(read.replaced([read[place] for place in places], places))
+    for read, of_read in zip(alike, labels, strict=True):
+        places = of_read.rows_among(wanted)
+        chosen.append(_replaced(read, selected(read, places), places))
     return chosen
 
 
 def in_case_of(known: Collection[Any], examples: ReadExamples, args: argparse.Namespace) -> ReadExamples:
     """Applies `--label-case` to the labels that differ from `known` ones only in case."""
-    labels = list(dict.fromkeys(example.label for example in examples))
+    labels = numbered_labels(examples).names
     spelled = dict(zip(labels, spelled_as(known, labels), strict=True))
     label_case = args.label_case or getattr(args, f"{args.other_files}_label_case", None)
     if label_case is None:
@@ -99,7 +123,7 @@ def in_case_of(known: Collection[Any], examples: ReadExamples, args: argparse.Na
     if label_case == "ignore":
         twins = case_twins(known, spelled.values())
         spelled = {label: twins.get(spelling, spelling) for label, spelling in spelled.items()}
-    return examples.replaced(with_label(example, spelled[example.label]) for example in examples)
+    return _replaced(examples, relabelled(examples, spelled))
 
 
 def load_classifier(path: str, args: argparse.Namespace) -> FewShotClassifier:

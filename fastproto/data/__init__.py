@@ -2,7 +2,7 @@
 
 from fastproto.data.classes import select_classes
 from fastproto.data.descriptions import read_descriptions
-from fastproto.data.examples import Embedded, Example
+from fastproto.data.examples import Embedded, Example, ImageFile
 from fastproto.data.formats.fewrel import write_fewrel
 from fastproto.data.reading import read_examples
 from fastproto.data.sample import synthetic_sample
@@ -15,6 +15,7 @@ __all__ = [
     "DataError",
     "Embedded",
     "Example",
+    "ImageFile",
     "Sentences",
     "Vocabulary",
     "WordVectors",

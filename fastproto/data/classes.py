@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterable
 from typing import Any
 
-from fastproto.data.examples import EmbeddedRows, Examples, numbered_labels
+from fastproto.data.examples import EmbeddedRows, Examples, numbered_labels, selected
 from fastproto.data.labels import Spellings, caseless
 from fastproto.data.reading import labels_of_file
 from fastproto.data.source import PathLike
@@ -22,17 +22,21 @@ def select_classes(examples: Examples, classes: Classes | None = None, exclude: 
     Each is one item or a list. An item is a label, labels joined by commas, a data file, or a file with a label a line.
     """
     labels = numbered_labels(examples)
-    known = set(labels.names)
+    wanted = chosen_labels(set(labels.names), classes, exclude)
+    chosen = selected(examples, labels.rows_among(wanted))
+    return chosen if isinstance(chosen, EmbeddedRows) else list(chosen)
+
+
+def chosen_labels(known: set[Any], classes: Classes | None, exclude: Classes | None) -> set[Any]:
+    """What `select_classes` keeps of the data's labels."""
     wanted = known if classes is None else _resolve(classes, known, "classes")
     if wanted - known:
-        warnings.warn(f"{len(wanted - known)} of the chosen classes are not in the data", stacklevel=2)
+        warnings.warn(f"{len(wanted - known)} of the chosen classes are not in the data", stacklevel=3)
     if exclude is not None:
         wanted = wanted - _resolve(exclude, known, "classes to exclude")
     if not wanted & known:
         raise ValueError(f"none of the data's {len(known)} classes is left after choosing and excluding classes")
-    if isinstance(examples, EmbeddedRows):
-        return examples if known <= wanted else examples.select(labels.rows_among(wanted))
-    return [example for example in examples if example.label in wanted]
+    return wanted
 
 
 def _resolve(items: Classes, known: set[str], what: str) -> set[str]:
@@ -51,7 +55,7 @@ def _resolve(items: Classes, known: set[str], what: str) -> set[str]:
             found = as_in_data(labels_of_file(item))
             _refuse_other_case(found, known, f"{what}: {item}")
             if not found & known:
-                warnings.warn(f"{what}: no label of {item} is in the data", stacklevel=3)
+                warnings.warn(f"{what}: no label of {item} is in the data", stacklevel=4)
             labels |= found
         else:
             parts = as_in_data({part.strip() for part in _COMMA.split(item)} - {""})

@@ -1,4 +1,4 @@
-"""The kinds of labelled example, a sentence and a ready-made vector, and the array that holds many vectors."""
+"""The kinds of labelled example (a sentence, a ready-made vector and an image), and the arrays that hold many."""
 
 from bisect import bisect_left
 from collections.abc import Container, Sequence
@@ -11,7 +11,11 @@ import torch
 from fastproto.data.lazy_rows import ArrayRows
 
 Span = tuple[int, int]  # the first token, and one past the last
-Examples = Sequence[Any]  # all `Example`, or all `Embedded`
+Examples = Sequence[Any]  # all `Example`, all `Embedded`, or all `ImageFile`
+
+TEXTS = "texts"
+VECTORS = "ready-made vectors"
+IMAGES = "images"
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,6 +95,26 @@ class Embedded(NamedTuple):
 
     def as_written(self) -> str:
         return self.as_text()
+
+
+class ImageFile(NamedTuple):
+    """A PNG or JPEG file, as `read_examples` gives it. Its pixels are read when they are needed."""
+
+    path: str  # absolute
+    label: str
+    text: str  # the path as the user gave it
+    size: tuple[int, int]  # its width and height, once it is upright
+    digest: bytes  # the file's SHA-256
+    thumbnail: bytes  # by which a copy is found that was resized or saved again
+
+    def as_text(self) -> str:
+        return self.text
+
+    def as_written(self) -> str:
+        return self.text
+
+    def __repr__(self) -> str:
+        return f"ImageFile({self.text!r}, label={self.label!r})"
 
 
 class Labels(NamedTuple):
@@ -180,12 +204,17 @@ def selected(examples: Examples, rows: np.ndarray) -> Examples:
     return examples.select(rows) if isinstance(examples, EmbeddedRows) else [examples[row] for row in rows.tolist()]
 
 
-def are_vectors(examples: Examples) -> bool:
-    """Whether these are ready-made vectors. They must all be of one kind."""
+def kind_of(examples: Examples) -> str:
+    """TEXTS, VECTORS or IMAGES. They must all be of one kind."""
     types = {Embedded} if isinstance(examples, EmbeddedRows) and examples else set(map(type, examples))
-    kinds = {issubclass(kind, Embedded) for kind in types}
+    found = {VECTORS if issubclass(x, Embedded) else IMAGES if issubclass(x, ImageFile) else TEXTS for x in types}
+    kinds = [kind for kind in (TEXTS, VECTORS, IMAGES) if kind in found]
     if not kinds:
         raise ValueError("there are no examples")
     if len(kinds) > 1:
-        raise ValueError("the examples mix texts with ready-made vectors")
-    return kinds.pop()
+        raise ValueError(f"the examples mix {kinds[0]} with {kinds[1]}")
+    return kinds[0]
+
+
+def are_vectors(examples: Examples) -> bool:
+    return kind_of(examples) == VECTORS

@@ -39,8 +39,8 @@ def read_examples(
 ) -> list[Any]:
     """The rows of these files, folders, DataFrames or Hugging Face data sets, pooled.
 
-    Texts come as `Example` and ready-made vectors as `Embedded`. Columns that are not named are found by the rules in
-    docs/data.md, and the choice goes to the logger `fastproto`.
+    Texts come as `Example`, ready-made vectors as `Embedded`, and images as `ImageFile`. Columns that are not named are
+    found by the rules in docs/data.md, and the choice goes to the logger `fastproto`.
 
     Args:
         text_column: a name, or a number from 1; so too `label_column` and `vector_column`.
@@ -145,7 +145,7 @@ def _examples_of_file(file: DataFile) -> Iterable[Any]:
     rows = iter(examples)
     first = list(itertools.islice(rows, 1))
     if not first:
-        raise DataError(f"{file.path} holds no sentences")
+        raise DataError(f"{file.path} holds no examples")
     if file.options.keep_columns and not isinstance(first[0], WithCells):
         raise DataError(f"{file.path} has no columns beside its texts for {file.options.argument('keep_columns')}")
     return examples if isinstance(examples, EmbeddedRows) else itertools.chain(first, rows)

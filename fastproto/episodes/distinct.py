@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fastproto.data.arrays import joined, stacked
-from fastproto.data.examples import Examples, are_vectors, numbered_labels, selected
+from fastproto.data.examples import IMAGES, VECTORS, Examples, kind_of, numbered_labels, selected
 from fastproto.data.lazy_rows import ArrayRows
 from fastproto.scoring.copies import Rows, copy_radius, groups_of, near_copies, radius_bound
 from fastproto.scoring.copy_screen import checksums_and_columns, classes_with_close_rows, widest_columns
@@ -34,8 +34,13 @@ def distinct_places(examples: Examples, seen: Examples = ()) -> np.ndarray:
         return np.arange(0)
     rows = joined(seen, examples)
     classes = torch.from_numpy(numbered_labels(rows).numbers)
-    if are_vectors(rows):
+    if kind_of(rows) == VECTORS:
         digests, pairs = _copies_among_vectors(stacked(rows).features, classes)
+    elif kind_of(rows) == IMAGES:
+        thumbnails = torch.frombuffer(bytearray().join(image.thumbnail for image in rows), dtype=torch.uint8)
+        alike, pairs = _copies_among_vectors(ArrayRows([thumbnails.view(len(rows), -1)]), classes)
+        pairs = torch.cat([pairs, _equal_within_classes(alike, classes)], 1)
+        digests = identities_of(rows).exact
     else:
         digests, pairs = identities_of(rows).loose, classes.new_empty(2, 0)
     if not pairs.numel() and (digests == UNKNOWN).all():
@@ -72,6 +77,14 @@ def _copies_among_vectors(features: ArrayRows, classes: Tensor) -> tuple[np.ndar
         unrepeated = torch.from_numpy(first_rows(digests, classes.numpy()))
     suspects = classes_with_close_rows(vectors, sketch, unrepeated, classes, _LARGEST_SHARE * bound)
     return digests, _near_copies(vectors, classes, suspects) if suspects.any() else classes.new_empty(2, 0)
+
+
+def _equal_within_classes(digests: np.ndarray, classes: Tensor) -> Tensor:
+    """Pairs (2, P) of one digest. Images of two classes may differ by less than a thumbnail shows."""
+    order = np.lexsort((classes.numpy(), digests))
+    pairs = np.stack([order[:-1], order[1:]])
+    (one, other), (one_class, other_class) = digests[pairs], classes.numpy()[pairs]
+    return torch.from_numpy(pairs[:, (one == other) & (one != UNKNOWN) & (one_class == other_class)])
 
 
 def _near_copies(vectors: Rows, classes: Tensor, suspects: Tensor) -> Tensor:

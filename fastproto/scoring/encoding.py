@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from fastproto.arguments import argument
 from fastproto.data.descriptions import Descriptions, descriptions_of
-from fastproto.data.examples import Examples, are_vectors
+from fastproto.data.examples import IMAGES, TEXTS, Examples, kind_of
 from fastproto.data.lazy_rows import LazyRows
 from fastproto.devices import upload
 from fastproto.models import Model, VectorEncoder
@@ -60,7 +60,8 @@ def encode_all(model: Model, inputs: Batch, progress: bool = False) -> Encoded:
     count = len(first_tensor(inputs))
     chunks = model.encoder.chunks(inputs)
     encoded = None
-    with progress_bar(count, "text", progress and model.encoder.is_slow) as bar:
+    unit = "image" if IMAGES in model.encoder.reads else "text"
+    with progress_bar(count, unit, progress and model.encoder.is_slow) as bar:
         for rows in chunks:
             part = model.for_reuse(model.encode(select_rows(inputs, rows)))
             bar.update(len(first_tensor(part)))
@@ -86,8 +87,8 @@ def with_descriptions(
     """The examples, and after them a row for each class, as an `EpisodeSampler` with `described` expects."""
     if descriptions is None:
         return examples
-    if are_vectors(examples):
-        raise ValueError(f"{argument('descriptions')} are texts, and the examples are ready-made vectors")
+    if kind_of(examples) != TEXTS:
+        raise ValueError(f"{argument('descriptions')} are texts, and the examples are {kind_of(examples)}")
     are_relations = examples[0].head is not None
     texts = descriptions_of(classes, descriptions)
     return [*examples, *(model.encoder.description_row(text, are_relations) for text in texts)]

@@ -11,7 +11,7 @@ import numpy as np
 from torch import Tensor
 
 from fastproto.data.arrays import stacked
-from fastproto.data.examples import Example, Examples, are_vectors
+from fastproto.data.examples import IMAGES, TEXTS, VECTORS, Example, Examples, kind_of
 from fastproto.data.lazy_rows import LazyRows
 
 UNKNOWN = 0  # in place of a digest, for an example that an early file holds without its text
@@ -23,7 +23,7 @@ _NO_LETTER = re.compile(r"[\W_]")
 class Identities(NamedTuple):
     """Two digests for each of M examples, as int64."""
 
-    exact: np.ndarray  # of its text and entities, or of its vector
+    exact: np.ndarray  # of its text and entities, of its vector, or of its image's file
     loose: np.ndarray  # the same, without a text's case, spacing and punctuation
 
     def select(self, rows: np.ndarray) -> "Identities":
@@ -35,7 +35,11 @@ class Identities(NamedTuple):
 
 def identities_of(examples: Examples) -> Identities:
     """A label is no part of an identity, and nor is the caption of a vector."""
-    if len(examples) and are_vectors(examples):
+    kind = kind_of(examples) if len(examples) else TEXTS
+    if kind == IMAGES:
+        digests = _digests(image.digest for image in examples)
+        return Identities(digests, digests)
+    if kind == VECTORS:
         digests = vector_digests(stacked(examples).features.flattened())
         return Identities(digests, digests)
     return Identities(_digests(map(_exact_form, examples)), _digests(map(_loose_form, examples)))

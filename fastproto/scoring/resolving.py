@@ -11,10 +11,11 @@ from torch import nn
 
 from fastproto.arguments import argument, check_at_least
 from fastproto.checkpoint import Checkpoint
-from fastproto.data.examples import Examples, are_vectors
+from fastproto.data.examples import IMAGES, TEXTS, Examples, kind_of
 from fastproto.data.source import PathLike
 from fastproto.devices import usable_device
 from fastproto.models import HEADS, Encoder, Model, PretrainedEncoder, VectorEncoder
+from fastproto.models.encoders.images import DEFAULT_IMAGE_ENCODER, ImageEncoder
 from fastproto.models.encoders.language import default_encoder_for
 from fastproto.models.encoders.vectors import as_encoder
 from fastproto.models.registry import Blueprint, brings_own_encoder, check_model_argument, construct, parameters_of
@@ -51,6 +52,11 @@ class ModelChoice:
             raise ValueError(
                 f"{argument('finetune')} tunes a pretrained encoder, and takes no trained model or own head"
             )
+        if finetune and len(examples) and kind_of(examples) == IMAGES:
+            raise ValueError(
+                f"a classifier cannot tune an encoder of images; train one with {argument('finetune')}, and pass its "
+                f"{argument('checkpoint')}"
+            )
         if self.model is not None:
             check_model_argument(self.model)
         if isinstance(self.checkpoint, nn.Module | Checkpoint) and own is not None:
@@ -79,11 +85,15 @@ def encoder_for(examples: Examples, encoder: str | nn.Module | None, **options: 
         if any(options.values()):
             raise ValueError("finetune, pooling and max_length apply to an encoder that is given by its name")
         return as_encoder(encoder)
-    if not are_vectors(examples):
+    if kind_of(examples) == IMAGES:
+        if options.pop("max_length", None) is not None:
+            raise ValueError(f"{argument('max_length')} applies to texts, and these are images")
+        return ImageEncoder(encoder or DEFAULT_IMAGE_ENCODER, **options)
+    if kind_of(examples) == TEXTS:
         return PretrainedEncoder(encoder or default_encoder_for(examples), **options)
     if encoder is not None or options.get("finetune"):
         raise ValueError(
-            f"{argument('encoder')} and {argument('finetune')} apply to texts, and these are ready-made vectors"
+            f"{argument('encoder')} and {argument('finetune')} apply to texts and images, not to ready-made vectors"
         )
     return VectorEncoder(np.shape(examples[0].vector)[-1])
 

@@ -75,7 +75,7 @@ def test_words_with_spaces(saved):
     ("reader", "content", "message"),
     [
         (read_examples, " \n", "is empty"),
-        (read_examples, "{}", "holds no sentences"),
+        (read_examples, "{}", "holds no examples"),
         (read_examples, gzip.compress(b"{}", mtime=0)[:-3], "damaged gzip file"),
         (read_examples, "{}".encode("utf-16-le"), "line 1 is binary data, or is not utf-8 text"),
         (read_examples, '{"a":\n [}', "line 2, column 3: not valid JSON"),

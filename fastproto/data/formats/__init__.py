@@ -15,6 +15,8 @@ from fastproto.data.formats import (
     embeddings,
     fasttext,
     fewrel,
+    image,
+    image_folders,
     json_document,
     json_lines,
     lines,
@@ -43,8 +45,10 @@ class Format(NamedTuple):
 
 FORMATS = {
     "seq-in": Format(seq_in, "folder"),
+    "images": Format(image_folders, "folder"),
     "folders": Format(class_folders, "folder"),
     "vectors": Format(embeddings, "binary", (".npz", ".npy", ".safetensors")),
+    "image": Format(image, "binary", image.EXTENSIONS),
     "parquet": Format(parquet, "binary", (".parquet", ".pq")),
     "xlsx": Format(xlsx, "binary", (".xlsx", ".xlsm")),
     "jsonl": Format(json_lines, "text", (".jsonl", ".ndjson"), json_lines.recognises),
@@ -124,7 +128,7 @@ def _check_applies(chosen: Format, file: DataFile) -> None:
         "separator": chosen.reader is delimited,
         "quoting": chosen.reader is delimited,
         "skip_rows": chosen.kind == "text" or chosen.reader is xlsx,
-        "encoding": chosen.kind != "binary",
+        "encoding": chosen.kind != "binary" and chosen.reader is not image_folders,
     }
     for option, has_effect in applies.items():
         if getattr(options, option) and not has_effect:

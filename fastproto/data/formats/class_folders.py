@@ -26,8 +26,8 @@ def recognises(file: DataFile) -> bool:
 def read(file: DataFile) -> Iterator[Any]:
     folder = Path(file.path)
     options = file.options
-    subfolders = {path.name: path for path in _entries(folder) if path.is_dir()}
-    has_splits = any(path.is_dir() for subfolder in subfolders.values() for path in _entries(subfolder))
+    subfolders = {path.name: path for path in entries(folder) if path.is_dir()}
+    has_splits = any(path.is_dir() for subfolder in subfolders.values() for path in entries(subfolder))
     roots = [folder]
     if has_splits and options.splits:
         chosen, options = options.chosen_parts(folder, subfolders)
@@ -35,13 +35,14 @@ def read(file: DataFile) -> Iterator[Any]:
     return examples_of_pairs(folder, itertools.chain.from_iterable(_rows(root, options) for root in roots), options)
 
 
-def _entries(folder: Path) -> list[Path]:
+def entries(folder: Path) -> list[Path]:
+    """Without hidden files, and those that operating systems leave."""
     return sorted(x for x in folder.iterdir() if not x.name.startswith(".") and x.name not in _LEFT_BY_SYSTEMS)
 
 
 def _rows(root: Path, options: ReadOptions) -> Iterator[Row]:
-    classes = [path for path in _entries(root) if path.is_dir()]
-    loose = [path.name for path in _entries(root) if not path.is_dir()]
+    classes = [path for path in entries(root) if path.is_dir()]
+    loose = [path.name for path in entries(root) if not path.is_dir()]
     if not classes and options.labelled:
         raise DataError(f"{root} has neither a folder for each class nor a seq.in; name a file in it")
     if options.labelled and loose:
@@ -49,7 +50,7 @@ def _rows(root: Path, options: ReadOptions) -> Iterator[Row]:
     else:
         yield from (Row(f"file {name}", [_text_of(root / name, options)]) for name in loose)
     for folder in classes:
-        paths = _entries(folder)
+        paths = entries(folder)
         if not paths:
             warnings.warn(f"{folder} is empty, so it gives no class", stacklevel=2)
         for path in paths:

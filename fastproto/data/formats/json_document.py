@@ -50,7 +50,7 @@ def read(file: DataFile) -> Iterator[Any]:
     if isinstance(document, list):
         return examples_of_records(path, numbered(document), options)
     if not isinstance(document, dict) or not document:
-        raise DataError(f"{path} holds no sentences")
+        raise DataError(f"{path} holds no examples")
     records = _records_from_pandas(document, options)
     if records is not None:
         return examples_of_records(path, records, options)

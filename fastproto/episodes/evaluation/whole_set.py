@@ -83,8 +83,10 @@ def evaluate_classifier(
 
     rejects = has_threshold or outside is not None
     encoder = prepared.model.encoder
-    with CutTexts().collecting():  # these inputs only count words; the queries were read whole
-        some_inputs = encoder.inputs_of(examples[:: math.ceil(len(examples) / 5000)])
+    unknown_words = 0.0
+    if not encoder.reads_vectors:
+        with CutTexts().collecting():  # these inputs only count words; the queries were read whole
+            unknown_words = encoder.unknown_share(encoder.inputs_of(examples[:: math.ceil(len(examples) / 5000)]))
     return Report(
         **tally.figures(prepared.labels),
         **what_ran(prepared.model, started),
@@ -96,7 +98,7 @@ def evaluate_classifier(
         classes=len(number_of),
         sentences=len(unseen),
         left_out=len(examples) - len(unseen),
-        unknown_words=encoder.unknown_share(some_inputs),
+        unknown_words=unknown_words,
         top_k=k,
         calibration_error=calibration_error(probabilities[in_scope, 0], is_right),
         false_rejects=share(is_rejected[in_scope]) if rejects else None,

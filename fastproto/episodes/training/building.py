@@ -8,10 +8,11 @@ from torch import nn
 
 from fastproto.arguments import argument
 from fastproto.data import Vocabulary, WordVectors, read_vectors
-from fastproto.data.examples import Examples, are_vectors
+from fastproto.data.examples import IMAGES, TEXTS, Examples, kind_of
 from fastproto.data.limits import check_memory
 from fastproto.episodes.training.run_folder import stored_descriptions
 from fastproto.models import HEADS, MODELS, Model
+from fastproto.models.encoders.images import DEFAULT_IMAGE_ENCODER
 from fastproto.models.registry import (
     CNN_SETTINGS,
     Blueprint,
@@ -43,7 +44,7 @@ def build_model(model: Any, examples: Examples, config: TrainingConfig) -> Model
         )
         return blueprint if isinstance(blueprint, Model) else construct(blueprint, None, {})
     settings = _settings_for(blueprint, config)
-    if config.encoder is not None or are_vectors(examples):
+    if config.encoder is not None or kind_of(examples) != TEXTS:
         built = _build_on_other_encoder(blueprint, examples, settings, config)
     else:
         built = _build_on_cnn(blueprint, examples, settings, config)
@@ -70,13 +71,15 @@ def _build_on_other_encoder(
 ) -> Model:
     if config.vectors is not None:
         raise ValueError(f"{argument('vectors')} are word vectors for the CNN, which is not the encoder here")
-    if are_vectors(examples) and "word_attention" in parameters_of(blueprint) and "word_attention" not in settings:
-        logging.getLogger("fastproto").info("word attention is off, since ready-made vectors have no tokens")
+    kind = kind_of(examples)
+    if kind != TEXTS and "word_attention" in parameters_of(blueprint) and "word_attention" not in settings:
+        logging.getLogger("fastproto").info(f"word attention is off, since {kind} have no tokens")
         settings["word_attention"] = False
     max_length = settings.pop("max_length", None)
     options = {"finetune": config.finetune, "max_length": max_length}
-    if are_vectors(examples):
-        config.refuse_given(["pooling"], "these are ready-made vectors")
+    if kind != TEXTS:
+        config.refuse_given(["pooling"], f"these are {kind}")
+        options |= _image_encoder_of_resumed_run(config) if kind == IMAGES else {}
     elif isinstance(config.encoder, nn.Module):
         options["pooling"] = None if config.pooling == "own" else config.pooling
     else:
@@ -88,12 +91,23 @@ def _build_on_other_encoder(
 
 def _encoder_of_resumed_run(config: TrainingConfig) -> dict[str, Any]:
     """A resumed run keeps the settings that its encoder began with, and its revision even if the hub has moved on."""
-    runs = stored_descriptions(Path(config.out)) if config.resume and config.out is not None else []
-    encoders = [run["encoder"] for run in runs if run["encoder"]["kind"] == "pretrained"]
+    encoders = _stored_encoders(config, "pretrained")
     for encoder in encoders:
         if encoder["name"] == config.encoder:
             return {name: encoder[name] for name in ("pooling", "whole_pipeline", "revision", "fingerprint")}
     return {name: encoders[0][name] for name in ("pooling", "whole_pipeline")} if encoders else {}
+
+
+def _image_encoder_of_resumed_run(config: TrainingConfig) -> dict[str, Any]:
+    for encoder in _stored_encoders(config, "images"):
+        if encoder["name"] == (config.encoder or DEFAULT_IMAGE_ENCODER):
+            return {name: encoder[name] for name in ("revision", "fingerprint")}
+    return {}
+
+
+def _stored_encoders(config: TrainingConfig, kind: str) -> list[dict[str, Any]]:
+    runs = stored_descriptions(Path(config.out)) if config.resume and config.out is not None else []
+    return [run["encoder"] for run in runs if run["encoder"]["kind"] == kind]
 
 
 def _build_on_cnn(blueprint: Blueprint, examples: Examples, settings: dict[str, Any], config: TrainingConfig) -> Model:

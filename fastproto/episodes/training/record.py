@@ -12,13 +12,14 @@ from fastproto.checkpoint.description import describe_model
 from fastproto.checkpoint.errors import reporting_damage
 from fastproto.checkpoint.folder import Contents, to_json
 from fastproto.checkpoint.structure import first_difference, without_name
-from fastproto.data.examples import Examples, labels_of
+from fastproto.data.examples import IMAGES, Examples, kind_of, labels_of
 from fastproto.data.lazy_rows import blocks_of
 from fastproto.episodes.training.migrations import migrated_record
 from fastproto.episodes.training.optimizers import summary
 from fastproto.episodes.training.stepper import Stepper
 from fastproto.models import Model
 from fastproto.models.batches import Batch, tensors_of
+from fastproto.scoring.identity import identities_of
 from fastproto.settings.training import TrainingConfig
 
 _OF_THE_DATA = ("classes", "data", "val_data", "vocabulary_size")
@@ -28,6 +29,8 @@ def digest(examples: Examples, inputs: Batch) -> str:
     """Tells one data set from another, as the model reads them."""
     labels = labels_of(examples)
     hashed = hashlib.sha256(repr(labels if isinstance(labels, list) else labels.tolist()).encode())
+    if kind_of(examples) == IMAGES:  # their folder may move
+        inputs = torch.from_numpy(identities_of(examples).exact)
     for x in tensors_of(inputs):
         for block in blocks_of(x):
             hashed.update(block.cpu().contiguous().view(-1).view(dtype=torch.uint8).numpy().data)

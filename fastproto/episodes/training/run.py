@@ -12,7 +12,7 @@ from fastproto.arguments import argument
 from fastproto.backends import backend_for
 from fastproto.checkpoint import Checkpoint, check_destination
 from fastproto.data.descriptions import as_mapping
-from fastproto.data.examples import Examples, labels_of
+from fastproto.data.examples import IMAGES, TEXTS, Examples, kind_of, labels_of
 from fastproto.data.labels import spelled_alike
 from fastproto.data.limits import check_memory
 from fastproto.data.outputs import claiming_folder
@@ -28,6 +28,7 @@ from fastproto.episodes.training.stepper import Stepper
 from fastproto.episodes.training.trainer import Trainer
 from fastproto.episodes.training.validation import Validation, ValidationEpisodes, training_sampler
 from fastproto.models import Model
+from fastproto.models.batches import Batch
 from fastproto.models.encoders.cuts import CutTexts
 from fastproto.scoring.encoding import with_descriptions
 from fastproto.scoring.resolving import place
@@ -108,14 +109,20 @@ def _train(
                 "val_is_distinct": val_is_distinct
             }
             checkpoint = Trainer(stepper, validation, config, record).run(
-                f"training {network.name} on {len(sampler.classes)} classes, {len(examples)} sentences, "
-                f"{network.encoder.unknown_share(inputs):.1%} unknown words; {backend} back end"
+                f"training {network.name} on {len(sampler.classes)} classes, {_size_of(examples, network, inputs)}; "
+                f"{backend} back end"
             )
         except BaseException:
             stepper.finish()  # the caller may go on using its own model
             raise
     network.eval()
     return checkpoint
+
+
+def _size_of(examples: Examples, model: Model, inputs: Batch) -> str:
+    if kind_of(examples) == TEXTS:
+        return f"{len(examples)} sentences, {model.encoder.unknown_share(inputs):.1%} unknown words"
+    return f"{len(examples)} {'images' if kind_of(examples) == IMAGES else 'examples'}"
 
 
 def _check_arguments(config: TrainingConfig, group: ProcessGroup, has_val: bool) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fastproto.arguments import argument
-from fastproto.data.examples import Example, Examples, are_vectors
+from fastproto.data.examples import TEXTS, VECTORS, Example, Examples, kind_of
 from fastproto.data.lazy_rows import LazyRows
 from fastproto.data.tokenizer import example_of
 from fastproto.data.vocabulary import Vocabulary
@@ -37,7 +37,8 @@ class Encoder(nn.Module):
     """
 
     kind: ClassVar[str] = "custom"
-    reads_vectors: ClassVar[bool] = False  # whether its examples are ready-made vectors instead of texts
+    reads_vectors: ClassVar[bool] = False  # whether its examples are ready-made vectors or images, instead of texts
+    reads: ClassVar[tuple[str, ...]] = ()  # the kinds of example that it takes; by default texts, or else vectors
     takes_leading_dimensions: ClassVar[bool] = False  # whether `forward` takes any number of them, and not just one
     is_slow: ClassVar[bool] = False  # whether encoding a data set deserves a progress bar
     reads_names: ClassVar[bool] = False  # whether it knows what the name of a class means without being trained on it
@@ -121,9 +122,9 @@ class Encoder(nn.Module):
         return batch
 
     def check_kind(self, examples: Examples) -> None:
-        if are_vectors(examples) != self.reads_vectors:
-            takes, given = ("ready-made vectors", "texts") if self.reads_vectors else ("texts", "ready-made vectors")
-            raise ValueError(f"the model takes {takes}, and these are {given}")
+        kinds = self.reads or (VECTORS if self.reads_vectors else TEXTS,)
+        if kind_of(examples) not in kinds:
+            raise ValueError(f"the model takes {' or '.join(kinds)}, and these are {kind_of(examples)}")
 
     def stored_inputs(self, examples: Examples, for_maps: bool) -> Batch:
         """`inputs_of` for a whole data set, which may stay `LazyRows`. With `for_maps`, they are for `maps_of`."""
@@ -235,3 +236,16 @@ class Encoder(nn.Module):
 
     def freeze_words(self, frozen: bool) -> None:
         """Keeps the word vectors as they are in training, or lets them learn."""
+
+
+class EncoderWithoutTokens(Encoder):
+    """An encoder of ready-made vectors or of images."""
+
+    reads_vectors = True
+
+    @property
+    def token_dim(self) -> int:  # type: ignore[override]
+        raise ValueError("MLMAN and word attention need tokens, and only texts have them")
+
+    def as_read(self, example: Any) -> Example:
+        return Example((example.as_text() or "(a vector)",), example.label)

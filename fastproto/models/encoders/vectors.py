@@ -8,9 +8,10 @@ from torch import Tensor, nn
 
 from fastproto.arguments import check_at_least
 from fastproto.data.arrays import stacked
-from fastproto.data.examples import Examples
+from fastproto.data.examples import IMAGES, VECTORS, Examples, kind_of
+from fastproto.data.images import PixelRows
 from fastproto.data.lazy_rows import LazyRows, blocks_of
-from fastproto.models.encoders.base import Encoder, no_maps
+from fastproto.models.encoders.base import Encoder, EncoderWithoutTokens, no_maps
 
 _ROWS_AT_ONCE = 4096
 _NUMBERS_AT_ONCE = 1 << 19  # of images, whose activations are many times larger
@@ -29,13 +30,7 @@ class Maps(NamedTuple):
     maps: Tensor  # (..., T, D)
 
 
-class _ReadsVectors(Encoder):
-    reads_vectors = True
-
-    @property
-    def token_dim(self) -> int:  # type: ignore[override]
-        raise ValueError("MLMAN and word attention need tokens, and ready-made vectors have none")
-
+class _ReadsVectors(EncoderWithoutTokens):
     def _rows(self, examples: Examples, for_maps: bool) -> Tensor | LazyRows:
         raise NotImplementedError
 
@@ -105,8 +100,10 @@ class VectorEncoder(_ReadsVectors):
 class ModuleEncoder(_ReadsVectors):
     """Makes an encoder of any module from examples (M, ...) to vectors (M, D) or feature maps (M, T, D).
 
-    `example_dims` follows the examples that it was last given.
+    Images reach it as (M, 3, height, width), from 0 to 1. `example_dims` follows the examples that it was last given.
     """
+
+    reads = (VECTORS, IMAGES)
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
@@ -125,7 +122,7 @@ class ModuleEncoder(_ReadsVectors):
 
     def _rows(self, examples: Examples, for_maps: bool) -> LazyRows:
         """Rows are copied as they are read, since the module may change its input in place."""
-        features = stacked(examples).features
+        features = PixelRows(examples) if kind_of(examples) == IMAGES else stacked(examples).features
         self.example_dims = len(features.shape) - 1
         return features.to(dtype=next((x.dtype for x in self.parameters() if x.is_floating_point()), None))
 
