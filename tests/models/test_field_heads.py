@@ -27,7 +27,7 @@ VARIANTS = {
     "mahalanobis": MahalanobisHead(),
     "mahalanobis-raw": MahalanobisHead(ridge=1, normalize=False),
     "bd-cspn": BDCSPNHead(),
-    "bd-cspn-raw": BDCSPNHead(scale=1, shift=True, **RAW),
+    "bd-cspn-raw": BDCSPNHead(scale=1, sharpness=7, shift=True, **RAW),
     "laplacian-shot": LaplacianShotHead(steps=4),
     "laplacian-shot-raw": LaplacianShotHead(steps=3, neighbours=2, scale=1, shift=True, **RAW),
     "laplacian-shot-all": LaplacianShotHead(steps=1, neighbours=100, normalize=False, centre=True),

@@ -37,7 +37,7 @@ class LogisticHead(Head):
     prepares_groups_together = True
     ignores_rotation = True
 
-    def __init__(self, *, ridge: float = 0.1, balanced: bool = True, normalize: bool = True) -> None:
+    def __init__(self, *, ridge: float = 0.03, balanced: bool = True, normalize: bool = True) -> None:
         super().__init__()
         self.ridge = ranges.positive("ridge", ridge)
         self.balanced = ranges.switch("balanced", balanced)

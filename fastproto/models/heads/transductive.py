@@ -25,22 +25,33 @@ class BDCSPNHead(_TransductiveHead):
     """BD-CSPN (Liu et al., 2020, "Prototype Rectification for Few-Shot Learning").
 
     Each query joins the class whose mean is nearest by cosine. A prototype is the mean of a class's shots and queries,
-    weighted by exp(scale · cosine), and a logit is scale times the cosine with it.
+    weighted by exp(sharpness · cosine), and a logit is scale times the cosine with it.
 
     Args:
         shift: whether the queries are moved so that their mean is the shots', before they join classes.
         normalize: whether all vectors are first scaled to unit length.
-        centre: whether the mean of the episode's vectors is then subtracted, and `normalize` applied again.
+        centre: whether the mean of the episode's vectors is then subtracted, and `normalize` applied again. It
+            helps where the classes have about as many queries each, and does much harm where one has most.
     """
 
     transductive = True
 
-    def __init__(self, *, scale: float = 5.0, shift: bool = False, normalize: bool = True, centre: bool = True) -> None:
+    def __init__(
+        self,
+        *,
+        scale: float = 10.0,
+        sharpness: float = 1.0,
+        shift: bool = False,
+        normalize: bool = True,
+        centre: bool = False,
+    ) -> None:
         super().__init__(scale, normalize, centre)
+        self.sharpness = ranges.at_least("sharpness", sharpness, 0)
         self.shift = ranges.switch("shift", shift)
 
     def forward(self, support: Tensor, query: Tensor, support_mask: Tensor | None = None) -> Tensor:  # type: ignore[override]
-        return bd_cspn(support, query, support_mask, Transform(self.normalize, self.centre), self.scale, self.shift)
+        settings = self.scale, self.sharpness, self.shift
+        return bd_cspn(support, query, support_mask, Transform(self.normalize, self.centre), *settings)
 
 
 class LaplacianShotHead(_TransductiveHead):
@@ -59,22 +70,24 @@ class LaplacianShotHead(_TransductiveHead):
     def __init__(
         self,
         *,
-        steps: int = 20,
+        steps: int = 10,
         neighbours: int = 3,
         weight: float = 0.7,
-        scale: float = 3.0,
+        scale: float = 4.0,
+        sharpness: float = 1.0,
         shift: bool = False,
         normalize: bool = True,
-        centre: bool = True,
+        centre: bool = False,
     ) -> None:
         super().__init__(scale, normalize, centre)
         self.steps = ranges.count("steps", steps)
         self.neighbours = ranges.count("neighbours", neighbours)
         self.weight = ranges.at_least("weight", weight, 0)
+        self.sharpness = ranges.at_least("sharpness", sharpness, 0)
         self.shift = ranges.switch("shift", shift)
 
     def forward(self, support: Tensor, query: Tensor, support_mask: Tensor | None = None) -> Tensor:  # type: ignore[override]
-        settings = self.scale, self.shift, self.steps, self.neighbours, self.weight
+        settings = self.scale, self.sharpness, self.shift, self.steps, self.neighbours, self.weight
         return laplacian_shot(support, query, support_mask, Transform(self.normalize, self.centre), *settings)
 
 
@@ -143,7 +156,7 @@ class TIMHead(_TransductiveHead):
         steps: int = 50,
         rate: float = 1e-3,
         marginal_weight: float = 1.0,
-        conditional_weight: float = 0.5,
+        conditional_weight: float = 1.0,
         alpha: float = 1.0,
         scale: float = 10.0,
         normalize: bool = True,

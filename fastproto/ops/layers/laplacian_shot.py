@@ -8,11 +8,13 @@ from fastproto.ops.nearest_prototypes import nearest_prototypes
 from fastproto.ops.weighted_sqdist import weighted_sqdist
 
 
-def _plain(episode: Episode, scale: float, shift: bool, steps: int, neighbours: int, weight: float) -> Tensor:
+def _plain(
+    episode: Episode, scale: float, sharpness: float, shift: bool, steps: int, neighbours: int, weight: float
+) -> Tensor:
     query = episode.query
     Q = query.shape[-2]
     neighbours = min(neighbours, Q - 1)
-    own_scores = episode.absence - scale * weighted_sqdist(rectified_prototypes(episode, scale, shift), query)
+    own_scores = episode.absence - scale * weighted_sqdist(rectified_prototypes(episode, sharpness, shift), query)
     # The nearest is the query itself, or a copy, which has the same scores.
     nearest = nearest_prototypes(query.detach(), query.detach(), neighbours + 1)[1][..., 1:]
     places = nearest.mT.flatten(-2).unsqueeze(-2).expand(*own_scores.shape[:-1], -1)

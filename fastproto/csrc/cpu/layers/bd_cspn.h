@@ -7,7 +7,7 @@ namespace fastproto::ISA::bd_cspn {
 
 using namespace episode;
 
-enum Setting { SHIFT = SHARED_SETTINGS, RECTIFYING_SETTINGS };
+enum Setting { SHARPNESS = SHARED_SETTINGS, SHIFT, RECTIFYING_SETTINGS };
 
 template <class T>
 void normalize_rows(const Matrix<T>& m) {
@@ -48,7 +48,7 @@ Matrix<T> rectified_prototypes(const Episode<T>& e) {
   T *const weights = read_row<T>({}, R), *const best = read_row<T>({}, C), *const totals = read_row<T>({}, C);
   fill(best, C, -INF<T>);
   for (Index r = 0; r < R; ++r) {
-    weights[r] = e.settings[SCALE] * products[class_of[r]][r] * inverse_length(squares[r]);
+    weights[r] = e.settings[SHARPNESS] * products[class_of[r]][r] * inverse_length(squares[r]);
     best[class_of[r]] = larger(weights[r], best[class_of[r]]);
   }
   for (Index r = 0; r < R; ++r) weights[r] -= best[class_of[r]];
