@@ -1,5 +1,7 @@
 """FRN, which rebuilds a query's map from each class's positions by ridge regression."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -9,6 +11,7 @@ from fastproto.models.heads.prepared import PreparedClasses
 from fastproto.ops.core.execute import without_autocast
 
 _LEAST_RIDGE = 1e-6  # the authors'
+_MOST_IN_FLOAT32 = 2**13  # of ‖S‖² / λ; beyond it the rounding of S Sᵀ comes too near λ
 
 
 class FRNHead(Head):
@@ -23,7 +26,7 @@ class FRNHead(Head):
     takes_maps = True
     transductive = False
     takes_groups = True
-    works_untrained = True
+    works_untrained = True  # its parameters start at useful values, so `evaluate` takes it without a checkpoint
 
     def __init__(self) -> None:
         super().__init__()
@@ -57,35 +60,53 @@ class _Reconstructions(MapClasses):
             self._factorise(self.support.flatten(-3, -2), self.kept.sum(-1) * T, head)
 
     def _factorise(self, shots: Tensor, positions: Tensor, head: FRNHead) -> None:
-        """In float64, since large features leave λ below float32's rounding. Only CUDA is taken to have that dtype."""
-        device, dtype = shots.device, torch.promote_types(shots.dtype, torch.float32)
-        place = device if shots.is_cuda else torch.device("cpu")
-        exact, positions, alpha, beta = (x.to(place).double() for x in (shots, positions, head.alpha, head.beta))
-        ridge = (positions.clamp(min=1) / shots.shape[-1] * alpha.exp() + _LEAST_RIDGE)[..., None, None]
-        rho = beta.exp()
+        shots = exact = shots.to(torch.promote_types(shots.dtype, torch.float32))
+        ridge = positions.clamp(min=1).to(shots) / shots.shape[-1] * head.alpha.to(shots).exp() + _LEAST_RIDGE
+        is_compiling = torch.compiler.is_compiling()  # then nothing may depend on values
+        if is_compiling or (_SquaredLength.apply(shots.detach()).sum(-1) > _MOST_IN_FLOAT32 * ridge).any():
+            exact = (shots if shots.is_cuda else shots.cpu()).double()  # not every device has float64
+        ridge, rho = ridge[..., None, None].to(exact.device).to(exact), head.beta.to(exact.device).to(exact).exp()
+
+        def as_shots(x: Tensor) -> Tensor:
+            return x.to(shots.dtype).to(shots.device)
+
         gram = exact @ exact.mT if self.has_few_positions else exact.mT @ exact
-        identity = torch.eye(gram.shape[-1], dtype=torch.float64, device=place)
+        identity = torch.eye(gram.shape[-1], dtype=exact.dtype, device=exact.device)
         root = torch.linalg.cholesky_ex(gram + ridge * identity).L
         inverse_root = torch.linalg.solve_triangular(root, identity, upper=False)
         if not self.has_few_positions:
-            self.planes = ((1 - rho) * identity + rho * ridge * (inverse_root.mT @ inverse_root)).to(dtype).to(device)
+            self.planes = as_shots((1 - rho) * identity + rho * ridge * (inverse_root.mT @ inverse_root))
             return
         metric = rho * (2 - rho) * identity + rho**2 * ridge * (inverse_root @ inverse_root.mT)
-        if not torch.compiler.is_compiling() and 0.01 < rho < 1.99:
+        if not is_compiling and 0.01 < rho < 1.99:
             inverse_root = torch.linalg.cholesky_ex(metric).L.mT @ inverse_root
         else:
-            self.metric = metric.to(dtype).to(device)
-        self.planes = inverse_root.to(dtype).to(device) @ shots.to(dtype)
+            self.metric = as_shots(metric)
+        self.planes = as_shots(inverse_root) @ shots
 
     def scores(self, query: Tensor) -> Tensor:
-        query = query.to(self.planes.dtype)
-        Q, T = query.shape[-3:-1]
-        p = (query.flatten(-3, -2) @ self.planes.flatten(-3, -2).mT).unflatten(-1, self.planes.shape[-3:-1])
+        positions = query.to(self.planes.dtype).flatten(-3, -2)
+        p = (positions @ self.planes.flatten(-3, -2).mT).unflatten(-1, self.planes.shape[-3:-1])
         if self.metric is None:
-            squares = torch.linalg.vector_norm(p, dim=-1).square()
+            distances = _SquaredLength.apply(p)
         else:
-            squares = (torch.einsum("...qnp,...npr->...qnr", p, self.metric) * p).sum(-1)
-        distances = squares.unflatten(-2, (Q, T))
+            distances = (torch.einsum("...qnp,...npr->...qnr", p, self.metric) * p).sum(-1)
         if self.has_few_positions:
-            distances = torch.linalg.vector_norm(query, dim=-1, keepdim=True).square() - distances
-        return -self.scale * distances.mean(-2)
+            distances = _SquaredLength.apply(positions).unsqueeze(-1) - distances
+        return -self.scale * distances.unflatten(-2, query.shape[-3:-1]).mean(-2)
+
+
+class _SquaredLength(torch.autograd.Function):
+    """`x.square().sum(-1)`, in one pass over x each way."""
+
+    @staticmethod
+    def forward(x: Tensor) -> Tensor:
+        return torch.linalg.vector_norm(x, dim=-1).square()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor], output: Tensor) -> None:
+        ctx.save_for_backward(*inputs)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return ctx.saved_tensors[0] * (2 * grad).unsqueeze(-1)

@@ -39,7 +39,12 @@ class MapClasses(PreparedClasses):
         for_each_query = self.kept.shape[:-1].numel() * self.numbers_per_pair
         size = max(1, chunk_size(_NUMBERS_AT_ONCE, query.device) // max(1, for_each_query))
         with without_autocast(query):
-            logits = torch.cat([self.scores(some) for some in self.split(query, size)], -2)
+            if query.shape[-3] <= size or (
+                query.requires_grad and torch.is_grad_enabled()
+            ):  # autograd keeps all chunks
+                logits = self.scores(query)
+            else:
+                logits = torch.cat([self.scores(some) for some in self.split(query, size)], -2)
         return torch.where(self.kept.any(-1).unsqueeze(-2), logits, -math.inf) if self.is_masked else logits
 
     def attention(self, query: Tensor) -> Tensor:
