@@ -1,5 +1,11 @@
-"""Both forms of the support set become labelled rows, and a maximum becomes the sum of the one best."""
+"""Both forms of the support set become labelled rows, and a maximum becomes the sum of the one best.
 
+Making and sorting labels takes longer than a small episode's arithmetic. So for the C++ kernels, a small support set
+without a mask has no labels, and those of its shape are kept.
+"""
+
+import dataclasses
+import functools
 import math
 import numbers
 from collections.abc import Sequence
@@ -7,26 +13,39 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from fastproto import reference
 from fastproto.backends import cpp
 from fastproto.eager import class_scores as eager
 from fastproto.eager import small_calls
 from fastproto.ops.core.integers import as_integer, slots_for
-from fastproto.ops.core.op import Op, check_call, is_small_call, register_composite
+from fastproto.ops.core.op import Op, check_call, is_small_call, register_composite, runs_cpp
 from fastproto.ops.core.signature import Input, Plan, Signature, mask
 from fastproto.ops.core.trial import Trial, unless_other_products_serve
 from fastproto.ops.labelled_rows import LABELS, SLOTS, check_labels, sort_rows
 from fastproto.reference.by_class import METRICS, SCORE_REDUCTIONS, check_choice, flat_shots
+from fastproto.torch_internals import can_skip_dispatcher
 
 # The C++ kernels read the metric's number from a tensor.
 METRIC_NUMBERS = {name: torch.tensor([number], device="cpu") for number, name in enumerate(METRICS)}
+_MOST_UNLABELLED_SHOTS = 4096
+
+
+@functools.lru_cache(maxsize=64)
+def _even_classes(shots: int, classes: int) -> tuple[Tensor, tuple[Tensor, Tensor, Tensor]]:
+    """The labels of classes of one size that follow each other, and what `sort_rows` makes of them."""
+    order = torch.arange(shots, device="cpu")
+    size = shots // classes
+    return order // size, (order, order[::size], order[::size] + size)
 
 
 def _formula(
-    query: Tensor, shots: Tensor, labels: Tensor, slots: Tensor, scale: float, metric: str, reduce: str, k: int
+    query: Tensor, shots: Tensor, labels: Tensor | None, slots: Tensor, scale: float, metric: str, reduce: str, k: int
 ) -> Tensor:
     classes = slots.shape[-1]
+    if labels is None:
+        shots = shots.unflatten(-2, (classes, -1))
     return reference.class_scores(query, shots, labels, classes=classes, metric=metric, reduce=reduce, k=k, scale=scale)
 
 
@@ -35,16 +54,20 @@ def _forward_cpp(args: Sequence[Any], outputs: Sequence[Tensor], save: bool) -> 
     query, shots, labels, _, scale, metric, reduce, k = args
     (scores,) = outputs
     *batch, Q, N = scores.shape
-    kernel, count, dtype = ("logsumexp", 2, scores.dtype) if reduce == "logsumexp" else ("best", k, torch.int64)
+    kernel, count, dtype = "class_scores.best", k, torch.int64
+    if reduce == "logsumexp":
+        kernel, count, dtype = "class_scores.logsumexp", 2, scores.dtype
     saved = scores.new_empty(*batch, N, count, Q, dtype=dtype) if save else None
-    inputs = query, shots, METRIC_NUMBERS[metric], *sort_rows(labels, N), slots_for(count, query)
-    cpp.launch(f"class_scores.{kernel}", (*inputs, scores, saved), scale)
+    rows = _even_classes(shots.shape[-2], N)[1] if labels is None else sort_rows(labels, N)
+    cpp.launch(kernel, (query, shots, METRIC_NUMBERS[metric], *rows, slots_for(count, query), scores, saved), scale)
     return saved
 
 
 def _backward_cpp(args: Sequence[Any], grads: Sequence[Tensor], needs: Sequence[bool], saved: Any) -> list[Tensor]:
     query, shots, labels, _, scale, metric, reduce, _ = args
     (grad,) = grads
+    if labels is None:
+        labels = _even_classes(shots.shape[-2], grad.shape[-1])[0]
     if saved is None:
         saved = _forward_cpp(args, [grad.new_empty(grad.shape)], save=True)
     grad_query = query.new_empty(query.shape) if needs[0] else None
@@ -59,6 +82,11 @@ def _backward_cpp(args: Sequence[Any], grads: Sequence[Tensor], needs: Sequence[
             rows = torch.arange(shots.shape[-2], device=shots.device)
             cpp.launch("class_scores.best_shot_gradient", (*inputs, labels, rows, grad_shots), scale)
     return [x for x in (grad_query, grad_shots) if x is not None]
+
+
+def _check_labels(args: Sequence[Any]) -> None:
+    if args[2] is not None:
+        check_labels("class_scores", args[2], args[3].shape[-1])
 
 
 def _needs_bfloat16(dtype: torch.dtype, tf32: bool, options: Sequence[Any]) -> bool:
@@ -88,11 +116,11 @@ _FLAT = Signature("class_scores", (_QUERY, Input("support", "S D"), LABELS, mask
 OP = Op(
     Signature(
         "_class_scores",
-        (*_FLAT.inputs[:3], SLOTS),
+        (*_FLAT.inputs[:2], dataclasses.replace(LABELS, optional=True), SLOTS),
         ("Q N",),
         widens=True,
         options="float scale, str metric, str reduce, SymInt k",
-        check_values=lambda args: check_labels("class_scores", args[2], args[3].shape[-1]),
+        check_values=_check_labels,
     ),
     _formula,
     eager=eager.PASSES,
@@ -112,11 +140,18 @@ def _pairs(plan: Plan) -> int:
     return math.prod(plan.shapes[0])
 
 
+def _needs_no_labels(query: Tensor, support: Tensor) -> bool:
+    """A traced graph gets labels, since it may run on any back end."""
+    if is_compiling() or not can_skip_dispatcher((query, support)):
+        return False
+    return runs_cpp(query) and 0 < support.shape[-3] * support.shape[-2] <= _MOST_UNLABELLED_SHOTS
+
+
 def checked_options(owner: str, metric: str, reduce: str, k: int, scale: float) -> int:
     """Raises unless `class_scores` takes these. Returns k as an int."""
     check_choice(owner, "metric", metric, METRICS)
     check_choice(owner, "reduce", reduce, SCORE_REDUCTIONS)
-    if not isinstance(scale, numbers.Real | torch.SymFloat):
+    if not isinstance(scale, (float, torch.SymFloat, numbers.Real)):
         raise TypeError(
             f"{owner}: scale must be a number, got {type(scale).__name__}; for a learned scale, "
             "multiply the queries of a dot product by it, or the result of a maximum or a top k"
@@ -162,6 +197,9 @@ def class_scores(
         if labels is None and classes != support.shape[-3]:
             raise ValueError(f"class_scores: classes must be {support.shape[-3]} as in support, got {classes}")
     k = torch.sym_min(k, support.shape[-2]) if reduce == "topk" else 1
+    if labels is None and support_mask is None and _needs_no_labels(query, support):
+        slots = slots_for(plan.sizes["N"], query)
+        return OP(query, support.flatten(-3, -2), None, slots, float(scale), metric, reduce, k)
     if labels is None and is_small_call((query, support, support_mask), _pairs(plan) * query.shape[-1]):
         return small_calls.class_scores(query, support, support_mask, float(scale), metric, reduce, k)
     shots, labels, classes = flat_shots(support, labels, support_mask, classes)

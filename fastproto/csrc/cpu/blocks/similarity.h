@@ -39,11 +39,17 @@ INLINE T squared_distance(const T* a, const T* b, Index D) {
   });
 }
 
-// Divides a row by its length, which it returns. A zero vector counts as infinitely long, and so gets no gradient.
+// A zero vector counts as infinitely long, and so gets no gradient.
+template <class T>
+INLINE T length_of(const T* row, Index D) {
+  const T squares = dot(row, row, D);
+  return squares == 0 ? INF<T> : T(__builtin_sqrt(squares));
+}
+
+// Divides a row by its length, which it returns.
 template <class T>
 INLINE T normalise(T* row, Index D) {
-  const T squares = dot(row, row, D);
-  const T length = squares == 0 ? INF<T> : T(__builtin_sqrt(squares));
+  const T length = length_of(row, D);
   for (Index d = 0; d < D; d += LANES<T>) store(row + d, load(row + d) / length);
   return length;
 }

@@ -25,26 +25,50 @@ struct Gathered {
   const T scale;
   const Matrix<T> own, totals, partner{1, D};
   T* const lengths;
+  // For the cosine, the lengths of the partners that were met last, each in the slot of its number's lowest bits.
+  static constexpr Index SLOTS = 256;
+  Index* const numbers = scratch_array<Index>(SLOTS);
+  T* const partner_lengths = scratch_array<T>(SLOTS);
 
   Gathered(const Tile& tile, Index rows)
       : D(tile.size['D']), metric(metric_of(tile)), scale(T(tile.scalar)), own(rows, D), totals(rows, D),
-        lengths(scratch_array<T>(rows)) {}
+        lengths(scratch_array<T>(rows)) {
+    if (metric == Metric::COSINE) fill(numbers, SLOTS, Index(-1));
+  }
 
   void start(Index i, const View& row) const {
     if (metric != Metric::DOT) lengths[i] = read_compared(own[i], row, D, metric);
     fill(totals[i], D, T(0));
   }
 
-  INLINE void add(Index i, const View& other, T grad) const {
-    read_compared(partner[0], other, D, metric);
-    const T *const from = partner[0], *const self = own[i];
+  INLINE T length_of_partner(const View& row, Index number) const {
+    const Index slot = number & (SLOTS - 1);
+    if (numbers[slot] != number) {
+      numbers[slot] = number;
+      load_row(partner[0], row, D);
+      partner_lengths[slot] = length_of(partner[0], D);
+    }
+    return partner_lengths[slot];
+  }
+
+  // A dense partner is read where it lies. Its last vector overlaps the one before, so that sum is found first.
+  INLINE void add(Index i, const View& partners, Index number, T grad) const {
+    const View row = partners[number];
+    const T divisor = metric == Metric::COSINE ? length_of_partner(row, number) : 1;
+    const bool in_place = is_dense<T>(row) && D >= LANES<T>;
+    if (!in_place) load_row(partner[0], row, D);
+    const T *const from = in_place ? reinterpret_cast<const T*>(row.data) : partner[0], *const self = own[i];
     T* const to = totals[i];
+    const auto add_terms = [&](Vec<T> weight, auto term) INLINE_LAMBDA {
+      const Index last = max(D - LANES<T>, 0);
+      const Vec<T> last_sum = fma(weight, term(last), load(to + last));
+      for (Index d = 0; d < last; d += LANES<T>) store(to + d, fma(weight, term(d), load(to + d)));
+      store(to + last, last_sum);
+    };
     if (metric == Metric::SQDIST) {
-      const Vec<T> weight = splat(2 * scale * grad);
-      for (Index d = 0; d < D; d += LANES<T>) store(to + d, fma(weight, load(from + d) - load(self + d), load(to + d)));
+      add_terms(splat(2 * scale * grad), [=](Index d) INLINE_LAMBDA { return load(from + d) - load(self + d); });
     } else {
-      const Vec<T> weight = splat(scale * grad);
-      for (Index d = 0; d < D; d += LANES<T>) store(to + d, fma(weight, load(from + d), load(to + d)));
+      add_terms(splat(scale * grad / divisor), [=](Index d) INLINE_LAMBDA { return load(from + d); });
     }
   }
 
@@ -71,7 +95,7 @@ void best_query_gradient(const Tile& tile) {
     for (Index slot = 0; slot < tile.size['K']; ++slot) {
       for (Index q = 0; q < Q; ++q) {
         const Index row = integer_at(winners[n][slot], q);
-        if (row >= 0) gradients.add(q, support[row], grad[q][n]);
+        if (row >= 0) gradients.add(q, support, row, grad[q][n]);
       }
     }
   }
@@ -113,7 +137,7 @@ void best_shot_gradient(const Tile& tile) {
         if (uint64_t(row) >= uint64_t(S)) continue;
         if (!has_won[row]) gradients.start(row, support[row]);
         has_won[row] = true;
-        gradients.add(row, query[q], grad[q]);
+        gradients.add(row, query, q, grad[q]);
       }
     }
   }
