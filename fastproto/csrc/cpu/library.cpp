@@ -23,11 +23,8 @@
 #include "layers/pt_map.h"
 #include "ops/segment_pool.h"
 #include "ops/sort_rows.h"
-<<<<<<< Updated upstream
 #include "layers/subspace.h"
-=======
 #include "layers/tim.h"
->>>>>>> Stashed changes
 #include "ops/weighted_sqdist.h"
 #include "layers/whiten.h"
 #include "layers/word_attention.h"
