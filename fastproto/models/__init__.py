@@ -2,6 +2,7 @@
 
 from fastproto.models.encoders.base import Encoder
 from fastproto.models.encoders.cnn import CNNEncoder
+from fastproto.models.encoders.images import ImageEncoder
 from fastproto.models.encoders.pretrained import PretrainedEncoder
 from fastproto.models.encoders.vectors import VectorEncoder
 from fastproto.models.explanation import Explanation
@@ -46,6 +47,7 @@ __all__ = [
     "HAPNHead",
     "HATTHead",
     "Head",
+    "ImageEncoder",
     "LaplacianShotHead",
     "LogisticHead",
     "MahalanobisHead",

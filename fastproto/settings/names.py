@@ -37,8 +37,8 @@ ABLATIONS = {
 PRECISIONS = ("float32", "bfloat16")
 POOLINGS = ("own", "entities")
 
-FORMATS = ["seq-in", "folders", "vectors", "parquet", "xlsx", "jsonl", "fewrel", "json", "rasa", "semeval", "fasttext"]
-FORMATS += ["csv", "lines"]
+FORMATS = ["seq-in", "images", "folders", "vectors", "image", "parquet", "xlsx", "jsonl", "fewrel", "json", "rasa"]
+FORMATS += ["semeval", "fasttext", "csv", "lines"]
 OPS = ["masked_max_pool", "masked_avg_pool", "masked_max_avg_pool", "attention_pool", "conv_max_pool"]
 OPS += ["weighted_sqdist", "instance_scores", "multi_cross_scores", "attended_sqdist", "cross_attention"]
 OPS += ["nearest_prototypes", "class_scores", "segment_pool", "maxsim", "emd"]
