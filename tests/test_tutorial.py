@@ -47,7 +47,8 @@ def test_relations_go_to_a_leaderboard_file_and_a_comparison(tmp_path, monkeypat
 @pytest.mark.lengthy
 def test_a_csv_goes_through_the_life_of_a_classifier(tmp_path, monkeypatch, capfd):
     pytest.importorskip("sentence_transformers")
-    shutil.copy(ROOT / "examples/tickets.csv", tmp_path)
+    for name in ("tickets.csv", "inbox.csv"):
+        shutil.copy(ROOT / "examples" / name, tmp_path)
     monkeypatch.chdir(tmp_path)
     # A new process takes seconds to load the libraries, so the shell gets only the lines that need it.
     pieces = re.split(r"^fastproto ([^|<>$\n]*)$", script_of("classifier.md").replace("\\\n", " "), flags=re.MULTILINE)
@@ -62,7 +63,10 @@ def test_a_csv_goes_through_the_life_of_a_classifier(tmp_path, monkeypatch, capf
     assert sorted(int(row["row"]) for row in rows("suspects.csv")) == list(range(1, 25))
     routed = [(row["id"], row["label"]) for row in rows("routed.csv")]
     assert routed == [("T-001", "delivery"), ("T-002", "account"), ("T-003", "none of these")]
-    assert "1,You took the money twice,billing," in printed
+    assert "1,My parcel is lost,delivery," in printed
+    first, second = ({row["row"] for row in rows(f"labelled_{number}.csv") if row["label"]} for number in (1, 2))
+    assert min(len(first), len(second)) >= 5 and not first & second
+    assert f"{23 + len(first | second)} examples, 3 classes, 0 descriptions, 52 unlabelled rows" in printed
     report = json.loads(next(line for line in printed.splitlines() if line.startswith("{")))
     assert (report["accuracy"], report["classes"], report["out_of_scope_caught"]) == (1, 4, 1)
     assert "fine-tuned" in printed

@@ -148,7 +148,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
             contents, decisions = fitting.tuned(contents, examples, pool, aims, self.progress)
         snapshot = Snapshot(contents, decisions, self.shortlist)
         if any(aims):
-            rejection_for(snapshot.prepared().decisions.calibration, aims)  # raises if they cannot be met
+            self.rejection(snapshot)  # raises if they cannot be met
         with self._changing():
             return self._hold(snapshot)
 
@@ -244,7 +244,10 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         if contents is self._snapshot.contents:
             return self
         decisions = changes.decisions_that_last(self._snapshot.known_decisions, contents, self._aims)
-        return self._hold(Snapshot(contents, decisions, self.shortlist))
+        snapshot = Snapshot(contents, decisions, self.shortlist)
+        if self.target_accuracy:
+            self.rejection(snapshot)  # raises before the change, if the target cannot be met after it
+        return self._hold(snapshot)
 
     def _hold(self, snapshot: Snapshot) -> "FewShotClassifier":
         contents = snapshot.contents
@@ -271,6 +274,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         return self.snapshot().prepared()
 
     def rejection(self, snapshot: Snapshot) -> Rejection:
+        """Its thresholds. It raises if the snapshot's held-out examples cannot give them."""
         return rejection_for(snapshot.prepared().decisions.calibration, self._aims)
 
     def encoded(self, queries: Examples, progress: bool = False) -> Encoded:

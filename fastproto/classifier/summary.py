@@ -97,7 +97,7 @@ class Summary:
             accuracy += f"on {self.held_out} held-out examples, {_ORIGINS[self.held_out_from]}"
         zero_shot = ", ".join(map(str, self.zero_shot[:_SHOWN])) + ", ..." * (len(self.zero_shot) > _SHOWN)
         rejecting = f"scores below {self.reject_below}, to lose {self.false_rejects or 0:.1%} of in-scope queries"
-        routing = f"probabilities below {self.least_probability}, "
+        routing = f"probabilities below {self.least_probability}, " if self.least_probability else "no unsure answer, "
         if self.answered is None:
             routing += "as before the change; how many answers are right now is not known"
         else:
