@@ -1,15 +1,25 @@
-"""Score groups of checkpoints on the same episodes, and say whether their differences are more than luck."""
+"""Score heads, or groups of checkpoints, on the same episodes, and say whether their differences are more than luck."""
 
 import argparse
 import dataclasses
 import json
 import os
-from typing import Any
+from typing import Any, NamedTuple
 
 from fastproto.cli.file_flags import add_files
 from fastproto.cli.models import OWN_CLASS, model_of
 from fastproto.cli.options import add_episodes, add_option, defaults_of
 from fastproto.settings.evaluation import EPISODE_OPTIONS, EvaluationConfig
+
+
+class _Run(NamedTuple):
+    name: str
+    folders: list[str] | None  # None for a head
+
+
+class _OwnClass(NamedTuple):
+    run: str
+    path: str
 
 
 def _named(text: str) -> tuple[str, str]:
@@ -19,14 +29,32 @@ def _named(text: str) -> tuple[str, str]:
     return name, value
 
 
+def _heads(text: str) -> list[_Run]:
+    return [_Run(name.strip(), None) for name in text.split(",") if name.strip()]
+
+
+def _runs(text: str) -> list[_Run]:
+    if "=" not in text:
+        return _heads(text)
+    name, listed = _named(text)
+    return [_Run(name, [os.path.expanduser(folder) for folder in listed.split(",") if folder])]
+
+
+def _models(text: str) -> list[_Run] | list[_OwnClass]:
+    return [_OwnClass(*_named(text))] if "=" in text else _heads(text)
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     defaults = defaults_of(EvaluationConfig)
-    text = "checkpoints that differ only in their training seed; repeat it, and the first is the baseline"
+    # Both flags fill one list, whose first run is the baseline.
+    text = "checkpoints that differ only in their training seed; repeatable, and the first run or head is the baseline"
     parser.add_argument(
-        "--run", dest="runs", type=_named, action="append", required=True, metavar="NAME=DIR,DIR", help=text
+        "--run", dest="runs", type=_runs, action="extend", default=[], metavar="NAME=DIR,DIR", help=text
     )
-    text = "the class of a run's model, if it is one of your own; repeatable"
-    parser.add_argument("--model", type=_named, action="append", default=[], metavar=f"NAME={OWN_CLASS}", help=text)
+    text = f"heads that need no training; or NAME={OWN_CLASS}, the class of a run's model of your own; repeatable"
+    parser.add_argument("--model", dest="runs", type=_models, action="extend", metavar="HEAD,HEAD", help=text)
+    parser.add_argument("--encoder", metavar="NAME_OR_FOLDER", help="a Hugging Face model to put the heads on")
+    parser.add_argument("--checkpoint", metavar="DIR", help="a trained model to put the heads on")
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--json", action="store_true", help="print one JSON object in place of Markdown")
     form.add_argument("--latex", action="store_true", help="print a LaTeX table in place of Markdown")
@@ -37,34 +65,43 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from fastproto.cli.files import in_chosen_classes, read_data
-    from fastproto.episodes import compare
+    from fastproto.episodes import compare, distributed
 
     (examples,) = in_chosen_classes(args, read_data(args))
-    options = {name: getattr(args, name) for name in [*EPISODE_OPTIONS, "descriptions", "device", "precision"]}
-    comparison = compare(examples, _checkpoints(args), progress=not args.quiet, **options)
+    names = [*EPISODE_OPTIONS, "descriptions", "encoder", "checkpoint", "device", "precision"]
+    options = {name: getattr(args, name) for name in names} | {"progress": not args.quiet}
+    with distributed.joined(args.device) as for_this_process:
+        comparison = compare(examples, _loaded(args.runs), **options | for_this_process)
+    if not distributed.is_first():
+        return
     if args.json:
         print(json.dumps(dataclasses.asdict(comparison)))
     else:
         print(comparison.latex() if args.latex else comparison.markdown())
 
 
-def _checkpoints(args: argparse.Namespace) -> dict[str, list[Any]]:
+def _loaded(given: list[_Run | _OwnClass]) -> dict[str, Any]:
+    classes = dict(x for x in given if isinstance(x, _OwnClass))
+    runs = dict(x for x in given if isinstance(x, _Run))
+    if len(runs) < sum(isinstance(x, _Run) for x in given):
+        raise ValueError("each --run and each head needs a name of its own")
+    for name, path in classes.items():
+        if not runs.get(name) or ":" not in path:
+            raise ValueError(f"--model {name}={path} must be the name of a --run, an equals sign, and {OWN_CLASS}")
+    return {
+        name: model_of(name) if folders is None else _checkpoints(name, folders, classes.get(name))
+        for name, folders in runs.items()
+    }
+
+
+def _checkpoints(name: str, folders: list[str], own_class: str | None) -> list[Any]:
     from fastproto.checkpoint.errors import ModelNeededError
     from fastproto.episodes import Checkpoint
+    from fastproto.episodes.evaluation.contenders import names_a_head
 
-    classes = dict(args.model)
-    if len(dict(args.runs)) < len(args.runs):
-        raise ValueError("each --run needs a name of its own")
-    for name, path in classes.items():
-        if name not in dict(args.runs) or ":" not in path:
-            raise ValueError(f"--model {name}={path} must be the name of a --run, an equals sign, and {OWN_CLASS}")
-    runs = {}
-    for name, listed in args.runs:
-        folders = [os.path.expanduser(folder) for folder in listed.split(",") if folder]
-        if len(set(map(os.path.realpath, folders))) < len(folders):
-            raise ValueError(f"--run {name} lists a folder twice")
-        try:
-            runs[name] = [Checkpoint.load(folder, model=model_of(classes.get(name))) for folder in folders]
-        except ModelNeededError as error:
-            raise ValueError(f"{error.problem}; name its class with --model {name}={OWN_CLASS}") from None
-    return runs
+    if len(set(map(os.path.realpath, folders))) < len(folders):
+        raise ValueError(f"--run {name} lists a folder twice")
+    try:
+        return [x if names_a_head(x) else Checkpoint.load(x, model=model_of(own_class)) for x in folders]
+    except ModelNeededError as error:
+        raise ValueError(f"{error.problem}; name its class with --model {name}={OWN_CLASS}") from None

@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
+from fastproto.data.examples import Labels
 from fastproto.data.limits import check_classes
-
-Labels = Sequence[Hashable] | Tensor | np.ndarray
 
 
 class Grouping(NamedTuple):
@@ -20,7 +19,7 @@ class Grouping(NamedTuple):
     sizes: np.ndarray
 
 
-def grouped(labels: Labels) -> Grouping:
+def grouped(labels: Sequence[Hashable] | Tensor | np.ndarray) -> Grouping:
     """An array or a tensor takes no Python object for each row."""
     if isinstance(labels, Tensor):
         labels = (labels.double() if labels.is_floating_point() else labels).numpy(force=True)
@@ -29,10 +28,8 @@ def grouped(labels: Labels) -> Grouping:
     if isinstance(labels, np.ndarray) and labels.dtype != object:
         rows, starts, sizes = _runs_of(labels)
         return Grouping(labels[rows[starts]].tolist(), rows, starts, sizes)
-    number_of: dict[Any, int] = {}
-    # Tensors hash by their identity, so each would be a class of its own.
-    numbers = [number_of.setdefault(x.item() if type(x) is Tensor else x, len(number_of)) for x in labels]
-    return Grouping(list(number_of), *_runs_of(np.array(numbers, np.int64)))
+    names, numbers = Labels.of(labels if isinstance(labels, np.ndarray) else list(labels))
+    return Grouping(names, *_runs_of(numbers))
 
 
 def _runs_of(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

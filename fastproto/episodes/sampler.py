@@ -3,7 +3,7 @@
 import itertools
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from numbers import Real
 from typing import Any, Literal
 
@@ -15,7 +15,7 @@ from fastproto.arguments import argument, check_at_least
 from fastproto.devices import upload
 from fastproto.episodes.blocks import Block, Blocks, Protocol
 from fastproto.episodes.forms import NO_CLASS, EpisodeBatch, Episodes, PaddedEpisodes
-from fastproto.episodes.grouping import Grouping, Labels, grouped
+from fastproto.episodes.grouping import Grouping, grouped
 from fastproto.settings.sizes import sizes_of, spelled
 
 _HIGHEST_NA_RATE = 0.9
@@ -48,7 +48,7 @@ class EpisodeSampler:
 
     def __init__(
         self,
-        labels: Labels,
+        labels: Sequence[Hashable] | Tensor | np.ndarray,
         way: int | range | Literal["all"] = 5,
         shot: int | range = 5,
         queries: int = 5,

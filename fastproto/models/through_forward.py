@@ -36,7 +36,9 @@ class _ThroughForward(Model):
         return self.encoder.vectors_of(encoded).to(first_tensor(encoded).device)
 
     def prepare_encoded(self, support: Batch, support_mask: Tensor | None = None) -> PreparedClasses:
-        return ForwardClasses(self._logits, support, support_mask, takes_leading_dimensions=False)
+        classes = ForwardClasses(self._logits, support, support_mask, takes_leading_dimensions=False)
+        classes.transductive = bool(self.transductive)
+        return classes
 
     def _logits(self, support: Batch, query: Batch, mask: Tensor | None) -> Tensor:
         """The inputs of a pretrained encoder stay on the CPU, wherever the model is."""

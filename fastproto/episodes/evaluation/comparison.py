@@ -1,25 +1,23 @@
-"""Is one model better than another? Scores groups of checkpoints on the same episodes."""
+"""Is one model better than another? Scores heads, and groups of checkpoints, on the same episodes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from fastproto.arguments import argument, check_at_least
-from fastproto.checkpoint import Checkpoint
 from fastproto.data.descriptions import as_mapping
-from fastproto.data.examples import Examples
 from fastproto.data.markdown import aligned, escaped
-from fastproto.data.reading import as_examples
 from fastproto.data.text import printable
-from fastproto.episodes.distinct import distinct
+from fastproto.episodes.evaluation.contenders import Contender, Contenders, Runs, named_runs
 from fastproto.episodes.evaluation.intervals import estimate, plus_minus
 from fastproto.episodes.evaluation.report import TRAINED_ON_TEST_CLASSES, Report
-from fastproto.episodes.evaluation.run import evaluate
-from fastproto.scoring.resolving import ModelChoice, Source
+from fastproto.episodes.evaluation.run import Task
+from fastproto.settings.evaluation import EvaluationConfig
 
-_SETTING = ("way", "shot", "queries", "episodes", "noise", "seed", "descriptions", "na_rate", "scored")
+_SETTING = ("way", "shot", "queries", "episodes", "noise", "seed", "descriptions", "na_rate", "dirichlet", "scored")
+_ENOUGH_SEEDS = 3  # with two, Student's factor is 12.7
 _IN_LATEX = str.maketrans(
     {sign: f"\\{sign}" for sign in "#$%&_{}"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
@@ -34,7 +32,8 @@ class Comparison:
     Attributes:
         groups: each has its `name`, the `accuracies` of its training seeds, their mean `accuracy`, its `ci95`, and in
             `trained_classes` how many of the test classes it was trained on. All but the first also have their
-            `difference` from the first, its `difference_ci95`, and `is_significant`.
+            `difference` from the first, its `difference_ci95`, and `is_significant`. A head `is_head`, and has one
+            accuracy. A group of two seeds `needs_more_seeds`, and the tables leave out the intervals that rest on it.
         setting: the episodes that all were scored on.
         notes: what the intervals cover, and what they do not.
     """
@@ -44,15 +43,17 @@ class Comparison:
     notes: list[str]
 
     def _rows(self) -> list[list[str]]:
-        rows = [["run", "seeds", "accuracy, %", f"over {self.groups[0]['name']}, points", "beyond the interval"]]
+        first = self.groups[0]
+        rows = [["run", "seeds", "accuracy, %", f"over {first['name']}, points", "beyond the interval"]]
         for group in self.groups:
-            gap = ["", ""]
-            if "difference" in group:
-                gap[0] = f"{100 * group['difference']:+.2f} {plus_minus(group['difference_ci95'])}"
-                gap[1] = "yes" if group["is_significant"] else "no"
-            accuracy = f"{100 * group['accuracy']:.2f} {plus_minus(group['ci95'])}"
             name = group["name"] + TRAINED_ON_TEST_CLASSES * bool(group.get("trained_classes"))
-            rows.append([name, str(len(group["accuracies"])), accuracy, *gap])
+            seeds = "" if group.get("is_head") else str(len(group["accuracies"]))
+            accuracy = f"{100 * group['accuracy']:.2f}"
+            if not group.get("needs_more_seeds"):
+                accuracy += f" {plus_minus(group['ci95'])}"
+            rows.append([name, seeds, accuracy, *(["", ""] if group is first else _gap(group, first))])
+        if all(group.get("is_head") for group in self.groups):
+            return [[name, *figures] for name, _, *figures in rows]
         return rows
 
     def markdown(self) -> str:
@@ -62,7 +63,16 @@ class Comparison:
     def latex(self) -> str:
         """A `table` that needs no package."""
         heading, *rows = (" & ".join(map(_in_latex, row)) + r" \\" for row in self._rows())
-        tabular = [r"\begin{tabular}{lrrrr}", r"\hline", heading, r"\hline", *rows, r"\hline", r"\end{tabular}"]
+        columns = "l".ljust(len(self._rows()[0]), "r")
+        tabular = [
+            rf"\begin{{tabular}}{{{columns}}}",
+            r"\hline",
+            heading,
+            r"\hline",
+            *rows,
+            r"\hline",
+            r"\end{tabular}",
+        ]
         caption = rf"\caption{{{_in_latex(' '.join(self.notes))}}}"
         return "\n".join([r"\begin{table}", r"\centering", *tabular, caption, r"\end{table}"])
 
@@ -70,17 +80,27 @@ class Comparison:
         return self.markdown()
 
 
+def _gap(group: dict[str, Any], first: dict[str, Any]) -> list[str]:
+    difference = f"{100 * group['difference']:+.2f}"
+    if group.get("needs_more_seeds") or first.get("needs_more_seeds"):
+        return [difference, "needs more seeds"]
+    return [f"{difference} {plus_minus(group['difference_ci95'])}", "yes" if group["is_significant"] else "no"]
+
+
 def _in_latex(text: str) -> str:
     return " ".join(printable(text).split()).translate(_IN_LATEX)
 
 
-def compare(examples: Examples, runs: Mapping[str, Sequence[Source]], **options: Any) -> Comparison:
-    """Compares each group of checkpoints with the first.
+def compare(examples: Any, runs: Runs, **options: Any) -> Comparison:
+    """Compares each run with the first, episode by episode.
 
     Args:
-        runs: for each name, models that differ only in their training seed, as folders, `Checkpoint` or `Model`.
-        options: of `evaluate`, such as `way`, `shot`, `episodes` and `descriptions`.
+        runs: a list of heads, each a name, a class or an object. Or a dict, which gives each name a head or a list of
+            models that differ only in their training seed, as folders, `Checkpoint` or `Model`.
+        options: of `evaluate`, such as `way`, `shot`, `episodes` and `dirichlet`. The heads are put on the vectors of
+            `encoder` or `checkpoint`, which are made once.
     """
+    runs = named_runs(runs)
     if len(runs) < 2:
         raise ValueError(f"a comparison needs at least two runs, and there is {len(runs) or 'none'}")
     check_at_least(2, episodes=options.get("episodes", 2))
@@ -88,33 +108,31 @@ def compare(examples: Examples, runs: Mapping[str, Sequence[Source]], **options:
         raise ValueError(f"a comparison runs episodes, so {argument('shot')} must be a number")
     if options.get("descriptions") is not None:
         options["descriptions"] = as_mapping(options["descriptions"])
-    examples = distinct(as_examples(examples, "examples"))
-    loaded = {name: _loaded(name, sources, examples) for name, sources in runs.items()}  # a bad one fails at once
-    reports = {name: [evaluate(examples, one, **options) for one in group] for name, group in loaded.items()}
-    results = {name: _results_by_seed(loaded[name], reports[name]) for name in reports}
+    contenders = Contenders(Task(examples, EvaluationConfig(**options)), runs)
+    reports = {name: list(map(contenders.report, group)) for name, group in contenders.groups.items()}
+    results = {name: _results_by_seed(group, reports[name]) for name, group in contenders.groups.items()}
     first, *_ = results
     report = reports[first][0]
     count = min(report.scored, report.sentences)
     groups = [
         _figures(name, results[name], None if name == first else results[first], count)
-        | {"trained_classes": max(one.trained_classes for one in reports[name])}
-        for name in results
+        | {
+            "trained_classes": max(one.trained_classes for one in reports[name]),
+            "is_head": len(group) == 1 and group[0].is_head,
+            "needs_more_seeds": 1 < len(results[name]) < _ENOUGH_SEEDS,
+        }
+        for name, group in contenders.groups.items()
     ]
-    return Comparison(groups, {name: getattr(report, name) for name in _SETTING}, _notes(report, results))
+    setting = {name: getattr(report, name) for name in _SETTING}
+    return Comparison(groups, setting, [_episodes_in_words(report), *_coverage(groups), *report.notes_on_queries()])
 
 
-def _loaded(name: str, sources: Sequence[Source], examples: Examples) -> list[Checkpoint]:
-    if not isinstance(sources, list | tuple) or not sources:
-        raise ValueError(f"the run {name} needs a list of one or more checkpoints")
-    return [ModelChoice(source).resolve(examples) for source in sources]
-
-
-def _results_by_seed(checkpoints: Sequence[Checkpoint], reports: Sequence[Report]) -> np.ndarray:
+def _results_by_seed(group: Sequence[Contender], reports: Sequence[Report]) -> np.ndarray:
     """A row for each training seed. Checkpoints that share one say no more of its luck than one does."""
-    of_seed: dict[Any, list[np.ndarray]] = {}
-    for checkpoint, report in zip(checkpoints, reports, strict=True):
-        seed = checkpoint.training.get("seed", checkpoint.model)
-        of_seed.setdefault(seed, []).append(np.array(report.episode_accuracies))
+    of_seed: dict[Any, list[list[float]]] = {}
+    for (checkpoint, is_head), report in zip(group, reports, strict=True):
+        seed = checkpoint.model if is_head else checkpoint.training.get("seed", checkpoint.model)
+        of_seed.setdefault(seed, []).append(report.episode_accuracies)
     return np.stack([np.mean(rows, axis=0) for rows in of_seed.values()])
 
 
@@ -127,16 +145,30 @@ def _figures(name: str, results: np.ndarray, baseline: np.ndarray | None, count:
     return figures
 
 
-def _notes(report: Report, results: Mapping[str, np.ndarray]) -> list[str]:
+def _episodes_in_words(report: Report) -> str:
     setting = f"{report.way}-way {report.shot}-shot"
     setting += " with descriptions" * report.descriptions
     setting += f", {report.noise:.0%} noise" * bool(report.noise)
     setting += f", {report.na_rate:.0%} none of the above" * bool(report.na_rate)
-    single = [name for name, group in results.items() if len(group) == 1]
-    coverage = "The 95% intervals cover the draw of episodes and the training seeds."
-    if single:
-        coverage = (
-            "The 95% intervals cover the draw of episodes. They do not cover the training seed of "
-            f"{', '.join(single)}, which needs at least two seeds. Seeds often matter more than episodes."
+    if report.dirichlet is not None:
+        setting += f", Dirichlet({report.dirichlet:g}) queries"
+    return f"{setting}, on the same {report.episodes:,} episodes, with {report.scored:,} queries."
+
+
+def _coverage(groups: Sequence[dict[str, Any]]) -> list[str]:
+    trained = [group for group in groups if not group["is_head"]]
+    with_one = ", ".join(group["name"] for group in trained if len(group["accuracies"]) == 1)
+    with_two = ", ".join(group["name"] for group in trained if group["needs_more_seeds"])
+    notes = ["The 95% intervals cover the draw of episodes."]
+    if with_one:
+        notes[0] += (
+            f" They do not cover the training seed of {with_one}, which needs at least {_ENOUGH_SEEDS} seeds. Seeds "
+            "often matter more than episodes."
         )
-    return [f"{setting}, on the same {report.episodes:,} episodes, with {report.scored:,} queries.", coverage]
+    elif trained:
+        notes = ["The 95% intervals cover the draw of episodes and the training seeds."]
+    if with_two:
+        notes.append(
+            f"Two seeds say too little of their spread. For an interval, train {with_two} on {_ENOUGH_SEEDS} or more."
+        )
+    return notes

@@ -35,20 +35,26 @@ def _save(figure: Any, path: PathLike) -> None:
         figure.savefig(file, format=Path(path).suffix[1:].lower(), dpi=120)
 
 
+def _in_words(setting: float | str) -> str:
+    return setting if isinstance(setting, str) else f"{setting:g}"
+
+
 def plot(reports: Sequence[Report], path: PathLike) -> None:
     """Accuracy against the setting that has most values, with a curve for each value of the others."""
     from matplotlib.figure import Figure
 
     along = max(AXES, key=lambda axis: len({getattr(report, axis) for report in reports}))
     curves: dict[str, list[Report]] = {}
-    for report in sorted(reports, key=lambda report: getattr(report, along)):
-        name = ", ".join(f"{axis} {getattr(report, axis):g}" for axis in AXES if axis != along)
+    has_ranges = any(isinstance(getattr(report, along), str) for report in reports)  # each value is then a name
+    for report in reports if has_ranges else sorted(reports, key=lambda report: getattr(report, along)):
+        name = ", ".join(f"{axis} {_in_words(getattr(report, axis))}" for axis in AXES if axis != along)
         curves.setdefault(name, []).append(report)
     figure = Figure(figsize=(6, 4), layout="constrained")
     axes = figure.add_subplot(xlabel=along, ylabel="accuracy, % (95% interval)")
     axes.set_title(", ".join(dict.fromkeys(report.model for report in reports)))
     for name, points in curves.items():
         values = [getattr(point, along) for point in points]
+        values = list(map(_in_words, values)) if has_ranges else values
         accuracies = [100 * point.accuracy for point in points]
         errors = [100 * point.ci95 for point in points]
         axes.errorbar(values, accuracies, errors, marker="o", capsize=3, label=name)

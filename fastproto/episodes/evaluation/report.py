@@ -30,7 +30,7 @@ class Report:
     backend: str
     device: str
     classes: int
-    sentences: int
+    sentences: int  # the rows of the data, of whatever kind
     unknown_words: float  # their share of the tokens
     seconds: float
     encoder: str = "cnn"
@@ -58,6 +58,7 @@ class Report:
     dirichlet: float | None = None  # the concentration that the classes' shares of the queries were drawn with
     dirichlet_capped: float = 0.0  # the share of the episodes in which a class had too few rows for its draw
     episode_accuracies: list[float] = field(default_factory=list, repr=False, hash=False)  # in the sampler's order
+    are_texts: bool = True  # and not vectors or images
 
     def __post_init__(self, counts: Counts | None) -> None:
         object.__setattr__(self, "_counts", counts)
@@ -78,6 +79,10 @@ class Report:
         if self.trained_classes:
             text += f"; the model was trained on {self.trained_classes} of these {self.classes} classes"
         return text
+
+    def notes_on_queries(self) -> list[str]:
+        capped = round(self.dirichlet_capped * self.episodes)
+        return [capped_in_words(capped, self.episodes)] if capped else []
 
     def __str__(self) -> str:
         other_figures = []
@@ -100,6 +105,8 @@ class Report:
         if self.out_of_scope_caught is not None:
             rejects.append(f"{self.out_of_scope_caught:.2%} of out-of-scope rows")
         queries = f"{self.queries} queries a class" if self.queries else "every row a query"
+        if self.dirichlet is not None:
+            queries += f" on average, in Dirichlet({self.dirichlet:g}) shares"
         setting = f"{self.way}-way {self.shot}-shot, {queries}, noise {self.noise:g}"
         setting += f", {self.episodes} episodes, seed {self.seed}"
         if self.descriptions:
@@ -107,7 +114,10 @@ class Report:
         if self.shot == "all":
             setting = f"{self.way}-way, every example a shot, {queries}"
         model = self.model if self.encoder == "cnn" else f"{self.model} over {self.encoder}"
-        notes = []
+        rows = f"{self.sentences} examples"
+        if self.are_texts:
+            rows = f"{self.sentences} sentences, {self.unknown_words:.1%} unknown words"
+        notes = self.notes_on_queries()
         if self.na_threshold is not None:
             notes.append(
                 f"{self.na_rate:.1%} of the queries are none of the above, which is the answer below a logit of "
@@ -123,7 +133,7 @@ class Report:
             "also": [", ".join(other_figures)] if other_figures else [],
             "rejects": rejects,
             "setting": [setting],
-            "data": [f"{self.classes} classes, {self.sentences} sentences, {self.unknown_words:.1%} unknown words"],
+            "data": [f"{self.classes} classes, {rows}"],
             "model": [f"{model}, on the {self.backend} back end ({self.device}), in {self.seconds:.1f} s"],
             "note": notes,
             "weakest": [
@@ -135,8 +145,16 @@ class Report:
         return "\n".join(map(printable, lines))
 
 
+def capped_in_words(capped: int, episodes: int) -> str:
+    return (
+        f"In {capped:,} of {episodes:,} episodes a class had too few rows for its share of the queries, and the rest "
+        "went to the other classes."
+    )
+
+
 def what_ran(model: Model, started: float) -> dict[str, Any]:
     """Fields of a `Report`, for work that `started` at that reading of the performance counter."""
     device = model.encoder.device
     names = {"model": model.name, "encoder": model.encoder.display_name, "backend": backend_for(device)}
-    return names | {"device": str(device), "seconds": time.perf_counter() - started}
+    seconds = time.perf_counter() - started
+    return names | {"device": str(device), "seconds": seconds, "are_texts": not model.encoder.reads_vectors}

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from fastproto.arguments import argument
+from fastproto.checkpoint import Checkpoint
 from fastproto.classifier.estimator import FewShotClassifier
 from fastproto.data.arrays import joined
 from fastproto.data.descriptions import descriptions_of
@@ -18,6 +19,8 @@ from fastproto.episodes.evaluation.measuring import score
 from fastproto.episodes.evaluation.report import Report
 from fastproto.episodes.evaluation.whole_set import evaluate_classifier
 from fastproto.episodes.sampler import EpisodeSampler
+from fastproto.models import Model
+from fastproto.models.batches import Batch
 from fastproto.scoring.encoding import with_descriptions
 from fastproto.scoring.resolving import ModelChoice, Source
 from fastproto.settings.evaluation import EPISODE_OPTIONS, EvaluationConfig
@@ -29,36 +32,53 @@ def evaluate(examples: Any, checkpoint: Source | None = None, **options: Any) ->
     `examples` may also be a pair (features, labels) of arrays or tensors, or a `TensorDataset`.
     """
     config = EvaluationConfig(checkpoint=checkpoint, **options)
-    examples = as_examples(examples, "examples")
-    pool = examples
-    if config.support is not None:
-        pool, examples = spelled_alike(as_examples(config.support, "support"), examples)
     if config.shot == "all":
-        return evaluate_classifier(examples, _fitted(pool, config), top_k=config.top_k, progress=config.progress)
-    pool = distinct(pool)
-    sampler = sampler_for(pool, config)
-    answerable: Examples = []
-    truth = None
-    left_out = 0
-    if config.support is not None:
-        answerable, left_out = _unseen(_answerable(examples, set(numbered_labels(pool).names), sampler), pool)
-        class_of_label = {label: number for number, label in enumerate(sampler.classes)}
-        labels = numbered_labels(answerable)
-        truth = torch.from_numpy(np.array([class_of_label[label] for label in labels.names])[labels.numbers])
-    source = ModelChoice.of(config).resolve(pool)
-    seen = set(sampler.classes) & set(source.training.get("classes", []))
-    if seen:
-        warnings.warn(f"the model was trained on {len(seen)} of these {len(sampler.classes)} classes", stacklevel=2)
-    rows = joined(with_descriptions(source.model, pool, sampler.classes, config.descriptions), answerable)
-    return score(
-        source.model,
-        source.model.inputs_of(rows),
-        sampler,
-        config,
-        truth,
-        trained_classes=len(seen),
-        left_out=left_out,
-    )
+        support, examples = _support_and_examples(examples, config)
+        return evaluate_classifier(examples, _fitted(support, config), top_k=config.top_k, progress=config.progress)
+    task = Task(examples, config)
+    return task.report(ModelChoice.of(config).resolve(task.pool))
+
+
+class Task:
+    """The rows and the episodes of an evaluation, which are the same for every model."""
+
+    def __init__(self, examples: Any, config: EvaluationConfig) -> None:
+        self.config = config
+        pool, examples = _support_and_examples(examples, config)
+        self.pool = distinct(pool)
+        self.sampler = sampler_for(self.pool, config)
+        self.answerable: Examples = []
+        self.truth = None
+        self.left_out = 0
+        if config.support is not None:
+            answerable = _answerable(examples, set(numbered_labels(self.pool).names), self.sampler)
+            self.answerable, self.left_out = _unseen(answerable, self.pool)
+            class_of_label = {label: number for number, label in enumerate(self.sampler.classes)}
+            labels = numbered_labels(self.answerable)
+            self.truth = torch.from_numpy(np.array([class_of_label[label] for label in labels.names])[labels.numbers])
+
+    def inputs_for(self, model: Model) -> Batch:
+        described = with_descriptions(model, self.pool, self.sampler.classes, self.config.descriptions)
+        return model.inputs_of(joined(described, self.answerable))
+
+    def report(self, source: Checkpoint, inputs: Batch | None = None) -> Report:
+        classes = self.sampler.classes
+        seen = len(set(classes) & set(source.training.get("classes", [])))
+        if seen:
+            warnings.warn(f"the model was trained on {seen} of these {len(classes)} classes", stacklevel=3)
+        inputs = self.inputs_for(source.model) if inputs is None else inputs
+        return score(
+            source.model, inputs, self.sampler, self.config, self.truth, trained_classes=seen, left_out=self.left_out
+        )
+
+
+def _support_and_examples(examples: Any, config: EvaluationConfig) -> tuple[Examples, Examples]:
+    """Without a support of their own, the examples are both."""
+    examples = as_examples(examples, "examples")
+    if config.support is None:
+        return examples, examples
+    support, examples = spelled_alike(as_examples(config.support, "support"), examples)
+    return support, examples
 
 
 def sampler_for(pool: Examples, config: EvaluationConfig) -> EpisodeSampler:

@@ -44,6 +44,7 @@ def table(reports: Sequence[Report]) -> str:
     models = " or ".join(dict.fromkeys(report.model for report in reports))
     for noise in dict.fromkeys(report.noise for report in reports):
         name = f"{models}, noise {noise:g}" if noise else models
+        name += "" if reports[0].dirichlet is None else f", Dirichlet({reports[0].dirichlet:g}) queries"
         name += TRAINED_ON_TEST_CLASSES * any(report.trained_classes for report in reports)
         rows.append([escaped(name), *(cells[noise, way, shot] for way, shot in columns)])
     return "\n".join(aligned(rows, 1))

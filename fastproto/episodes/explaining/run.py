@@ -48,7 +48,7 @@ def explain(
     rows = [pool[row] for row in drawn.support.flatten().tolist() + drawn.query.flatten().tolist()]
     support, query, _ = sampler.split(torch.arange(count), 0)
     with evaluating(network):
-        inputs = network.encoder.inputs_of(rows)
+        inputs = network.inputs_of(rows)
         found = network.explain(*(network.encoder.placed(select_rows(inputs, part)) for part in (support, query)))
     refuse_nan(found.logits)
     shown = [_shown(network.encoder, row) for row in rows]

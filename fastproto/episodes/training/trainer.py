@@ -16,6 +16,7 @@ from fastproto.arguments import argument
 from fastproto.checkpoint import Checkpoint
 from fastproto.checkpoint.errors import reporting_damage
 from fastproto.checkpoint.folder import Tensors, storable, to_json
+from fastproto.episodes.evaluation.report import capped_in_words
 from fastproto.episodes.training.history import Entry
 from fastproto.episodes.training.interrupts import deferred_interrupt
 from fastproto.episodes.training.migrations import migrated_state, shuffles_queries
@@ -26,6 +27,8 @@ from fastproto.episodes.training.stepper import Stepper
 from fastproto.episodes.training.validation import Validation
 from fastproto.scoring.progress import progress_bar
 from fastproto.settings.training import TrainingConfig
+
+_EPISODES_TO_INSPECT = 1000
 
 
 class Trainer:
@@ -63,6 +66,8 @@ class Trainer:
             deferred_interrupt(can_save_on_interrupt) as interrupted,
         ):
             self._say(announcement + (f"; from step {stepper.done}" if stepper.done else ""))
+            if capped := round(_EPISODES_TO_INSPECT * stepper.sampler.share_capped(_EPISODES_TO_INSPECT)):
+                self._say(capped_in_words(capped, _EPISODES_TO_INSPECT))
             while stepper.done < stepper.steps:
                 self._step()
                 is_save_due = self.config.save_every and stepper.done % self.config.save_every == 0

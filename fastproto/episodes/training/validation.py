@@ -2,12 +2,13 @@
 
 from typing import Literal
 
+import numpy as np
 import torch
 
 from fastproto.arguments import argument
 from fastproto.data.descriptions import Descriptions
-from fastproto.data.examples import Examples
-from fastproto.episodes.distinct import distinct_rows, note_left_out
+from fastproto.data.examples import Examples, labels_of, selected
+from fastproto.episodes.distinct import distinct_places, note_left_out
 from fastproto.episodes.distributed import ProcessGroup
 from fastproto.episodes.evaluation import Report, score
 from fastproto.episodes.sampler import EpisodeSampler
@@ -21,7 +22,7 @@ WAY = 5
 
 
 def training_sampler(
-    labels: list[str], way: int | range | Literal["all"], noise: float, config: TrainingConfig
+    labels: list[str] | np.ndarray, way: int | range | Literal["all"], noise: float, config: TrainingConfig
 ) -> EpisodeSampler:
     setting = config.shot, config.queries, noise, config.seed, config.drop_small_classes
     described = config.descriptions is not None
@@ -42,11 +43,11 @@ class ValidationEpisodes:
         is_distinct: bool = True,
     ) -> None:
         self.examples = examples
-        self.rows = distinct_rows(examples, training) if is_distinct else list(range(len(examples)))
-        if not self.rows:
+        self.rows = distinct_places(examples, training) if is_distinct else np.arange(len(examples))
+        if not len(self.rows):
             raise ValueError(f"every row of {argument('val')} is also in the training data, so none is left to score")
         note_left_out(len(examples) - len(self.rows), "validation rows")
-        labels = [examples[row].label for row in self.rows]
+        labels = labels_of(selected(examples, self.rows))
         classes_outside = 1 if config.val_noise > 0 or config.na_rate > 0 else 0
         way = max(2, min(WAY, len(set(labels)) - classes_outside))
         try:
@@ -67,10 +68,12 @@ class Validation:
         self.episodes = episodes
         self.count = count
         examples = with_descriptions(model, episodes.examples, episodes.sampler.classes, descriptions)
-        inputs = model.encoder.inputs_of(examples)
+        inputs = model.inputs_of(examples)
         self.digest = digest(examples, inputs)
-        described = range(len(episodes.examples), len(examples))
-        self.inputs = rows_of(inputs, torch.tensor([*episodes.rows, *described]))
+        self.inputs = inputs
+        if len(episodes.rows) < len(episodes.examples):
+            described = np.arange(len(episodes.examples), len(examples))
+            self.inputs = rows_of(inputs, torch.from_numpy(np.concatenate([episodes.rows, described])))
         # What the model cannot score fails now, and not at the first report. Training gets the same random numbers.
         device = model.encoder.device
         with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):

@@ -95,7 +95,9 @@ def _checked(support: Tensor, support_mask: Tensor | None, dim: int | None) -> t
 
 def _through_forward(head: nn.Module, support: Tensor, support_mask: Tensor | None) -> PreparedClasses:
     support, support_mask = _checked(support, support_mask, None)
-    return ForwardClasses(head, support, support_mask, getattr(head, "takes_leading_dimensions", False))
+    classes = ForwardClasses(head, support, support_mask, getattr(head, "takes_leading_dimensions", False))
+    classes.transductive = bool(declared_transductive(head))
+    return classes
 
 
 def own_prepare(head: nn.Module | None) -> Head | None:

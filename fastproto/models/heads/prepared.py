@@ -25,6 +25,7 @@ class PreparedClasses(ABC):
     kept: Tensor  # (..., N, K), true for each shot that is not masked
     numbers_per_pair = 1  # that scoring holds for each query and class
     numbers_per_class = 0  # that `select` copies, roughly; 0 where it cannot be used
+    transductive = False  # whether `topk` must score all its queries at once
 
     def __init__(self, support: Tensor | None = None, support_mask: Tensor | None = None) -> None:
         """From the support (..., N, K, D) and its mask. Without them, a subclass sets `count` and has `attention`."""
@@ -50,13 +51,13 @@ class PreparedClasses(ABC):
     def topk(self, query: Any, k: int = 1) -> tuple[Tensor, Tensor]:
         """The k best logits and their classes, best first: two tensors (..., Q, k). The lowest class wins a tie.
 
-        Memory does not grow with Q × N.
+        Memory does not grow with Q × N, unless the classes are `transductive`.
         """
         if not 1 <= k <= self.count:
             raise ValueError(f"k must be from 1 to the number of classes, {self.count}; got {k}")
         if not isinstance(query, tuple | dict):
             check_features("query", query, None)
-        return self.search(query, k)
+        return best_of(self(query), k) if self.transductive else self.search(query, k)
 
     def search(self, query: Any, k: int) -> tuple[Tensor, Tensor]:
         """`topk`, by scoring every class for a few queries at a time."""

@@ -1,0 +1,70 @@
+import json
+
+import numpy as np
+import pytest
+from scipy import stats
+from torch import nn
+
+from fastproto.cli import main
+from fastproto.episodes import compare, evaluate, train
+from fastproto.models import NearestHead
+from tests.episodes.test_protocols import DATA, FEATURES, LABELS, SEEN, UNEVEN, UNSEEN, Centred
+
+
+def test_heads_get_the_paired_interval_of_their_episodes():
+    options = UNEVEN | {"episodes": 50}
+    heads = ["proto", "bd-cspn", NearestHead, Centred()]
+    comparison = compare(DATA, heads, **options)
+    assert [group["name"] for group in comparison.groups] == ["proto", "bd-cspn", "NearestHead", "Centred"]
+    base, *others = (evaluate(DATA, model=head, **options).episode_accuracies for head in heads)
+    for group, accuracies in zip(comparison.groups[1:], others, strict=True):
+        low, high = stats.ttest_rel(accuracies, base).confidence_interval()
+        assert (group["difference"], group["difference_ci95"]) == pytest.approx(((low + high) / 2, (high - low) / 2))
+    assert "3..7-way 1..4-shot, Dirichlet(1.5) queries" in comparison.notes[0]
+    assert "seed" not in comparison.markdown()
+    assert r"\begin{tabular}{lrrr}" in comparison.latex()
+
+
+def test_the_rows_are_encoded_once():
+    encoder, encoded = nn.Tanh(), []
+    encoder.register_forward_hook(lambda _, __, output: encoded.append(len(output)))
+    comparison = compare(DATA, {"a": "proto", "b": "cosine", "c": ["subspace"]}, encoder=encoder, episodes=20)
+    assert sum(encoded) == len(FEATURES)
+    assert comparison.groups[1]["accuracy"] == evaluate(DATA, model="cosine", encoder=encoder, episodes=20).accuracy
+
+
+def test_heads_on_a_checkpoint_and_a_run_of_two_seeds():
+    two = [train(SEEN, "catt", steps=1, batch=1, way=3, seed=seed, settings={"dim": 8}) for seed in (0, 1)]
+    comparison = compare(UNSEEN, {"head": "nearest", "trained": two}, checkpoint=two[0], episodes=30)
+    assert comparison.groups[0]["accuracy"] == evaluate(UNSEEN, two[0], model="nearest", episodes=30).accuracy
+    head, trained = comparison.markdown().splitlines()[2:4]
+    assert "±" in head
+    assert "±" not in trained
+    assert "needs more seeds" in trained
+    assert "train trained on 3 or more" in comparison.notes[-1]
+
+
+def test_heads_on_the_command_line(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    np.savez("data.npz", embeddings=FEATURES, labels=LABELS)
+    line = "compare data.npz --model proto,cosine --run mine=nearest --model fastproto.models:RidgeHead"
+    assert main(f"{line} --shot 1..3 --dirichlet 2 --episodes 20 --json".split()) == 0
+    found = json.loads(capsys.readouterr().out)
+    expected = compare(DATA, ["proto", "cosine", "nearest", "ridge"], shot=range(1, 4), dirichlet=2, episodes=20)
+    assert [group["accuracy"] for group in found["groups"]] == [group["accuracy"] for group in expected.groups]
+    assert found["setting"] == expected.setting
+
+
+@pytest.mark.parametrize(
+    ("runs", "options", "message"),
+    [
+        (["proto", "proto"], {}, "proto is in the list twice"),
+        (["proto", "absent"], {}, "model must be one of proto"),
+        (["proto", "hatt"], {}, "hatt has to be trained"),
+        (["proto", "tim"], {"model": "cosine"}, "the runs name their heads"),
+        ({"a": ["proto", "tim"], "b": "cosine"}, {}, "the run a lists a head beside others"),
+    ],
+)
+def test_bad_heads_are_named(runs, options, message):
+    with pytest.raises(ValueError, match=message):
+        compare(DATA, runs, **options)
