@@ -108,16 +108,9 @@ def _train(
             record = record_of(config, stepper, digest(examples, inputs), val_digest) | {
                 "val_is_distinct": val_is_distinct
             }
-            rows = f"{len(examples)} examples"
-            if not network.encoder.reads_vectors:
-                rows = f"{len(examples)} sentences, {network.encoder.unknown_share(inputs):.1%} unknown words"
             checkpoint = Trainer(stepper, validation, config, record).run(
-<<<<<<< Updated upstream
                 f"training {network.name} on {len(sampler.classes)} classes, {_size_of(examples, network, inputs)}; "
                 f"{backend} back end"
-=======
-                f"training {network.name} on {len(sampler.classes)} classes, {rows}; {backend} back end"
->>>>>>> Stashed changes
             )
         except BaseException:
             stepper.finish()  # the caller may go on using its own model
