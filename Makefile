@@ -71,6 +71,7 @@ bench: setup
 	$(BIN)/python -m bench
 	$(BIN)/python -m bench.models
 	$(BIN)/python -m bench.classes
+	$(BIN)/python -m bench.episodes
 
 # With the PyTorch that $(PYTHON) already has. ARGS="--parts first" gives the figures in nine minutes.
 gpu:

@@ -1,0 +1,1 @@
+"""Episodes on cached features: the whole call of `evaluate` beside a batched loop in PyTorch."""
