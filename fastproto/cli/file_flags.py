@@ -10,9 +10,21 @@ from typing import Any
 from fastproto.cli.spelling import flag_of
 from fastproto.settings.names import FORMATS
 
-_COLUMN = {"metavar": "NAME", "help": "a name, or a number from 1; by default found by its name or content"}
+
+class _Repeatable(argparse.Action):
+    """Gathers the values in a list, and notes the flag as given, as the flags with one value do."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, flag: str | None = None) -> None:
+        vars(namespace).setdefault("given_flags", set()).add(self.dest)
+        setattr(namespace, self.dest, [*(getattr(namespace, self.dest) or []), values])
+
+
+_COLUMN: dict[str, Any] = {
+    "metavar": "NAME",
+    "help": "a name, or a number from 1; by default found by its name or content",
+}
 FLAGS: dict[str, dict[str, Any]] = {
-    "text_column": _COLUMN,
+    "text_column": _COLUMN | {"action": _Repeatable, "help": f"{_COLUMN['help']}; repeat it to join several"},
     "label_column": _COLUMN,
     "vector_column": _COLUMN,
     "no_header": {"action": "store_true", "default": None, "help": "a table's first row is data"},

@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -23,7 +23,7 @@ from fastproto.data.tokenizer import example_of
 
 def read_examples(
     *paths: Any,
-    text_column: str | int | None = None,
+    text_column: str | int | Sequence[str | int] | None = None,
     label_column: str | int | None = None,
     split: str | None = None,
     header: bool = True,
@@ -43,7 +43,8 @@ def read_examples(
     found by the rules in docs/data.md, and the choice goes to the logger `fastproto`.
 
     Args:
-        text_column: a name, or a number from 1; so too `label_column` and `vector_column`.
+        text_column: a name, or a number from 1; so too `label_column` and `vector_column`. The texts of a list of
+            columns are joined.
         split: the part to read, or several joined by commas.
         header: false if a table's first row is data.
         format: overrides the extension and the content.

@@ -1,6 +1,6 @@
 """What the user says about a file."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -15,9 +15,21 @@ _CHOICES = {"quoting": ("csv", "none"), "label_case": ("keep", "ignore")}
 class ColumnNames(NamedTuple):
     """The columns that a table's examples come from. One that is not read, or has no name, is None."""
 
-    text: str | None = None
+    text: str | tuple[str, ...] | None = None  # a tuple, if the text is joined from several
     label: str | None = None
     vector: str | None = None
+
+    @property
+    def texts(self) -> tuple[str, ...]:
+        return _one_or_several(self.text)
+
+
+def _one_or_several(columns: Any) -> tuple[str, ...]:
+    if columns is None:
+        return ()
+    return (
+        tuple(map(str, columns)) if isinstance(columns, Iterable) and not isinstance(columns, str) else (str(columns),)
+    )
 
 
 NO_COLUMNS = ColumnNames()
@@ -27,7 +39,7 @@ NO_COLUMNS = ColumnNames()
 class ReadOptions:
     """The first fields are the arguments of `read_examples`."""
 
-    text_column: str | int | None = None
+    text_column: str | int | Sequence[str | int] | None = None
     label_column: str | int | None = None
     split: str | None = None  # names, joined by commas
     header: bool = True
@@ -52,6 +64,8 @@ class ReadOptions:
 
     def __post_init__(self) -> None:
         check_at_least(0, **{self.prefix + "skip_rows": self.skip_rows})
+        if self.text_column is not None and not self.text_columns:
+            raise ValueError(f"{self.argument('text_column')} must name at least one column")
         if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
             raise ValueError(f"{self.argument('separator')} must be one character, or tab; got {self.separator!r}")
         for option, choices in _CHOICES.items():
@@ -65,6 +79,10 @@ class ReadOptions:
         return self.separator and _SEPARATOR_NAMES.get(self.separator, self.separator)
 
     @property
+    def text_columns(self) -> tuple[str, ...]:
+        return _one_or_several(self.text_column)
+
+    @property
     def splits(self) -> list[str]:
         return [plain(name) for name in (self.split or "").split(",") if name.strip()]
 
@@ -74,8 +92,8 @@ class ReadOptions:
 
     def is_given_name(self, cell: str) -> bool:
         """Whether the user gave this as the name of a column, now or for an earlier table."""
-        columns = self.text_column, self.label_column, self.vector_column, *self.remembered
-        given = [str(column) for column in columns if column]
+        others = self.label_column, self.vector_column, self.remembered.label, self.remembered.vector
+        given = [str(column) for column in (*self.text_columns, *self.remembered.texts, *others) if column]
         return any(plain(cell) == plain(name) for name in given if not name.isdigit())
 
     def check_splits(self, path: PathLike, found: Iterable[str]) -> None:

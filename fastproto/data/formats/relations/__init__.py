@@ -37,20 +37,23 @@ def layout_of(rows: Sequence[dict[str, Any]], options: ReadOptions) -> Layout | 
     """The layout of any of a table's first rows."""
     for layout in LAYOUTS:
         has_text = any(key in rows[0] for key in layout.TEXT_KEYS)
-        is_wanted = options.text_column is None or plain(str(options.text_column)) in layout.TEXT_KEYS
+        is_wanted = len(options.text_columns) < 2 and all(plain(x) in layout.TEXT_KEYS for x in options.text_columns)
         if has_text and is_wanted and any(map(layout.fits, rows)):
             return layout
     return None
 
 
-def refuse_unplaced_entities(path: PathLike, rows: Sequence[dict[str, Any]], text: str, options: ReadOptions) -> None:
+def refuse_unplaced_entities(
+    path: PathLike, rows: Sequence[dict[str, Any]], texts: Sequence[str], options: ReadOptions
+) -> None:
     """For rows in no layout. Without its entities, a sentence with several relations is the same example for each.
 
-    `text` is the key of the sentence, in which tags may place the entities after all.
+    `texts` are the keys of the sentence, in which tags may place the entities after all.
     """
-    if options.ignore_entities or any(isinstance(x := row.get(text), str) and ENTITY_TAG.search(x) for row in rows):
+    cells = (row.get(key) for row in rows for key in texts)
+    if options.ignore_entities or any(isinstance(cell, str) and ENTITY_TAG.search(cell) for cell in cells):
         return
-    keys = dict.fromkeys(key for row in rows for key in row if key != text)
+    keys = dict.fromkeys(key for row in rows for key in row if key not in texts)
     stems = {key: _ENTITY_DETAIL.sub("", plain(key)).replace(" ", "") for key in keys}
     for pair in _ENTITY_PAIRS:
         found = [key for key in keys if stems[key] in pair and any(_is_given(row.get(key)) for row in rows)]

@@ -1,6 +1,7 @@
 """The values that a cell may hold, in formats whose cells have types."""
 
 import datetime
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -56,6 +57,12 @@ def as_string(cell: Any, role: str) -> str:
     if isinstance(cell, datetime.datetime) and cell.time() == datetime.time():
         return str(cell.date())
     return str(cell)
+
+
+def joined_text(cells: Iterable[Any]) -> str:
+    """One text from several cells, such as a subject and a body. Empty ones are passed over."""
+    parts = (" ".join(cell) if is_tokens(cell) else as_string(cell, "text") for cell in cells)
+    return " ".join(filter(None, map(str.strip, parts)))
 
 
 def preview(cell: Any) -> str:

@@ -30,7 +30,7 @@ _WRITTEN_VECTOR = re.compile(r"[\[({]?\s*-?\d+\.[\d.e+-]*[,;\s]+-?\d")
 
 
 class Columns(NamedTuple):
-    text: int | None  # None where the vectors have no text beside them
+    texts: tuple[int, ...]  # they are joined in this order; vectors may have none beside them
     label: int | None  # None in a file of queries
     vector: int | None = None
 
@@ -70,14 +70,14 @@ def choose_columns(
     """
     table = _Table(path, names, sample, options)
     vector = table.named("vector")
-    text = table.named("text") if text is None else text
+    text, *further_texts = [text] if text is not None else table.named_texts() or [None]
     label = table.named("label") if options.labelled else None
-    if label is not None and label in (text, vector):
+    if label is not None and label in (text, *further_texts, vector):
         raise DataError(f"{path}: {names[label]!r} cannot be both the label and what is classified")
     if text in table.vectors and vector is None:
         text, vector = None, text
     is_guess = (text is None and vector is None) or (options.labelled and label is None)
-    free = [i for i in table.in_use if i not in (text, label, vector)]
+    free = [i for i in table.in_use if i not in (text, *further_texts, label, vector)]
 
     if text is None:
         likely_labels = [label] if label is not None else table.with_usual_name(free, LABEL_NAMES)
@@ -91,28 +91,45 @@ def choose_columns(
     if options.labelled and label is None:
         label = table.only(table.likely_labels([i for i in free if i not in (text, vector)]), "label")
 
-    columns = Columns(text, label, vector)
+    columns = Columns(tuple(i for i in (text, *further_texts) if i is not None), label, vector)
     if is_guess and len(names) > 1:
-        roles = zip(["text from column", "labels from", "vectors from"], columns, strict=True)
-        chosen = ", ".join(f"{role} {names[i]!r}" for role, i in roles if i is not None)
-        logging.getLogger("fastproto").info(f"{path}: {chosen}")
+        logging.getLogger("fastproto").info(f"{path}: {_described(names, columns)}")
     if options.on_columns is not None:
-        options.on_columns(ColumnNames(*(None if i is None else _name_to_remember(names, i) for i in columns)))
+        options.on_columns(_names_to_remember(names, columns))
     return columns
 
 
-def _name_to_remember(names: list[str], i: int) -> str | None:
+def _described(names: list[str], columns: Columns) -> str:
+    roles = {"text from column": columns.texts, "labels from": [columns.label], "vectors from": [columns.vector]}
+    quoted = {role: [repr(names[i]) for i in chosen if i is not None] for role, chosen in roles.items()}
+    return ", ".join(f"{role} {' and '.join(found)}" for role, found in quoted.items() if found)
+
+
+def _names_to_remember(names: list[str], columns: Columns) -> ColumnNames:
     """A number or a name that occurs twice would not find the same column in another table."""
-    return names[i] if names[i] and not names[i].isdecimal() and names.count(names[i]) == 1 else None
+
+    def name(i: int | None) -> str | None:
+        found = "" if i is None else names[i]
+        return found if found and not found.isdecimal() and names.count(found) == 1 else None
+
+    texts = tuple(names[i] for i in columns.texts) if all(map(name, columns.texts)) else ()
+    return ColumnNames(texts if len(texts) > 1 else next(iter(texts), None), name(columns.label), name(columns.vector))
 
 
-def with_remembered_columns(names: list[str], options: ReadOptions) -> ReadOptions:
+def with_remembered_columns(path: PathLike, names: list[str], options: ReadOptions) -> ReadOptions:
     """Names the remembered columns that this table has, where the user has named none."""
     present = set(map(plain, names))
-    text, label, vector = (name if name and plain(name) in present else None for name in options.remembered)
+    remembered = options.remembered
+    label, vector = (x if x and plain(x) in present else None for x in (remembered.label, remembered.vector))
     if options.text_column is None and options.vector_column is None:
-        is_caption_alone = options.remembered.vector is not None and vector is None
-        options = replace(options, text_column=None if is_caption_alone else text, vector_column=vector)
+        is_caption_alone = remembered.vector is not None and vector is None
+        texts = [] if is_caption_alone else [name for name in remembered.texts if plain(name) in present]
+        if vector is None and 0 < len(texts) < len(remembered.texts) and len(names) > 1:
+            raise DataError(
+                f"{path} has only {listed(texts)} of the columns {listed(remembered.texts)}, from which the examples' "
+                f"texts were joined; name those to read with {options.argument('text_column')}"
+            )
+        options = replace(options, text_column=texts or None, vector_column=vector)
     return replace(options, label_column=label) if options.label_column is None else options
 
 
@@ -141,23 +158,39 @@ class _Table:
         return has_fractions or bool(self.with_usual_name([i], VECTOR_NAMES))
 
     def named(self, role: str) -> int | None:
-        """The column that the user gave by name, or by its number from 1."""
+        """The column that the user gave for the label or the vector."""
+        wanted = getattr(self.options, f"{role}_column")
+        return None if wanted is None else self._found(role, str(wanted), is_alone=True)
+
+    def named_texts(self) -> list[int]:
+        wanted = self.options.text_columns
+        found = [self._found("text", name, is_alone=len(wanted) == 1) for name in wanted]
+        for i in found if len(found) > 1 else []:
+            if found.count(i) > 1:
+                raise DataError(f"{self.path}: {self.options.argument('text_column')} names {self.names[i]!r} twice")
+            if i in self.vectors:
+                raise DataError(f"{self.path}: {self.names[i]!r} holds vectors, which cannot be joined to a text")
+        return found
+
+    def _found(self, role: str, wanted: str, is_alone: bool) -> int:
+        """The column with this name, or this number from 1. It `is_alone` if no other has the same role."""
         option = f"{role}_column"
-        if getattr(self.options, option) is None:
-            return None
-        wanted = str(getattr(self.options, option))
         is_shared = option in self.options.shared
         flag = argument(option) if is_shared else self.options.argument(option)
         remedy = (
             f". It applies to every file, unless {argument(self.options.shared[option])} is given" if is_shared else ""
         )
+        if role == "text" and "," in wanted:
+            remedy += ". Give each of several columns on its own"
         found = find_column(self.path, self.names, wanted, flag, remedy)
-        if is_shared and wanted.isdecimal() and self._contradicts(role, found):
+        if is_shared and wanted.isdecimal() and self._contradicts(role, found, is_alone):
             raise DataError(f"{self.path}: column {wanted} ({flag}) does not seem to hold its {role}{remedy}")
         return found
 
-    def _contradicts(self, role: str, column: int) -> bool:
+    def _contradicts(self, role: str, column: int, is_alone: bool) -> bool:
         """Whether a number that was given for several files was plainly meant for another."""
+        if not is_alone:  # a part of a text may be short, and have any name but these
+            return is_one_of(self.names[column], LABEL_NAMES + BOOKKEEPING_NAMES)
         usual = {"text": TEXT_NAMES, "label": LABEL_NAMES, "vector": VECTOR_NAMES}[role]
         named = [i for i, name in enumerate(self.names) if is_one_of(name, usual)]
         if named:

@@ -82,10 +82,7 @@ def read_sheet(
     """The `Row`s that were filled in, as they were written; and options that choose the sheet's own columns."""
     columns = list(map(plain, names))
     rows = [row._replace(cells=list(map(_as_it_was, row.cells))) for row in rows]
-    has_vectors = "vector" in columns
-    options = replace(
-        options, remembered=ColumnNames("text", "label", "vector" if has_vectors else None), on_columns=None
-    )
+    options = _with_own_columns(path, columns, options)
     if not options.labelled or plain(str(options.label_column or "label")) != "label":
         return rows, options
     label = columns.index("label")
@@ -97,6 +94,19 @@ def read_sheet(
     suggested = [i for i, name in enumerate(columns) if name in map(plain, SUGGESTED)]
     _restore_numbers(filled, label, {preview(row.cells[i]) for row in rows for i in suggested if i < len(row.cells)})
     return filled, options
+
+
+def _with_own_columns(path: PathLike, columns: list[str], options: ReadOptions) -> ReadOptions:
+    """A column's number, or a name that the sheet lacks, was given for the user's own tables."""
+    own = ColumnNames("text", "label", "vector" if "vector" in columns else None)
+    options = replace(options, remembered=own, on_columns=None)
+    named = {"text": options.text_columns, "label": [options.label_column], "vector": [options.vector_column]}
+    for role, wanted in named.items():
+        if role in columns and any(name is not None and plain(str(name)) not in columns for name in wanted):
+            logging.getLogger("fastproto").info(f"{path} is a table to fill in, so its own column {role!r} is read")
+            unnamed: dict[str, Any] = {f"{role}_column": None}
+            options = replace(options, **unnamed)
+    return options
 
 
 def _is_blank(cell: Any) -> bool:

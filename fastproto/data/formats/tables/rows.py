@@ -10,7 +10,7 @@ from fastproto.data import limits
 from fastproto.data.examples import Embedded, Example
 from fastproto.data.formats.options import ReadOptions
 from fastproto.data.formats.relations import Layout, layout_of, refuse_unplaced_entities
-from fastproto.data.formats.tables.cells import as_string, as_vector, is_list, is_tokens, preview
+from fastproto.data.formats.tables.cells import as_string, as_vector, is_list, is_tokens, joined_text, preview
 from fastproto.data.formats.tables.columns import Columns, choose_columns, find_column, with_remembered_columns
 from fastproto.data.formats.tables.label_sheet import is_sheet, read_sheet
 from fastproto.data.formats.tables.names import plain
@@ -45,15 +45,14 @@ def examples_of_table(
     sample = list(itertools.islice(rows, ROWS_TO_JUDGE_BY))
     if not sample:
         raise DataError(f"{path} has a header and no rows")
-    options = with_remembered_columns(names, options)
+    options = with_remembered_columns(path, names, options)
     records = [dict(zip(names, row.cells, strict=False)) for row in sample]
     layout = layout_of(records, options)
     if layout is not None:
         text_column = next(names.index(key) for key in layout.TEXT_KEYS if key in names)
     columns = choose_columns(path, names, [row.cells for row in sample], options, text_column)
     if layout is None and columns.vector is None:
-        assert columns.text is not None
-        refuse_unplaced_entities(path, records, names[columns.text], options)
+        refuse_unplaced_entities(path, records, [names[i] for i in columns.texts], options)
     converter = _Converter(
         path, names, columns, None if options.ignore_entities else layout, options.allows_empty_queries
     )
@@ -78,7 +77,7 @@ def _as_kept(cell: Any) -> Any:
 
 def examples_of_pairs(path: PathLike, rows: Iterable[Row], options: ReadOptions) -> Iterator[Any]:
     """For formats without columns. Each row is a text and, unless it is a query, a label."""
-    converter = _Converter(path, ["text", "label"], Columns(text=0, label=1 if options.labelled else None))
+    converter = _Converter(path, ["text", "label"], Columns(texts=(0,), label=1 if options.labelled else None))
     options.check_splits(path, [])
     return map(converter.convert, rows)
 
@@ -93,7 +92,8 @@ def _wanted(
     """The rows of the chosen splits, each as wide as the header."""
     fitted = (row if len(row.cells) == len(names) else _fitted(path, row, len(names)) for row in rows)
     split = next((i for i, name in enumerate(names) if plain(name) == SPLIT), None)
-    if split is None or (split in columns and not options.splits):  # the user may classify by that very column
+    is_read = split in (*columns.texts, columns.label, columns.vector)  # the user may classify by that very column
+    if split is None or (is_read and not options.splits):
         options.check_splits(path, [])
         return fitted
     return in_chosen_splits(path, ((row.place, preview(row.cells[split]), row) for row in fitted), options)
@@ -139,7 +139,7 @@ class _Converter:
     def _example(self, cells: Sequence[Any]) -> Example | Embedded | None:
         columns = self.columns
         label = "" if columns.label is None else as_string(cells[columns.label], "label").strip()
-        text: Any = None if columns.text is None else cells[columns.text]
+        text = cells[columns.texts[0]] if len(columns.texts) == 1 else joined_text(cells[i] for i in columns.texts)
         example: Example | Embedded | None
         if columns.vector is not None:
             caption = " ".join(text) if is_tokens(text) else as_string(text, "text")
