@@ -11,7 +11,7 @@ from torch import Tensor
 from fastproto.arguments import argument
 from fastproto.data.writing import naming_if_full
 from fastproto.models.encoders import hub
-from fastproto.models.encoders.loading import _without_loading_bars
+from fastproto.models.encoders.loading import without_loading_bars
 
 _SETTINGS_FILES = ("config.json", "preprocessor_config.json")
 
@@ -74,7 +74,7 @@ def _load(name: str, place: hub.Place) -> VisionModel:
     try:
         _check_files(place)
         settings = [json.loads(place.read(Path(file))) for file in _SETTINGS_FILES]
-        with _without_loading_bars(), naming_if_full(place.folder), torch.random.fork_rng([]):
+        with without_loading_bars(), naming_if_full(place.folder), torch.random.fork_rng([]):
             processor = AutoImageProcessor.from_pretrained(source, **options)
             network, report = AutoModel.from_pretrained(
                 source, use_safetensors=True, dtype="float32", output_loading_info=True, **options
