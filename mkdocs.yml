@@ -18,10 +18,14 @@ nav:
       - migration.md
       - gpu.md
       - performance.md
+  - Run episodes:
+      - Tutorial: episodes.md
+      - heads.md
+      - feature-maps.md
+      - many-classes.md
   - Classify my texts:
       - Tutorial: classifier.md
       - data.md
-      - many-classes.md
   - Run FewRel experiments:
       - Tutorial: relations.md
       - models.md
