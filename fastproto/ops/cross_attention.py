@@ -2,7 +2,7 @@ from torch import Tensor
 
 from fastproto import reference
 from fastproto.eager import cross_attention as eager
-from fastproto.ops import long_attention
+from fastproto.ops import attention_on_cpu
 from fastproto.ops.core.op import Op
 from fastproto.ops.core.signature import Input, Signature, mask
 from fastproto.ops.core.trial import Trial, unless_other_products_serve
@@ -13,7 +13,8 @@ _OP = Op(
     reference.cross_attention,
     eager=eager.PASSES,
     trial=Trial({"Tq": 70, "Ts": 140}, tf32_switch="matmul", needs_bfloat16=unless_other_products_serve),
-    launch_cpp=long_attention.launch,
+    cpp_forward=attention_on_cpu.forward,
+    cpp_backward=attention_on_cpu.backward,
 )
 
 
@@ -24,8 +25,9 @@ def cross_attention(
     support_mask: Tensor | None = None,
     scale: float = 1.0,
 ) -> tuple[Tensor, Tensor]:
-    """Attention in both directions, from the one matrix of scores A = scale · Q Sᵀ, which is never stored.
+    """Attention in both directions, from the one matrix of scores A = scale · Q Sᵀ.
 
+    A is kept for backward only where it is no larger than the inputs.
     For every pair of Q queries and N classes, pass shapes (Q, 1, Tq, D) and (1, N, Ts, D).
 
     Args:

@@ -15,13 +15,23 @@ from fastproto.ops.core.trial import Trial
 from fastproto.ops.labelled_rows import LABELS, SLOTS, check_labels, sort_rows
 from fastproto.reference.by_class import POOL_REDUCTIONS, check_choice
 
+_MOST_UNSORTED = 1 << 16  # numbers in the sums of all classes
+
 
 def _formula(x: Tensor, labels: Tensor, slots: Tensor, reduce: str) -> Tensor:
     return reference.segment_pool(x, labels, slots.shape[-1], reduce)
 
 
+def _needs_no_sort(pooled: Tensor, reduce: str) -> bool:
+    """Whether all classes' sums stay in the cache, so that the rows can be taken in their own order."""
+    *_, N, D = pooled.shape
+    return reduce != "max" and N * D <= _MOST_UNSORTED
+
+
 def _forward_cpp(args: Sequence[Any], outputs: Sequence[Tensor], save: bool) -> None:
     x, labels, slots, reduce = args
+    if _needs_no_sort(outputs[0], reduce):
+        return cpp.launch("segment_sums.forward", (x, labels, labels if reduce == "mean" else None, *outputs))
     inputs = x, *sort_rows(labels, slots.shape[-1])
     if reduce == "max":
         cpp.launch("segment_pool.maxima", (*inputs, *outputs))
@@ -34,6 +44,9 @@ def _backward_cpp(args: Sequence[Any], grads: Sequence[Tensor], needs: Sequence[
     x, labels, slots, reduce = args
     (grad,) = grads
     grad_x = x.new_empty(x.shape)
+    if _needs_no_sort(grad, reduce):
+        cpp.launch("segment_sums.backward", (grad, labels, labels if reduce == "mean" else None, grad_x))
+        return [grad_x]
     of_maximum_and_sum = (grad, None) if reduce == "max" else (None, grad)
     operands = x, *sort_rows(labels, slots.shape[-1]), *of_maximum_and_sum, grad_x
     cpp.launch("segment_pool.backward", operands, float(reduce == "mean"))

@@ -1,10 +1,13 @@
 import functools
+from dataclasses import replace
 
 import pytest
 import torch
 
 from fastproto import group_by_class, masked_avg_pool, segment_pool
 from fastproto.diagnostics.accuracy import evaluate
+from fastproto.diagnostics.cases import BY_TITLE
+from tests.support.accuracy import check
 
 
 @pytest.mark.parametrize(
@@ -55,3 +58,11 @@ def test_no_classes():
 def test_wrong_arguments(classes, reduce, message):
     with pytest.raises(ValueError, match=f"segment_pool: {message}"):
         segment_pool(torch.ones(2, 3), torch.tensor([0, 2]), classes, reduce)
+
+
+@pytest.mark.parametrize("reduce", ["mean", "sum"])
+@pytest.mark.parametrize("classes", [3, 1000], ids=["unsorted", "sorted"])
+def test_few_and_many_classes_on_several_threads(fast_device, threads, reduce, classes):
+    threads(3)
+    spec = replace(BY_TITLE["segment_pool:mean"], options={"classes": classes, "reduce": reduce})
+    check(spec, spec.make({"T": 1500, "D": 70}, device=fast_device, mean=1000.0))

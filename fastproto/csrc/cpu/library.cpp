@@ -17,16 +17,19 @@
 #include "layers/match_tokens.h"
 #include "ops/maxsim.h"
 #include "ops/maxsim_backward.h"
+#include "ops/merge_attention.h"
 #include "ops/multi_cross_scores.h"
 #include "search/nearest_means.h"
 #include "search/nearest_prototypes.h"
 #include "layers/pt_map.h"
 #include "ops/segment_pool.h"
+#include "ops/segment_sums.h"
 #include "ops/sort_rows.h"
 #include "layers/subspace.h"
 #include "layers/tim.h"
 #include "ops/weighted_sqdist.h"
 #include "layers/whiten.h"
+#include "ops/whole_attention.h"
 #include "layers/word_attention.h"
 
 namespace fastproto::ISA {
@@ -48,6 +51,9 @@ constexpr Kernel KERNELS[] = {
     cross_attention::PIECE,
     cross_attention::STATISTICS,
     cross_attention::GRADIENTS,
+    merge_attention::KERNEL,
+    whole_attention::FORWARD,
+    whole_attention::BACKWARD,
     multi_cross_scores::FORWARD,
     multi_cross_scores::BACKWARD,
     conv_max_pool::FORWARD,
@@ -63,6 +69,8 @@ constexpr Kernel KERNELS[] = {
     segment_pool::MAXIMA,
     segment_pool::SUMS,
     segment_pool::BACKWARD,
+    segment_sums::FORWARD,
+    segment_sums::BACKWARD,
     sort_rows::KERNEL,
     emd::KERNEL,
     feature_scores::FORWARD,

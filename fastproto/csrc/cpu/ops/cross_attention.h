@@ -270,7 +270,7 @@ void in_two_passes(const Tile& tile) {
 template <class T, bool BACKWARD>
 void run(const Tile& tile) {
   const bool can_sweep = !BACKWARD && min(tile.size['A'], tile.size['B']) * tile.size['D'] <= MOST_PACKED;
-  can_sweep ? sweep<T>(tile, View{}) : in_two_passes<T, BACKWARD>(tile);
+  can_sweep ? sweep<T>(tile) : in_two_passes<T, BACKWARD>(tile);
 }
 
 constexpr Kernel FORWARD = {"cross_attention.forward", "AD BD A B -> AD BD", forward_tiling, run<float, false>,
@@ -278,12 +278,8 @@ constexpr Kernel FORWARD = {"cross_attention.forward", "AD BD A B -> AD BD", for
 constexpr Kernel BACKWARD = {"cross_attention.backward", "AD BD A B AD BD -> AD BD", backward_tiling, run<float, true>,
                              run<double, true>};
 
-// For a few long pairs, the threads share out the first sequence. ops/cross_attention.py merges what they find.
-template <class T>
-void piece(const Tile& tile) {
-  sweep<T>(tile, tile.operand[OUT_SOFTMAX]);
-}
-
+// For a few long pairs, ops/long_attention.py cuts both sequences into pieces. The kernels below take those.
+//
 // Threads that share out one side each have a copy of the other's gradient. Tiles let the scheduler keep those small.
 inline Tiling gradients_tiling(const Sizes&) {
   constexpr double CYCLES = 0.1;  // the three statistics are an axis too, and multiply this
@@ -291,8 +287,8 @@ inline Tiling gradients_tiling(const Sizes&) {
   return {CYCLES, {{'B', TOKENS, TOKEN_GRAIN}, {'A', TOKENS, TOKEN_GRAIN}}, ONE_ELEMENT, COARSE};
 }
 
-constexpr Kernel PIECE = {"cross_attention.piece", "AD BD A B -> AD BD SB", forward_tiling, piece<float>,
-                          piece<double>};
+constexpr Kernel PIECE = {"cross_attention.piece", "AD BD A B -> AD BD SA SB", forward_tiling, sweep<float, true>,
+                          sweep<double, true>};
 constexpr Kernel STATISTICS = {"cross_attention.statistics", "AD BD A B AD BD -> SA SB", forward_tiling,
                                in_two_passes<float, true, Passes::FIRST>, in_two_passes<double, true, Passes::FIRST>};
 constexpr Kernel GRADIENTS = {"cross_attention.gradients", "AD BD A B AD BD SA SB -> AD BD", gradients_tiling,

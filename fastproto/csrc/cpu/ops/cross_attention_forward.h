@@ -13,7 +13,7 @@ namespace fastproto::ISA::cross_attention {
 
 // Operands come in pairs, the query's first. `which` is QUERY or SUPPORT, and so picks one of any pair.
 enum Input { QUERY, SUPPORT, QUERY_MASK, SUPPORT_MASK, INPUTS };
-enum Forward { OUT_QUERY = INPUTS, OUT_SUPPORT, OUT_SOFTMAX };  // only `piece` has the last
+enum Forward { OUT_QUERY = INPUTS, OUT_SUPPORT, QUERY_SOFTMAX, SUPPORT_SOFTMAX };  // only pieces have the last two
 
 constexpr Index BLOCK_TOKENS = 264, CHUNK_TOKENS = 256;
 constexpr Index MOST_PACKED = 1 << 21;  // numbers of the shorter sequence; beyond that, two passes keep memory bounded
@@ -207,9 +207,8 @@ void write_softmax(const View& out, const Sequence<T>& sequence) {
   both.write(out);
 }
 
-// `softmax` is where that goes for the second sequence, or is absent.
-template <class T>
-void sweep(const Tile& tile, const View& softmax) {
+template <class T, bool IS_PIECE = false>
+void sweep(const Tile& tile) {
   const Sequence<T> query(tile, QUERY), support(tile, SUPPORT);
   const T* zeros = Matrix<T>::zeros(1, query.D)[0];
   const bool is_query_longer = query.kept.count > support.kept.count;
@@ -224,7 +223,9 @@ void sweep(const Tile& tile, const View& softmax) {
   } else {
     Sweep<T, false>(down, across, T(tile.scalar), zeros).run();
   }
-  if (softmax) write_softmax(softmax, support);
+  if (!IS_PIECE) return;
+  write_softmax(tile.operand[QUERY_SOFTMAX], query);
+  write_softmax(tile.operand[SUPPORT_SOFTMAX], support);
 }
 
 }  // namespace fastproto::ISA::cross_attention

@@ -4,7 +4,7 @@
 // in exchange nothing cancels.
 #pragma once
 
-#include "blocks/matrix.h"
+#include "blocks/distance_panels.h"
 
 namespace fastproto::ISA::weighted_sqdist {
 
@@ -14,16 +14,26 @@ enum Backward { GRAD_OUT = INPUTS, GRAD_QUERY, GRAD_PROTOTYPES, GRAD_SCORES };
 
 constexpr Index FEATURES = 1024;  // in a tile of forward
 
+// Whether panels gain more on the sums across vectors than they lose on packing and on their empty lanes.
+INLINE bool takes_panels(Index Q, Index N, Index D, Index lanes) {
+  constexpr Index LEAST_QUERIES = 32, LONGEST_ROW = 512, ACROSS = 3;  // the last is a sum's cost, in vectors of features
+  return Q >= LEAST_QUERIES && D <= LONGEST_ROW && round_up(N, lanes) * D <= N * (D + ACROSS * lanes);
+}
+
 // A block of classes stays in L2 while a few queries at a time go through L1. D is always cut at the same places,
 // so a distance has the same bits in any batch.
 inline Tiling forward_tiling(const Sizes& size) {
   constexpr double CYCLES = 0.2;
   constexpr Index CLASSES = 128, QUERIES = 16, SHORT_ROW = 256;  // 256 KB and 16 KB; longer rows come in fewer
+  constexpr Index QUERIES_FOR_PANELS = 64;
   const Index shrink = ceil_div(min(size['D'], FEATURES), SHORT_ROW);
   const Index classes = CLASSES / shrink / grains::GROUP * grains::GROUP;
   const Index queries = QUERIES / shrink / grains::GROUP * grains::GROUP;
+  const bool in_panels = takes_panels(size['Q'], size['N'], size['D'], grains::VECTOR);
   return {CYCLES,
-          {{'N', classes, grains::GROUP}, {'Q', queries, grains::GROUP}, {'D', FEATURES, FEATURES}},
+          {{'N', classes, in_panels ? grains::VECTOR : grains::GROUP},
+           {'Q', in_panels ? QUERIES_FOR_PANELS : queries, grains::GROUP},
+           {'D', FEATURES, FEATURES}},
           ONE_ELEMENT,
           COARSE};
 }
@@ -69,14 +79,30 @@ void distances(const Matrix<T>& query, const Matrix<T>& prototypes, const Matrix
   });
 }
 
-template <class T>
-void forward(const Tile& tile) {
+template <class T, bool WEIGHTED>
+void write_distances(const Tile& tile) {
   const Index Q = tile.size['Q'], N = tile.size['N'], D = tile.size['D'];
   const Matrix<T> prototypes(tile.operand[PROTOTYPES], N, D, tile.repeat[PROTOTYPES]),
       scores(tile.operand[SCORES], N, D, tile.repeat[SCORES]);
-  const Matrix<T> query(tile.operand[QUERY], Q, D), out(Q, N);
-  (tile.operand[SCORES] ? distances<T, true> : distances<T, false>)(query, prototypes, scores, out);
-  out.write(tile.operand[OUT]);
+  const DistancePanels<T, WEIGHTED> panels(N, D);
+  const Matrix<T> query(tile.operand[QUERY], Q, D), results(Q, N);
+  const View& out = tile.operand[OUT];
+  if (!takes_panels(Q, N, D, LANES<T>)) {
+    distances<T, WEIGHTED>(query, prototypes, scores, results);
+    return results.write(out);
+  }
+  // Of the tiles that repeat these classes the first has the most queries, so it came this way too.
+  if (!tile.repeat[PROTOTYPES] || !tile.repeat[SCORES]) panels.read(prototypes, scores);
+  if (is_dense<T>(out[0]) && !out.add && N % LANES<T> == 0) {
+    return panels.distances(query, {reinterpret_cast<T*>(out.data), Q, N, out.stride[0] / Index(sizeof(T))});
+  }
+  panels.distances(query, results);
+  results.write(out);
+}
+
+template <class T>
+void forward(const Tile& tile) {
+  tile.operand[SCORES] ? write_distances<T, true>(tile) : write_distances<T, false>(tile);
 }
 
 // One vector of features at a time: a few classes' gradients stay in registers while the queries go by.
