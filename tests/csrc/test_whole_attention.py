@@ -47,7 +47,8 @@ def test_sizes(launches, sizes, masked):
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.float16], ids=str)
 def test_dtypes_with_a_shared_side(launches, dtype):
-    assert_accurate(SPEC.make({"A": 50, "B": 67, "D": 150}, [(2,), (), (), (2,)], dtype))
+    """The scores have a spread of about 1. Sharper ones would magnify the rounding of the float64 reference itself."""
+    assert_accurate([*SPEC.make({"A": 50, "B": 67, "D": 150}, [(2,), (), (), (2,)], dtype), 150**-0.5])
 
 
 def test_strides_and_left_padding(launches):
