@@ -78,7 +78,7 @@ def test_the_commands_read_the_columns_of_the_fit(tmp_path, monkeypatch, capsys)
     pd.DataFrame(COLUMNS).to_csv("train.csv", index=False)
     pd.DataFrame({"body": ["money back", "no courier"], "subject": ["Bill", "Box"]}).to_csv("new.csv", index=False)
     flags = "--text-column subject --text-column body --label-column team"
-    run(f"fit train.csv {flags} --unlabelled new.csv --model proto --out saved")
+    run(f"fit train.csv {flags} --unlabelled new.csv --out saved")
     new = ["Bill money back", "Box no courier"]
     assert column("text", run("predict new.csv --classifier saved")) == new
     assert column("text", run(f"predict new.csv --support train.csv --model proto {flags}")) == new
