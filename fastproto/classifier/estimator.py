@@ -434,8 +434,6 @@ def _labelled_rows(X: Any, contents: Contents) -> ReadExamples:
 
 def _with_features_checked(examples: _List, contents: Contents) -> _List:
     expected = contents.source.model.encoder.input_features
-    if isinstance(examples[0], Embedded) and expected not in (None, len(examples[0].vector)):
-        raise ValueError(
-            f"X has {len(examples[0].vector)} features, but FewShotClassifier is expecting {expected} features as input"
-        )
+    if isinstance(examples[0], Embedded) and expected not in (None, found := np.shape(examples[0].vector)[-1]):
+        raise ValueError(f"X has {found} features, but FewShotClassifier is expecting {expected} features as input")
     return examples

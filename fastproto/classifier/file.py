@@ -153,7 +153,9 @@ def read_classifier(path: PathLike, choice: ModelChoice) -> SavedClassifier:
             identities,
             rows,
             rows_given=int(state["rows_given"]),
-            columns=ColumnNames(**state["columns"]),
+            columns=ColumnNames(
+                **{role: tuple(x) if isinstance(x, list) else x for role, x in state["columns"].items()}
+            ),
             feature_names=state["column_names"] and np.array(state["column_names"], dtype=object),
             reads_whole=state["reads_whole"],
             pool=_pool_of(tensors),

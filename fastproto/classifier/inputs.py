@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from fastproto.data import Embedded, Example, example_of
+from fastproto.data.examples import ImageFile
 from fastproto.data.formats import frames
 from fastproto.data.formats.options import NO_COLUMNS, ColumnNames, ReadOptions
 from fastproto.data.formats.tables.cells import is_missing
@@ -55,7 +56,7 @@ def as_read(X: Any, remembered: ColumnNames = NO_COLUMNS) -> ReadExamples:
 
 def chosen_column(X: Any, remembered: ColumnNames) -> Any:
     """Of a DataFrame, the remembered column, or a named index that holds the texts. Anything else is left as it is."""
-    if not frames.is_table(X) or frames.is_dataset(X):
+    if not frames.is_table(X) or frames.is_dataset(X) or _has_parts_of_text(X, remembered):
         return X
     columns = list(X.columns)
     levels = [name for name in getattr(getattr(X, "index", None), "names", []) if name not in (None, *columns)]
@@ -77,11 +78,17 @@ def chosen_column(X: Any, remembered: ColumnNames) -> Any:
     return X
 
 
+def _has_parts_of_text(X: Any, remembered: ColumnNames) -> bool:
+    """Whether the classifier joins its text from several columns, and X is a DataFrame with some of them."""
+    is_joined = len(remembered.texts) > 1 and remembered.vector is None
+    return is_joined and frames.is_table(X) and not set(remembered.texts).isdisjoint(X.columns)
+
+
 def examples_of(X: Any, may_be_empty: bool = False, remembered: ColumnNames = NO_COLUMNS) -> list[Any]:
-    """X is texts, vectors, or examples as they are. If a text `may_be_empty`, it gives None."""
+    """X is texts, vectors, feature maps, or examples as they are. If a text `may_be_empty`, it gives None."""
     if isinstance(X, str | bytes):
         raise TypeError("X must be a list of texts, not one string")
-    if frames.is_dataset(X):
+    if frames.is_dataset(X) or _has_parts_of_text(X, remembered):
         return _checked_texts(list(as_queries(X, remembered)), may_be_empty)
     is_list = isinstance(X, list | tuple)
     if is_list and X and _are_examples(X, may_be_empty):
@@ -103,7 +110,7 @@ def examples_of(X: Any, may_be_empty: bool = False, remembered: ColumnNames = NO
 def _are_examples(X: Sequence[Any], may_be_empty: bool) -> bool:
     """Among the examples that a file gives, None stands for an empty text."""
     kinds = set(map(type, X)) - ({type(None)} if may_be_empty else set())
-    return bool(kinds) and all(issubclass(kind, Example | Embedded) for kind in kinds)
+    return bool(kinds) and all(issubclass(kind, Example | Embedded | ImageFile) for kind in kinds)
 
 
 def has_no_rows(X: Any) -> bool:
@@ -145,7 +152,7 @@ def _vectors(array: np.ndarray) -> list[Embedded]:
         raise ValueError("Complex data not supported: X must be real numbers")
     if array.ndim == 2 and array.shape[1] == 0:
         raise ValueError(f"X has 0 feature(s) (shape={array.shape}) while a minimum of 1 is required.")
-    if array.ndim != 2 or array.size == 0 or array.dtype.kind not in "fiubO":
+    if array.ndim < 2 or array.size == 0 or array.dtype.kind not in "fiubO":
         raise ValueError(
             f"X must be texts, or real numbers of shape (rows, features); got {array.dtype} {array.shape}. "
             "Reshape your data if it is one row, or one feature"
@@ -154,7 +161,7 @@ def _vectors(array: np.ndarray) -> list[Embedded]:
         array = _as_numbers(array)
     with np.errstate(over="ignore"):
         array = array.astype(np.float32)
-    finite = np.isfinite(array).all(1)
+    finite = np.isfinite(array).reshape(len(array), -1).all(1)
     if not finite.all():
         raise ValueError(f"X[{finite.argmin()}] holds NaN, infinity or a missing value")
     return list(map(Embedded, array))

@@ -6,6 +6,7 @@ import socket
 import tempfile
 
 import numpy as np
+import pandas as pd
 import pytest
 import safetensors.torch
 import torch
@@ -55,16 +56,23 @@ def test_vectors_need_no_bundle_and_an_own_module_cannot_have_one(tmp_path):
 
 
 def test_the_stored_bundle_gives_its_answers_and_knows_what_it_was_tuned_on():
-    """It has a pool, both thresholds, tuned weights, and an example that was added after tuning."""
+    """It has a pool, both thresholds, two text columns, tuned weights, and an example that was added after tuning."""
     expected = json.loads(BUNDLE.with_suffix(".json").read_text())
     classifier = FewShotClassifier.load(BUNDLE)
     rows = classifier.classify(expected["queries"], top_k=2)
     assert rows == [pytest.approx(row, abs=2e-4) for row in expected["rows"]]
+    subjects, _, bodies = zip(*(query.partition(" ") for query in expected["queries"]), strict=True)
+    table = pd.DataFrame({"body": bodies, "team": "other words", "subject": subjects})
+    assert classifier.classify(table, top_k=2) == rows
+    with pytest.raises(ValueError, match="has only 'body' of the columns 'subject', 'body'"):
+        classifier.predict(table[["body", "team"]])
     assert {row["rejected"] for row in rows} == {False, True}
     assert str(classifier.summary()) == expected["summary"]
     with pytest.raises(ValueError, match="only a new fit"):
         classifier.forget(POOL[:1])
-    assert classifier.calibrate(None, None, 0, 0).forget(["visa pin chip"]).summary().examples == expected["examples"] - 1
+    assert (
+        classifier.calibrate(None, None, 0, 0).forget(["visa pin chip"]).summary().examples == expected["examples"] - 1
+    )
 
 
 def edited(path, name, edit):

@@ -95,3 +95,20 @@ def test_the_file_of_format_5_remembers_its_columns_and_rows():
 def test_todays_format_has_a_stored_file():
     with safetensors.safe_open(FOLDER / f"{VERSION}.safetensors", "pt") as file:
         assert json.loads(file.metadata()["fastproto"])["format_version"] == VERSION
+
+
+def test_the_stored_files_use_all_that_todays_format_holds(tmp_path):
+    """A part that is added to the format must be added to one of them."""
+
+    def parts(path, may_be_empty):
+        tensors = safetensors.torch.load_file(path)
+        state = json.loads(tensors["state"].numpy().tobytes())
+        groups = {"state": state, "parameters": state["parameters"], "decisions": state["decisions"]}
+        groups["calibration"] = state["decisions"]["calibration"]
+        fields = {f"{group}.{name}" for group in groups for name, x in groups[group].items() if x or may_be_empty}
+        return fields | {name.split(".")[0] for name in tensors}
+
+    loaded(FOLDER / f"{VERSION}-bundled.safetensors").save(tmp_path / "saved")
+    used = set().union(*(parts(path, may_be_empty=False) for path in FOLDER.glob(f"{VERSION}*.safetensors")))
+    as_in_format_1 = {"state.vocabulary", "parameters.shortlist", "parameters.model"}
+    assert parts(tmp_path / "saved", may_be_empty=True) - used == as_in_format_1

@@ -184,3 +184,14 @@ def test_fine_tuning_learns_from_the_pool_and_no_held_out_label_reaches_it(monke
     assert (summary["uses_unlabelled"], summary["held_out_from"], summary["held_out"]) == (True, "tuning", 4)
     now = classifier.encoded(list(map(example_of, POOL))).vectors
     assert torch.cdist(now, classifier.snapshot().contents.pool.vectors).amin(1).max() < 1e-2
+
+
+def test_feature_maps_count_as_their_means():
+    def maps(vectors):
+        return np.stack([vectors + 1, vectors - 1], 1)
+
+    classifier = FewShotClassifier("ridge").fit(maps(X), Y, maps(UNLABELLED))
+    expected = fitted(UNLABELLED, model="ridge").predict(QUERIES)
+    np.testing.assert_array_equal(classifier.predict(maps(QUERIES)), expected)
+    with pytest.raises(ValueError, match="X has 5 features"):
+        classifier.predict(maps(QUERIES[:, :5]))
