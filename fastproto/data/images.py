@@ -55,7 +55,7 @@ def _pillow(path: PathLike) -> Any:
 
 def _content_of(path: PathLike) -> bytes:
     if not os.path.isfile(path):
-        raise DataError(f"{path} is no file; it may be a link to one that is gone")
+        raise DataError(f"{path} is not there, or is a link to a file that is gone")
     if os.path.getsize(path) > limits.IMAGE_BYTES:
         raise DataError(f"{path} is larger than the limit of {limits.IMAGE_BYTES:,} bytes for an image")
     with open(path, "rb") as file:

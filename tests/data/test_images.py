@@ -15,6 +15,7 @@ from fastproto.checkpoint import Checkpoint
 from fastproto.cli import main
 from fastproto.data import DataError, read_examples
 from fastproto.data.images import image_file, pixels_of
+from fastproto.data.writing import write_rows
 from fastproto.episodes import evaluate, train
 from fastproto.episodes.distinct import distinct_rows
 from fastproto.models import Head, ImageEncoder, Model, ProtoHead
@@ -216,5 +217,15 @@ def test_the_commands_take_images(folder, tiny, tmp_path, capsys):
     for source in [f"--classifier {saved}", f"--support {folder} --encoder {tiny}"]:
         rows = list(csv.DictReader(io.StringIO(run(f"predict {new} {source}").out)))
         assert [(x["text"], x["label"]) for x in rows] == [(str(new / label / "9.png"), label) for label in COLOURS]
+    sheet = tmp_path / "todo.csv"
+    run(f"suggest {new} --classifier {saved} --out {sheet}")
+    rows = list(csv.DictReader(io.StringIO(sheet.read_text())))
+    write_rows(sheet, [rows[0] | {"label": "novel"}, *rows[1:]])
+    run(f"fit {sheet} --add --out {saved}")
+    assert FewShotClassifier.load(saved).snapshot().contents.labels[18:].tolist() == ["novel"]
+    assert read_examples(sheet) == [image_file(rows[0]["text"], "novel")]
+    shutil.copy(folder / "red/0.png", rows[0]["text"])
+    with pytest.raises(DataError, match=r"line 2: .*9\.png is not the image that was suggested"):
+        read_examples(sheet)
     with pytest.raises(ValueError, match="the model takes images, and these are texts"):
         FewShotClassifier.load(saved).predict(["a text"])

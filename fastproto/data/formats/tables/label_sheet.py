@@ -6,23 +6,25 @@ It is known by its columns `row`, `suggested` and `label`, which the table of `a
 import base64
 import logging
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from decimal import Decimal
 from typing import Any
 
 import numpy as np
 
-from fastproto.data.examples import Embedded, Example
+from fastproto.data.examples import Embedded, Example, ImageFile
 from fastproto.data.formats.options import ColumnNames, ReadOptions
-from fastproto.data.formats.tables.cells import Faulty, is_missing, preview
+from fastproto.data.formats.tables.cells import Faulty, as_string, is_missing, preview
 from fastproto.data.formats.tables.names import plain
 from fastproto.data.formats.tables.splits import SPLIT
+from fastproto.data.images import image_file
 from fastproto.data.source import DataError, PathLike
 from fastproto.data.tokenizer import ENTITY_TAG
 from fastproto.data.writing import KeptText
 
 SUGGESTED = ("suggested", "suggested_2", "suggested_3")
+_IMAGE = "image checksum"  # beside it, the text is an image's path
 _VECTOR = re.compile(r"float32:(\d+):([A-Za-z0-9+/=]*)")  # a spreadsheet would round numbers, or split them
 # A spreadsheet would turn such a text into a number, a date or a truth value.
 _CONVERTED = r"\s*(?i:true|false|[-+(]?[$€£]?[.,]?\d[\d\s.,:/%$€£)e+-]*(?:[ap]m)?)\s*\Z"
@@ -37,7 +39,13 @@ def sheet_row(number: int, query: Any, labels: Sequence[Any], probabilities: Seq
     row["label"] = ""
     if isinstance(query, Embedded) and query.vector.ndim == 1:
         row["vector"] = f"float32:{len(query.vector)}:{base64.b64encode(query.vector.astype('<f4').tobytes()).decode()}"
+    if isinstance(query, ImageFile):
+        row[_IMAGE.replace(" ", "_")] = _checksum(query)
     return row
+
+
+def _checksum(image: ImageFile) -> str:
+    return f"sha256:{image.digest[:8].hex()}"
 
 
 def _with_entities(query: Any) -> str:
@@ -54,7 +62,7 @@ def with_kept_cells(row: dict[str, Any], cells: dict[str, Any]) -> dict[str, Any
     """They follow the text. One whose name would mean something when the sheet is read gets the prefix input_."""
     result = {name: row[name] for name in ("row", "text")}
     for name, cell in cells.items():
-        while plain(name) in map(plain, [*row, *result, "vector", SPLIT]):
+        while plain(name) in map(plain, [*row, *result, "vector", _IMAGE, SPLIT]):
             name = f"input_{name}"
         result[name] = KeptText(cell) if isinstance(cell, str) else cell
     return result | row
@@ -94,6 +102,24 @@ def read_sheet(
     suggested = [i for i, name in enumerate(columns) if name in map(plain, SUGGESTED)]
     _restore_numbers(filled, label, {preview(row.cells[i]) for row in rows for i in suggested if i < len(row.cells)})
     return filled, options
+
+
+def lists_images(names: Sequence[str]) -> bool:
+    return {"text", _IMAGE} <= set(map(plain, names))
+
+
+def images_of_sheet(path: PathLike, names: Sequence[str], rows: Iterable[Any], labelled: bool) -> Iterator[ImageFile]:
+    """Each file must still be the one that was suggested."""
+    for row in rows:
+        cells = dict(zip(map(plain, names), row.cells, strict=False))
+        try:
+            label = as_string(cells.get("label"), "label").strip() if labelled else ""
+            image = image_file(as_string(cells.get("text"), "text"), label)
+        except ValueError as error:
+            raise DataError(f"{path}, {row.place}: {error}") from None
+        if preview(cells.get(_IMAGE)) != _checksum(image):
+            raise DataError(f"{path}, {row.place}: {image.text} is not the image that was suggested")
+        yield image
 
 
 def _with_own_columns(path: PathLike, columns: list[str], options: ReadOptions) -> ReadOptions:

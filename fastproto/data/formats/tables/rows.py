@@ -12,7 +12,7 @@ from fastproto.data.formats.options import ReadOptions
 from fastproto.data.formats.relations import Layout, layout_of, refuse_unplaced_entities
 from fastproto.data.formats.tables.cells import as_string, as_vector, is_list, is_tokens, joined_text, preview
 from fastproto.data.formats.tables.columns import Columns, choose_columns, find_column, with_remembered_columns
-from fastproto.data.formats.tables.label_sheet import is_sheet, read_sheet
+from fastproto.data.formats.tables.label_sheet import images_of_sheet, is_sheet, lists_images, read_sheet
 from fastproto.data.formats.tables.names import plain
 from fastproto.data.formats.tables.rulers import is_ruler
 from fastproto.data.formats.tables.splits import SPLIT, in_chosen_splits
@@ -41,6 +41,8 @@ def examples_of_table(
     rows = _without_rulers(rows) if len(names) > 1 else iter(rows)
     if is_sheet(names):
         filled, options = read_sheet(path, names, rows, options)
+        if lists_images(names):
+            return images_of_sheet(path, names, filled, options.labelled)
         rows = iter(filled)
     sample = list(itertools.islice(rows, ROWS_TO_JUDGE_BY))
     if not sample:
@@ -143,7 +145,7 @@ class _Converter:
         example: Example | Embedded | None
         if columns.vector is not None:
             caption = " ".join(text) if is_tokens(text) else as_string(text, "text")
-            example = Embedded(self._vector(cells[columns.vector]), label, caption or None)
+            example = Embedded(self._vector(cells[columns.vector]), label, caption if caption.strip() else None)
         elif self.layout is not None:
             example = self.layout.example(dict(zip(self.names, cells, strict=False)), label)
         else:
