@@ -15,7 +15,7 @@ from fastproto.episodes import EpisodeSampler, evaluate
 FEATURES = 640
 SHOTS = 5
 QUERIES = 15
-_SPREAD_OF_CLASSES = 0.25  # beside a spread of 1 within a class, so that about 99% of 5-way queries are right
+_SPREAD_OF_CLASSES = 0.25  # beside a spread of 1 within a class, so that many queries are near a tie
 _BATCH_SIZES = (1, 16, 64)
 _MOST_NUMBERS_IN_A_BATCH = 1 << 24
 
