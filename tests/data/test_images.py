@@ -14,7 +14,9 @@ from fastproto import FewShotClassifier
 from fastproto.checkpoint import Checkpoint
 from fastproto.cli import main
 from fastproto.data import DataError, read_examples
+from fastproto.data.formats.options import ReadOptions
 from fastproto.data.images import image_file, pixels_of
+from fastproto.data.reading import stream_queries
 from fastproto.data.writing import write_rows
 from fastproto.episodes import evaluate, train
 from fastproto.episodes.distinct import distinct_rows
@@ -101,6 +103,8 @@ def test_a_damaged_image_is_named(folder, name, damage):
     path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(DataError, match=f"red/{name} is (a )?damaged"):
         read_examples(folder)
+    with pytest.raises(DataError, match=f"red/{name} is"):
+        stream_queries(folder, ReadOptions())
 
 
 def test_an_image_past_a_limit_is_refused(tmp_path):

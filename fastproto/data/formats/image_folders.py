@@ -1,6 +1,7 @@
 """A folder of PNG or JPEG images for each class, at any depth. A class is named by its path, as in Latin/letter01."""
 
 import itertools
+import logging
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,6 +17,7 @@ from fastproto.data.images import image_file, printable
 from fastproto.data.source import DataError
 
 _FOLDERS_TO_JUDGE_BY = 50
+_MANY_IMAGES = 5000  # their check takes seconds
 _LEAST_SHARE = 0.25  # of the files; an image often has a caption or an annotation beside it
 _SPLITS = ("train", "training", "val", "valid", "validation", "dev", "test", "testing", "base", "novel")
 
@@ -49,7 +51,8 @@ def recognises(file: DataFile) -> bool:
     return images > 0 and images >= _LEAST_SHARE * (images + sum(len(folder.other_files) for folder in folders))
 
 
-def read(file: DataFile) -> Iterator[ImageFile]:
+def read(file: DataFile) -> list[ImageFile]:
+    """Queries too are all checked at once, since a late fault would waste far longer work by the encoder."""
     top = Path(file.path)
     roots = [top]
     if file.options.splits:
@@ -59,7 +62,9 @@ def read(file: DataFile) -> Iterator[ImageFile]:
     listing = [row for root in roots for row in _listing(root, file.options)]
     if not listing:
         raise DataError(f"{top} holds no PNG or JPEG images")
-    return itertools.starmap(image_file, listing)
+    if len(listing) >= _MANY_IMAGES:
+        logging.getLogger("fastproto").info(f"{top}: checking {len(listing):,} images")
+    return list(itertools.starmap(image_file, listing))
 
 
 def _listing(root: Path, options: ReadOptions) -> list[tuple[Path, str]]:
