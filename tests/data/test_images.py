@@ -77,6 +77,13 @@ def test_a_class_is_named_by_its_path_and_other_files_are_passed_over(folder):
     assert len(read_examples(folder / "cold/blue", folder / "red/1.JPG", labelled=False)) == 7
 
 
+def test_images_of_another_kind_are_not_taken_for_texts(tmp_path):
+    (tmp_path / "red").mkdir()
+    picture(COLOURS["red"], 0).save(tmp_path / "red/0.bmp")
+    with pytest.warns(UserWarning), pytest.raises(DataError, match="holds no PNG or JPEG images; convert"):
+        read_examples(tmp_path)
+
+
 def test_folders_that_can_be_meant_in_two_ways_are_refused(tmp_path, folder):
     for split in ("train", "Test"):
         write_classes(tmp_path / "wrapper/all" / split, [0])

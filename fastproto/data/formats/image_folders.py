@@ -19,6 +19,7 @@ from fastproto.data.source import DataError
 _FOLDERS_TO_JUDGE_BY = 50
 _MANY_IMAGES = 5000  # their check takes seconds
 _LEAST_SHARE = 0.25  # of the files; an image often has a caption or an annotation beside it
+_OTHER_IMAGES = (".webp", ".gif", ".bmp", ".tif", ".tiff", ".heic", ".avif", ".pgm", ".ppm")  # they are not read
 _SPLITS = ("train", "training", "val", "valid", "validation", "dev", "test", "testing", "base", "novel")
 
 
@@ -47,8 +48,9 @@ def recognises(file: DataFile) -> bool:
     filled = (folder for folder in _walk(Path(file.path)) if folder.images or folder.other_files)
     folders = list(itertools.islice(filled, _FOLDERS_TO_JUDGE_BY))
     folders = [folder for folder in folders if folder.path != Path(file.path)] or folders
-    images = sum(len(folder.images) for folder in folders)
-    return images > 0 and images >= _LEAST_SHARE * (images + sum(len(folder.other_files) for folder in folders))
+    files = [path for folder in folders for path in folder.images + folder.other_files]
+    images = sum(path.suffix.lower() in EXTENSIONS + _OTHER_IMAGES for path in files)
+    return images > 0 and images >= _LEAST_SHARE * len(files)
 
 
 def read(file: DataFile) -> list[ImageFile]:
@@ -61,7 +63,7 @@ def read(file: DataFile) -> list[ImageFile]:
         roots = [top / name for name in parts if plain(name) in file.options.splits]
     listing = [row for root in roots for row in _listing(root, file.options)]
     if not listing:
-        raise DataError(f"{top} holds no PNG or JPEG images")
+        raise DataError(f"{top} holds no PNG or JPEG images; convert images of other kinds to one of those")
     if len(listing) >= _MANY_IMAGES:
         logging.getLogger("fastproto").info(f"{top}: checking {len(listing):,} images")
     return list(itertools.starmap(image_file, listing))
