@@ -159,14 +159,15 @@ def assert_answers_of_the_head(rows, N, K, Q, k):
 @pytest.mark.parametrize("kind", [kind for kind in DATA if kind not in ("not finite", "any scale")])
 def test_episodes_from_row_numbers_have_the_answers_of_the_head(way, kind):
     rows = DATA[kind](300, 150)
-    for N, K, Q, k in [(1, 1, 1, 1), (3, 1, 20, 2), (5, 5, 75, 1), (37, 3, 200, 5)]:
+    for N, K, Q, k in [(1, 1, 1, 1), (3, 1, 20, 2), (5, 5, 75, 1), (7, 2, 97, 3), (8, 2, 97, 3), (37, 3, 200, 5)]:
         assert_answers_of_the_head(rows, N, K, Q, k)
 
 
 @pytest.mark.parametrize("D", [1, 7, 1100])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_episodes_from_row_numbers_take_any_width_and_stride(way, D, dtype):
-    assert_answers_of_the_head(torch.randn(D, 100, dtype=dtype).T, N=9, K=2, Q=40, k=3)
+    for N in (6, 9):
+        assert_answers_of_the_head(torch.randn(D, 100, dtype=dtype).T, N, K=2, Q=40, k=3)
 
 
 def test_rows_whose_distances_could_overflow_are_not_indexed(way):

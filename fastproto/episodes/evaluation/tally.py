@@ -60,9 +60,15 @@ class Tally:
         return self
 
     def _count_pairs(self) -> None:
-        if self.uncounted:
-            self._add_counts(*np.unique(np.concatenate(self.uncounted), return_counts=True))
-            self.uncounted = []
+        if not self.uncounted:
+            return
+        pairs = np.concatenate(self.uncounted)
+        self.uncounted = []
+        if self.classes**2 > len(pairs):
+            self._add_counts(*np.unique(pairs, return_counts=True))
+        else:  # a table of all pairs is small, and needs no sorting
+            counts = np.bincount(pairs)
+            self._add_counts(np.flatnonzero(counts), counts[counts > 0])
 
     def _add_counts(self, pairs: np.ndarray, counts: np.ndarray) -> None:
         self.pairs, places = np.unique(np.concatenate([self.pairs, pairs]), return_inverse=True)

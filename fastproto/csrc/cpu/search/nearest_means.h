@@ -3,12 +3,14 @@
 //
 // Gathering an episode's rows would cost more than scoring them. So the shots are pooled where they lie, and the
 // queries are read from a copy of all rows in bytes. Those bound each distance from both sides, and a distance is
-// computed only where its bounds leave an answer open. The screen's two sides are swapped: its "prototypes" are the
+// computed only where its bounds leave an answer open. `ByteScreen`'s two sides are swapped: its "prototypes" are the
 // stored rows.
 #pragma once
 
 #include "ops/masked_pool.h"
-#include "search/nearest_prototypes.h"
+#include "ops/weighted_sqdist.h"
+#include "search/byte_screen.h"
+#include "search/few_means_screen.h"
 
 namespace fastproto::ISA::nearest_means {
 
@@ -31,11 +33,6 @@ INLINE unsigned lanes_of(Words bits) {
 #else
   return (bits[0] & 1) | (bits[1] & 2) | (bits[2] & 4) | (bits[3] & 8);
 #endif
-}
-
-INLINE void prefetch_row(const View& row, Index D) {
-  if (row.stride[0] != size_of(row.dtype)) return;
-  for (Index byte = 0; byte < D * row.stride[0]; byte += CACHE_LINE) __builtin_prefetch(row.data + byte, 0, 2);
 }
 
 // They are rounded to the rows' own dtype, as masked_avg_pool's are. A negative row number is no shot.
@@ -64,7 +61,8 @@ struct Distances {
   float *const lower, *const upper;
 
   // `lower` holds the dots of row i of the screen's block.
-  INLINE void find_bounds(const ByteScreen& screen, Index i) const {
+  template <class Screen>
+  INLINE void find_bounds(const Screen& screen, Index i) const {
     const auto bounds_at = screen.bounds_of(i);
     for (Index n = 0; n < N; n += LANES<float>) {
       const Vec<float> bound = bounds_at(n, load(lower + n));
@@ -107,56 +105,97 @@ struct Distances {
   }
 };
 
-// Settles what a query's bounds leave open, by computing as few distances as it can.
+// Settles what a query's bounds leave open, by computing few distances.
 class Settler {
  public:
   explicit Settler(const Matrix<float>& means)
       : means(means), query(Matrix<float>(1, means.columns)[0]), listed(means.rows) {}
 
-  void load_query(const View& row) const { load_row(query, row, means.columns); }
+  // The next query's row is fetched while this one's distances are computed.
+  void load_query(const View& row, const View& next_row) {
+    load_row(query, row, means.columns);
+    ahead = next_row.data;
+    ahead_stride = next_row.stride[0] == size_of(next_row.dtype) ? next_row.stride[0] : 0;
+  }
 
   Index nearest(const Distances& distances) {
     distances.list_contenders(listed);
-    Index best = listed[0];
-    if (listed.count == 1) return best;
+    if (listed.count == 1) return listed[0];
+    // The class with the least bound goes first, since its distance rules out most of the others.
+    Index first = 0;
     for (Index i = 1; i < listed.count; ++i)
-      best = distances.lower[listed[i]] < distances.lower[best] ? listed[i] : best;
-    float least = exact(distances, best);
-    for (Index i = 0; i < listed.count; ++i) {
-      const Index n = listed[i];
-      if (distances.lower[n] > least || !is_before(exact(distances, n), n, least, best)) continue;
-      least = distances.lower[n];
-      best = n;
+      first = distances.lower[listed[i]] < distances.lower[listed[first]] ? i : first;
+    Index best = listed[first];
+    listed.at[first] = listed[0];
+    listed.at[0] = best;
+    while (listed.count) {
+      const Index count = min(GROUP, listed.count);
+      compute(distances, listed.at, count);
+      for (Index i = 0; i < count; ++i) best = is_before(distances, listed[i], best) ? listed[i] : best;
+      Index left = 0;
+      for (Index i = count; i < listed.count; ++i) {
+        listed.at[left] = listed[i];
+        left += distances.lower[listed[i]] <= distances.lower[best];
+      }
+      listed.count = left;
     }
     return best;
   }
 
   // Whether fewer than k classes come before this one.
   bool is_among_best(const Distances& distances, Index own, Index k) {
-    const float own_distance = exact(distances, own);
+    if (distances.lower[own] < distances.upper[own]) compute(distances, &own, 1);
     Index before = distances.surely_before(own);
-    distances.list_overlapping(own_distance, own_distance, listed);
-    for (Index i = 0; before < k && before + listed.count - i >= k; ++i) {
-      before += is_before(exact(distances, listed[i]), listed[i], own_distance, own);
+    distances.list_overlapping(distances.lower[own], distances.lower[own], listed);
+    Index unknown = 0;
+    for (Index i = 0; i < listed.count; ++i) {
+      const Index n = listed[i];
+      const bool is_known = distances.lower[n] == distances.upper[n];
+      before += is_known && is_before(distances, n, own);
+      listed.at[unknown] = n;
+      unknown += !is_known;
+    }
+    for (Index first = 0; before < k && before + unknown - first >= k; first += GROUP) {
+      const Index count = min(GROUP, unknown - first);
+      compute(distances, listed.at + first, count);
+      for (Index i = first; i < first + count; ++i) before += is_before(distances, listed[i], own);
     }
     return before < k;
   }
 
  private:
+  static constexpr Index GROUP = 4;  // one sum waits for each of its additions, so this many take little longer
   const Matrix<float>& means;
   float* const query;
   Kept listed;
+  const char* ahead = nullptr;
+  Index ahead_stride = 0;
 
-  static INLINE bool is_before(float distance, Index n, float other_distance, Index other) {
+  // Both distances are known.
+  static INLINE bool is_before(const Distances& distances, Index n, Index other) {
+    const float distance = distances.lower[n], other_distance = distances.lower[other];
     return distance < other_distance || (distance == other_distance && n < other);
   }
 
-  INLINE float exact(const Distances& distances, Index n) const {
-    if (distances.lower[n] < distances.upper[n]) {
-      distances.lower[n] = nearest_prototypes::distance_of<float, false>(query, means[n], query, means.columns);
-      distances.upper[n] = distances.lower[n];
-    }
-    return distances.lower[n];
+  // Makes up to GROUP distances known. They are weighted_sqdist's, to the bit.
+  void compute(const Distances& distances, const Index* classes, Index count) {
+    in_whole_groups<GROUP>(count, [&](auto size, Index) INLINE_LAMBDA {
+      constexpr int RN = size;
+      float found[RN] = {};
+      for (Index first = 0; first < means.columns; first += weighted_sqdist::FEATURES) {
+        Vec<float> total[RN] = {};
+        for (Index d = first, end = min(means.columns, first + weighted_sqdist::FEATURES); d < end; d += LANES<float>) {
+          prefetch(ahead, d * ahead_stride);
+          const Vec<float> x = pinned(load(query + d));
+          UNROLL for (int j = 0; j < RN; ++j) {
+            const Vec<float> difference = x - load(means[classes[j]] + d);
+            total[j] = fma(difference, difference, total[j]);
+          }
+        }
+        UNROLL for (int j = 0; j < RN; ++j) found[j] += sum(total[j]);
+      }
+      UNROLL for (int j = 0; j < RN; ++j) distances.lower[classes[j]] = distances.upper[classes[j]] = found[j];
+    });
   }
 };
 
@@ -166,13 +205,13 @@ struct Open {
   bool is_rank_open;
 };
 
-// The scalar is k. Every row's squared norm is far from overflow, and every class has a shot.
-inline void run(const Tile& tile) {
+template <class Screen>
+void answer(const Tile& tile) {
   const Index Q = tile.size['Q'], N = tile.size['N'], D = tile.size['D'], k = Index(tile.scalar);
   const View &rows = tile.operand[ROWS], &out_best = tile.operand[OUT_BEST],
              &out_is_among_best = tile.operand[OUT_IS_AMONG_BEST];
   const Matrix<float> means = means_of(tile);
-  const ByteScreen screen(means, read_row<float>(tile.operand[CENTRE], D), BLOCK);
+  const Screen screen(means, read_row<float>(tile.operand[CENTRE], D), BLOCK);
   const Matrix<float> lower(BLOCK, round_up(N, 2 * LANES<float>) + LANES<float>), upper(BLOCK, N + LANES<float>);
   Settler settler(means);
   Kept contenders(N);
@@ -198,10 +237,9 @@ inline void run(const Tile& tile) {
     }
 
     for (Index j = 0; j < open_count; ++j) {
-      if (j + 1 < open_count) prefetch_row(rows[row_of(open[j + 1].i)], D);
       const Index i = open[j].i;
       const Distances distances = {N, lower[i], upper[i]};
-      settler.load_query(rows[row_of(i)]);
+      settler.load_query(rows[row_of(i)], rows[row_of(open[min(j + 1, open_count - 1)].i)]);
       const Index best = settler.nearest(distances), own = class_of(i);
       store_position(out_best, first + i, best);
       if (k == 1) store_position(out_is_among_best, first + i, own == best);
@@ -209,6 +247,11 @@ inline void run(const Tile& tile) {
         store_position(out_is_among_best, first + i, own == best || settler.is_among_best(distances, own, k));
     }
   }
+}
+
+// The scalar is k. Every row's squared norm is far from overflow, and every class has a shot.
+inline void run(const Tile& tile) {
+  (tile.size['N'] <= FewMeansScreen::MOST ? answer<FewMeansScreen> : answer<ByteScreen>)(tile);
 }
 
 constexpr Kernel KERNEL = {"nearest_means", "RD NK Q Q D RW RF -> Q Q", tiling, run, run};
