@@ -79,6 +79,7 @@ def _check_flags(args: argparse.Namespace) -> None:
 
 def _evaluate(args: argparse.Namespace) -> None:
     from fastproto.cli.files import in_case_of, in_chosen_classes, load_classifier, read_data, read_support
+    from fastproto.data import read_descriptions
     from fastproto.episodes import Report, distributed, evaluate_classifier, save_episodes
     from fastproto.episodes.evaluation.sweep import AXES, sweep
 
@@ -87,6 +88,7 @@ def _evaluate(args: argparse.Namespace) -> None:
     columns = support.columns if classifier is None else classifier.snapshot().contents.columns
     examples, support = in_chosen_classes(args, read_data(args, columns), support)
     keywords = keywords_for(EvaluationConfig, args)
+    keywords["descriptions"] = None if args.descriptions is None else read_descriptions(args.descriptions)
     keywords["support"] = support if args.support else None
     if args.save_episodes is not None and distributed.is_first():
         setting = {name: keywords[name][0] if name in AXES else keywords[name] for name in EPISODE_OPTIONS}
@@ -106,10 +108,10 @@ def _evaluate(args: argparse.Namespace) -> None:
                 print(json.dumps(dataclasses.asdict(report)) if args.json else report, flush=True)
             reports.append(report)
     if distributed.is_first():
-        _write_summaries(args, reports)
+        _write_summaries(args, reports, keywords["descriptions"])
 
 
-def _write_summaries(args: argparse.Namespace, reports: list[Any]) -> None:
+def _write_summaries(args: argparse.Namespace, reports: list[Any], descriptions: dict[str, str] | None) -> None:
     from fastproto.data.writing import write_rows
     from fastproto.episodes.evaluation.pictures import plot, plot_confusion
     from fastproto.episodes.evaluation.sweep import table
@@ -117,7 +119,7 @@ def _write_summaries(args: argparse.Namespace, reports: list[Any]) -> None:
     if args.table and not args.json:
         print(table(reports))
     if args.confusion is not None:
-        plot_confusion(reports[0], args.confusion)
+        plot_confusion(reports[0], args.confusion, descriptions)
     if args.per_class is not None:
         rows = ({**row, "way": x.way, "shot": x.shot, "noise": x.noise} for x in reports for row in x.per_class)
         write_rows(args.per_class, rows)

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from fastproto.arguments import argument
+from fastproto.data.descriptions import Descriptions, as_mapping
+from fastproto.data.labels import spelled_as
 from fastproto.data.source import PathLike
 from fastproto.data.text import printable
 from fastproto.data.writing import replacing
@@ -13,7 +15,7 @@ from fastproto.episodes.evaluation.report import Report
 from fastproto.episodes.evaluation.sweep import AXES
 
 _MOST_CLASSES = 40  # in a confusion matrix
-_LONGEST_LABEL = 30
+_LONGEST_LABEL = 42
 
 
 def check_picture(path: PathLike) -> None:
@@ -58,18 +60,35 @@ def plot(reports: Sequence[Report], path: PathLike) -> None:
         accuracies = [100 * point.accuracy for point in points]
         errors = [100 * point.ci95 for point in points]
         axes.errorbar(values, accuracies, errors, marker="o", capsize=3, label=name)
+    if not has_ranges:
+        ticks = sorted({getattr(report, along) for report in reports})
+        axes.set_xticks(ticks, list(map(_in_words, ticks)))
     axes.legend()
     _save(figure, path)
 
 
-def plot_confusion(report: Report, path: PathLike) -> None:
-    """The share of each class's queries that got each answer. Of more than 40 classes, those with most mistakes."""
+def _captions(labels: Sequence[Any], descriptions: Descriptions | None) -> list[str]:
+    """Each label, and the name that its description gives: all of a short one, or else what is before its colon."""
+    given = {} if descriptions is None else as_mapping(descriptions)
+    captions = []
+    for label, key in zip(labels, spelled_as(given, labels), strict=True):
+        name, colon, _ = " ".join(given.get(key, "").split()).partition(": ")
+        is_name = name not in ("", str(label)) and (colon or len(name) <= _LONGEST_LABEL)
+        captions.append(printable(f"{label}: {name}" if is_name else str(label))[:_LONGEST_LABEL])
+    return captions
+
+
+def plot_confusion(report: Report, path: PathLike, descriptions: Descriptions | None = None) -> None:
+    """The share of each class's queries that got each answer. Of more than 40 classes, those with most mistakes.
+
+    With `descriptions`, as in `evaluate`, a class's name stands beside its label.
+    """
     from matplotlib.figure import Figure
 
     tally, labels = report.all_counts()
     classes, shares = tally.matrix(_MOST_CLASSES)
-    names = [printable(str(labels[number]))[:_LONGEST_LABEL] for number in classes]
-    side = 3.5 + 0.28 * len(names)
+    names = _captions([labels[number] for number in classes], descriptions)
+    side = 2.5 + 0.08 * max(12, *map(len, names)) + 0.28 * len(names)
     figure = Figure(figsize=(side, side), layout="constrained")
     axes = figure.add_subplot(xlabel="answer", ylabel="true class")
     part = f"; the {len(names)} most confused of {len(labels)}" if len(names) < len(labels) else ""

@@ -20,7 +20,7 @@ from fastproto.settings.sizes import refuse_ranges, sizes_of
 
 OPTIONS = ["way", "shot", "queries", "noise", "seed", "drop_small_classes", "descriptions", "dirichlet"]
 OPTIONS += ["checkpoint", "encoder", "model", "device", "precision"]
-_MOST_SENTENCES = 250  # of an episode
+_MOST_EXAMPLES = 250  # of an episode
 
 
 def explain(
@@ -37,9 +37,9 @@ def explain(
     examples = distinct(as_examples(examples, "examples"))
     sampler = sampler_for(examples, config)
     count = sampler.way * sampler.support_size + sampler.query_count
-    if count > _MOST_SENTENCES:
+    if count > _MOST_EXAMPLES:
         raise ValueError(
-            f"a page shows at most {_MOST_SENTENCES} sentences, and this episode has {count:,}; lower "
+            f"a page shows at most {_MOST_EXAMPLES} examples, and this episode has {count:,}; lower "
             f"{argument('way')}, {argument('shot')} or {argument('queries')}"
         )
     network = ModelChoice.of(config).resolve(examples).model
