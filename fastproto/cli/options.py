@@ -61,7 +61,11 @@ def _add_episode_setting(parser: Parser, defaults: Defaults, name: str, text: st
     parse: Any = {"way": _size_or_all, "shot": _size_or_all if several else parsed, "noise": float}[name]
 
     def value(text: str) -> Any:
-        return [parse(part) for part in text.split(",")] if several else parse(text)
+        try:
+            return [parse(part) for part in text.split(",")] if several else parse(text)
+        except ValueError:
+            expected = "a number" if parse is float else "a whole number, or a range such as 1..10"
+            raise argparse.ArgumentTypeError(f"must be {expected}; got {text!r}") from None
 
     text += f" ({default}); several may be given" if several else f" ({default})"
     metavar = "X" if parse is float else "N"
@@ -129,7 +133,7 @@ def add_na_threshold(parser: Flags) -> None:
 
 def add_episodes(parser: Parser, defaults: Defaults, several: bool = False, with_na_rate: bool = True) -> None:
     """What `train` and `evaluate` draw episodes from, and how. With `several`, a setting takes a list of values."""
-    text = "files or folders of labelled texts or vectors, in any format that --format lists; they are pooled"
+    text = "files or folders of labelled texts, vectors or images, in any format that --format lists; they are pooled"
     parser.add_argument("data", nargs="+", metavar="DATA", help=text)
     _add_episode_setting(parser, defaults, "way", "classes an episode, a range such as 5..50, or all", several)
     text = "support examples a class, or a range such as 1..10" + ", or all of --support" * several

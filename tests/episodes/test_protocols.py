@@ -11,6 +11,7 @@ from torch.nn.functional import cross_entropy, one_hot
 
 from fastproto.cli import main
 from fastproto.data import synthetic_sample
+from fastproto.data.examples import ImageFile
 from fastproto.episodes import EpisodeSampler, evaluate, explain, predict_episodes, save_episodes, train
 from fastproto.episodes.forms import NO_CLASS
 from fastproto.models import HEADS, MODELS, Head, Model, ProtoHead, ProtoNet, VectorEncoder, WhitenedHead
@@ -219,6 +220,8 @@ def test_what_does_not_go_together(tmp_path):
         (lambda: evaluate(DATA, support=clusters(10, 6, 8), shot="all", model="tim"), "tim is transductive"),
         (lambda: predict_episodes(path, Model(ProtoNet(9).encoder, DeclaredCentred())), "is transductive"),
         (lambda: save_episodes(path, UNSEEN, shot=range(1, 3)), "shot must be a number and not a range"),
+        (lambda: save_episodes(path, DATA), "holds texts, and these are ready-made vectors"),
+        (lambda: save_episodes(path, [ImageFile("/a.png", "a", "a.png", (1, 1), bytes(32), bytes(48))]), "are images"),
         (lambda: explain(DATA, way=range(2, 5)), "way must be a number and not a range"),
         (lambda: train(DATA, way=range(1, 5)), "way must be a range of numbers of at least 2"),
     ]:
@@ -241,6 +244,11 @@ def test_the_flags(folder, capsys):
     assert second["shot"] == 2
     assert main(f"{line} --table".split()) == 0
     assert "3..7-way 1..4-shot |" in capsys.readouterr().out
+    assert main(f"{line} --table".replace("--queries 4", "--queries 30").split()) == 0
+    assert "episodes a class had too few rows" in capsys.readouterr().out
+    with pytest.raises(SystemExit):
+        main(["evaluate", "data.npz", "--way", "5..x"])
+    assert "--way: must be a whole number, or a range such as 1..10; got '5..x'" in capsys.readouterr().err
     assert main(["evaluate", "data.npz", "--shot", "4..1"]) == 1
     assert "--shot must be a range of numbers of at least 1" in capsys.readouterr().err
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from fastproto.arguments import argument
 from fastproto.checkpoint import Checkpoint
+from fastproto.episodes.distributed import is_first
 from fastproto.episodes.evaluation.report import Report
 from fastproto.episodes.evaluation.run import Task
 from fastproto.models import HEADS, Model, VectorEncoder
@@ -92,9 +93,10 @@ class Contenders:
         inputs = self.task.inputs_for(model)
         if type(model.encoder) is VectorEncoder and self.choice.checkpoint is None:
             return inputs  # a large array is not copied
+        progress = self.task.config.progress and is_first()
         with evaluating(model):
             scoring = for_scoring(model)
-            return scoring.vectors_in(encode_all(scoring, model.encoder.placed(inputs), self.task.config.progress))
+            return scoring.vectors_in(encode_all(scoring, model.encoder.placed(inputs), progress))
 
     def report(self, contender: Contender) -> Report:
         checkpoint, is_head = contender

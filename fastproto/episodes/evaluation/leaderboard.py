@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from fastproto.arguments import argument, check_at_least
 from fastproto.data.descriptions import Descriptions
 from fastproto.data.episode_file import NONE_OF_THE_ABOVE, Question, read_episodes, sentence_json, write_episodes
-from fastproto.data.examples import Examples, are_vectors
+from fastproto.data.examples import TEXTS, Examples, kind_of
 from fastproto.data.limits import JSON_LINE
 from fastproto.data.reading import as_examples
 from fastproto.data.source import PathLike
@@ -45,8 +45,8 @@ def save_episodes(path: PathLike, examples: Examples, **options: Any) -> None:
     config = EvaluationConfig.of_only(EPISODE_OPTIONS, options)
     refuse_ranges("all episodes of a file have one size", way=config.way, shot=config.shot)
     examples = distinct(as_examples(examples, "examples"))
-    if are_vectors(examples):
-        raise ValueError("a file of episodes holds sentences, and these are ready-made vectors")
+    if kind_of(examples) != TEXTS:
+        raise ValueError(f"a file of episodes holds texts, and these are {kind_of(examples)}")
     check_at_least(1, shot=options.get("shot", 1))
     sampler = sampler_for(examples, config)
     sentences = list(map(sentence_json, examples))

@@ -47,4 +47,5 @@ def table(reports: Sequence[Report]) -> str:
         name += "" if reports[0].dirichlet is None else f", Dirichlet({reports[0].dirichlet:g}) queries"
         name += TRAINED_ON_TEST_CLASSES * any(report.trained_classes for report in reports)
         rows.append([escaped(name), *(cells[noise, way, shot] for way, shot in columns)])
-    return "\n".join(aligned(rows, 1))
+    notes = dict.fromkeys(f"{x.way}-way {x.shot}-shot: {note}" for x in reports for note in x.notes_on_queries())
+    return "\n\n".join(["\n".join(aligned(rows, 1)), *notes])
