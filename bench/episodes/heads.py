@@ -1,6 +1,7 @@
 """`evaluate` with each transductive head, beside batched PyTorch, and beside easyfsl if that can be imported.
 
-All have easyfsl's settings, and get features of unit length.
+All have easyfsl's settings. The features have unit length, which for PT-MAP holds after its square root, as in its
+paper. Longer ones would give easyfsl many more of Sinkhorn's iterations.
 """
 
 import functools
@@ -101,9 +102,9 @@ def rows(visits: int, methods: list[Method] = METHODS) -> Iterator[list[str]]:
     """A table, with its header first. The times are milliseconds for each episode."""
     yield ["head", "episodes", "`evaluate` ms", "batched PyTorch ms", "× PyTorch", "easyfsl ms", "× easyfsl"]
     features, labels = features_and_labels(Work(0, _WAY, classes=20, rows_a_class=600))
-    data = functional.normalize(features), labels
     easyfsl = _easyfsl_methods()
     for method in methods:
+        data = functional.normalize(features) ** (1 / getattr(method.head, "power", 1)), labels
         count, few = method.episodes, max(1, round(method.episodes * _SHARE_FOR_EASYFSL))
         run = functools.partial(
             evaluate, data, model=method.head, way=_WAY, shot=SHOTS, queries=QUERIES, progress=False

@@ -88,7 +88,7 @@ def rectified(head, classes, queries):
         members[max(range(len(means)), key=lambda n: cosine(q + shift, means[n]))].append(q + shift)
     prototypes = []
     for centre, vectors in zip(means, members, strict=True):
-        weights = [(head.scale * cosine(x, centre)).exp() for x in vectors]
+        weights = [(head.sharpness * cosine(x, centre)).exp() for x in vectors]
         prototypes.append(sum(w * x for w, x in zip(weights, vectors, strict=True)) / sum(weights))
     return prototypes
 
