@@ -10,7 +10,7 @@ from torch import Tensor
 Function = Callable[..., Any]
 Shape = dict[str, int]
 
-SIZES = ("5-way", "20-way", "large", "wide", "long", "sweep")
+SIZES = ("5-way", "20-way", "large", "wide", "long", "narrow", "sweep")
 SWEEP = (10, 100, 1000, 10_000)
 
 
