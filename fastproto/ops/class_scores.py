@@ -33,11 +33,11 @@ _MOST_UNLABELLED_SHOTS = 4096
 
 
 @functools.lru_cache(maxsize=64)
-def _even_classes(shots: int, classes: int) -> tuple[Tensor, tuple[Tensor, Tensor, Tensor]]:
-    """The labels of classes of one size that follow each other, and what `sort_rows` makes of them."""
+def _even_classes(shots: int, classes: int) -> tuple[Tensor, Tensor, tuple[Tensor, Tensor, Tensor]]:
+    """For classes of one size that follow each other: each row's label and place in its class, and `sort_rows`."""
     order = torch.arange(shots, device="cpu")
     size = shots // classes
-    return order // size, (order, order[::size], order[::size] + size)
+    return order // size, order % size, (order, order[::size], order[::size] + size)
 
 
 def _formula(
@@ -50,15 +50,20 @@ def _formula(
 
 
 def _forward_cpp(args: Sequence[Any], outputs: Sequence[Tensor], save: bool) -> Tensor | None:
-    """For each class and query, backward gets the k winning rows, or the largest score and the sum of exponentials."""
+    """For each class and query, backward gets the k winning rows, or the largest score and the sum of exponentials.
+
+    The scores of a small episode follow those two, if they are no larger than the inputs.
+    """
     query, shots, labels, _, scale, metric, reduce, k = args
     (scores,) = outputs
     *batch, Q, N = scores.shape
     kernel, count, dtype = "class_scores.best", k, torch.int64
     if reduce == "logsumexp":
         kernel, count, dtype = "class_scores.logsumexp", 2, scores.dtype
+        if save and labels is None and scores.nbytes * (shots.shape[-2] // N) <= query.nbytes + shots.nbytes:
+            count += shots.shape[-2] // N
     saved = scores.new_empty(*batch, N, count, Q, dtype=dtype) if save else None
-    rows = _even_classes(shots.shape[-2], N)[1] if labels is None else sort_rows(labels, N)
+    rows = _even_classes(shots.shape[-2], N)[2] if labels is None else sort_rows(labels, N)
     cpp.launch(kernel, (query, shots, METRIC_NUMBERS[metric], *rows, slots_for(count, query), scores, saved), scale)
     return saved
 
@@ -66,15 +71,16 @@ def _forward_cpp(args: Sequence[Any], outputs: Sequence[Tensor], save: bool) -> 
 def _backward_cpp(args: Sequence[Any], grads: Sequence[Tensor], needs: Sequence[bool], saved: Any) -> list[Tensor]:
     query, shots, labels, _, scale, metric, reduce, _ = args
     (grad,) = grads
+    places = None
     if labels is None:
-        labels = _even_classes(shots.shape[-2], grad.shape[-1])[0]
+        labels, places, _ = _even_classes(shots.shape[-2], grad.shape[-1])
     if saved is None:
         saved = _forward_cpp(args, [grad.new_empty(grad.shape)], save=True)
     grad_query = query.new_empty(query.shape) if needs[0] else None
     grad_shots = shots.new_empty(shots.shape) if needs[1] else None
     inputs = query, shots, METRIC_NUMBERS[metric], saved, grad
     if reduce == "logsumexp":
-        cpp.launch("class_scores.logsumexp_gradients", (*inputs, labels, grad_query, grad_shots), scale)
+        cpp.launch("class_scores.logsumexp_gradients", (*inputs, labels, places, grad_query, grad_shots), scale)
     else:
         if needs[0]:
             cpp.launch("class_scores.best_query_gradient", (*inputs, grad_query), scale)

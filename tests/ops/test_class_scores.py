@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from fastproto import class_scores, reference
+from fastproto import class_scores, reference, use_backend
 from fastproto.diagnostics.accuracy import evaluate
 from fastproto.reference.by_class import METRICS, SCORE_REDUCTIONS
 from tests.support.accuracy import assert_accurate
@@ -142,3 +142,17 @@ def test_wrong_options(options, error, message):
 def test_classes_that_disagree_with_a_padded_support():
     with pytest.raises(ValueError, match="classes must be 4 as in support, got 5"):
         class_scores(torch.ones(2, 3), torch.ones(4, 1, 3), classes=5)
+
+
+@pytest.mark.parametrize("metric", ["dot", "cosine", "sqdist"])
+@pytest.mark.parametrize(("D", "slots"), [(200, 2 + 100), (8, 2)])
+def test_a_log_sum_exp_saves_only_scores_that_are_no_larger_than_its_inputs(threads, metric, D, slots):
+    threads(3)
+    args = [torch.randn(*shape, D, dtype=torch.float64, requires_grad=True) for shape in [(270,), (3, 100)]]
+    options = {"metric": metric, "reduce": "logsumexp", "scale": 0.1}
+    with use_backend("cpp"):
+        scores = class_scores(*args, **options)
+    assert scores.grad_fn.saved[1].shape == (3, slots, 270)
+    grad = torch.randn_like(scores)
+    expected = reference.class_scores(*args, **options)
+    torch.testing.assert_close(*(torch.autograd.grad(y, args, grad) for y in (scores, expected)))

@@ -12,6 +12,9 @@ enum class Metric { DOT, COSINE, SQDIST };
 // The first operands of every kernel. The third holds the metric's number.
 enum Input { QUERY, SUPPORT, METRIC, INPUTS };
 
+// For each class and query, a log-sum-exp saves two numbers. Any further slots hold its shots' unscaled scores.
+constexpr Index STATISTICS = 2;
+
 INLINE Metric metric_of(const Tile& tile) { return Metric(integer_at(tile.operand[METRIC], 0)); }
 
 // The sum over a row of term(total, d), which adds one vector. Rows are padded with zeros.

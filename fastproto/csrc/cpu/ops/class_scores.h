@@ -68,6 +68,7 @@ void forward(const Tile& tile) {
         if (screens)
           nearest.measure(block, shot_squares + (place - first), support, order + place, reduction, place - start);
       }
+      if (!PICKS && tile.size['K'] > STATISTICS) block.write(saved[n].from(STATISTICS + place - start));
       reduction.add(block, place - start);
     }
     reduction.finish(results[n], saved[n], order + start, stop - start);

@@ -1,7 +1,8 @@
 // The gradients of class_scores.
 //
 // After a sum of the k best, only the winning pairs count: one kernel gathers each query's shots, and another each
-// shot's queries. After a log-sum-exp, every pair counts, and its weight is found again from its score.
+// shot's queries. After a log-sum-exp, every pair counts, and its weight comes from its score, which is found
+// again unless forward saved it.
 #pragma once
 
 #include "blocks/similarity.h"
@@ -13,7 +14,7 @@ namespace fastproto::ISA::class_scores {
 enum Backward { SAVED = INPUTS, GRAD_OUT, LABELS };
 enum BestQueryGradient { BEST_GRAD_QUERY = GRAD_OUT + 1 };
 enum BestShotGradient { ROW_NUMBERS = LABELS + 1, BEST_GRAD_SUPPORT };
-enum LogSumExpGradients { GRAD_QUERY = LABELS + 1, GRAD_SUPPORT };
+enum LogSumExpGradients { PLACES = LABELS + 1, GRAD_QUERY, GRAD_SUPPORT };  // PLACES are the rows' within their classes
 
 constexpr double GATHERING_CYCLES = 0.5;  // for a winning pair; they are divided by S, since no other shot is read
 
@@ -167,7 +168,7 @@ void weigh_pairs(const Tile& tile, const Matrix<T>& scores, const Kept& kept) {
   for (Index i = 0, held = -1; i < kept.count; ++i) {
     if (const Index n = integer_at(labels, kept[i]); n != held) {
       held = n;
-      of_class.slice(0, 2).read(statistics[n]);
+      of_class.slice(0, STATISTICS).read(statistics[n]);
       load_row(grad, tile.operand[GRAD_OUT].transposed()[n], Q);
       for (Index q = 0; q < Q; q += LANES<T>) store(grad + q, factor * load(grad + q) / load(total + q));
     }
@@ -187,9 +188,12 @@ void logsumexp_gradients(const Tile& tile) {
   const Matrix<T> queries(Q, D), grad_queries(Q, D);
   const Panels<T> columns(D, Q), query_rows(Q, D);
   T* const query_lengths = scratch_array<T>(Q);
-  if (!tile.repeat[QUERY]) {
+  const bool has_scores = tile.size['K'] > STATISTICS;
+  if (!tile.repeat[QUERY] && has_scores && metric == Metric::DOT) {
+    query_rows.read(query, 0, Q);
+  } else if (!tile.repeat[QUERY]) {
     for (Index q = 0; q < Q; ++q) query_lengths[q] = read_compared(queries[q], query[q], D, metric);
-    columns.read(queries.view().transposed(), 0, D);
+    if (!has_scores) columns.read(queries.view().transposed(), 0, D);
     query_rows.read(queries.view(), 0, Q);
   }
 
@@ -201,7 +205,11 @@ void logsumexp_gradients(const Tile& tile) {
   const Matrix<T> weights = Matrix<T>(S, Q).slice(0, kept.count);
   T* const shot_lengths = scratch_array<T>(S);
   for (Index i = 0; i < kept.count; ++i) shot_lengths[i] = read_compared(shots[i], support[kept[i]], D, metric);
-  similarities(weights, shots, queries, columns, metric);
+  if (!has_scores) similarities(weights, shots, queries, columns, metric);
+  for (Index i = 0; has_scores && i < kept.count; ++i) {
+    const View of_class = tile.operand[SAVED][integer_at(tile.operand[LABELS], kept[i])];
+    load_row(weights[i], of_class[STATISTICS + integer_at(tile.operand[PLACES], kept[i])], Q);
+  }
   weigh_pairs(tile, weights, kept);
 
   if (kept.count == 0) {
@@ -224,7 +232,7 @@ constexpr Kernel BEST_QUERY_GRADIENT = {"class_scores.best_query_gradient", "QD 
                                         best_query_gradient<float>, best_query_gradient<double>};
 constexpr Kernel BEST_SHOT_GRADIENT = {"class_scores.best_shot_gradient", "QD SD M NKQ QN S S -> SD", shot_tiling,
                                        best_shot_gradient<float>, best_shot_gradient<double>};
-constexpr Kernel LOGSUMEXP_GRADIENTS = {"class_scores.logsumexp_gradients", "QD SD M NKQ QN S -> QD SD",
+constexpr Kernel LOGSUMEXP_GRADIENTS = {"class_scores.logsumexp_gradients", "QD SD M NKQ QN S S -> QD SD",
                                         logsumexp_tiling, logsumexp_gradients<float>, logsumexp_gradients<double>};
 
 }  // namespace fastproto::ISA::class_scores
