@@ -68,6 +68,11 @@ def test_frn(D, beta):
     assert_as_formula(head, frn, *episode(D=D))
 
 
+def test_frn_without_its_kernel():
+    with fastproto.use_backend("torch"):
+        assert_as_formula(FRNHead().double(), frn, *episode())
+
+
 def test_frn_in_float32_on_large_features_with_repeated_positions():
     support, query = (1e3 * x.abs() for x in episode(D=40))
     support[:, 1] = support[:, 0]

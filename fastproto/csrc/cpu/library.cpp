@@ -21,6 +21,7 @@
 #include "ops/multi_cross_scores.h"
 #include "search/nearest_means.h"
 #include "search/nearest_prototypes.h"
+#include "layers/projected_squares.h"
 #include "layers/pt_map.h"
 #include "ops/segment_pool.h"
 #include "ops/segment_sums.h"
@@ -89,6 +90,8 @@ constexpr Kernel KERNELS[] = {
     nearest_means::KERNEL,
     quantise::KERNEL,
     hull_bounds::FORWARD,
+    projected_squares::FORWARD,
+    projected_squares::BACKWARD,
     bd_cspn::FORWARD,
     laplacian_shot::FORWARD,
     pt_map::FORWARD,

@@ -1,7 +1,5 @@
 """FRN, which rebuilds a query's map from each class's positions by ridge regression."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
@@ -9,6 +7,7 @@ from fastproto.models.heads.base import Head
 from fastproto.models.heads.maps import MapClasses
 from fastproto.models.heads.prepared import PreparedClasses
 from fastproto.ops.core.execute import without_autocast
+from fastproto.ops.layers.projected_squares import projected_squares, projections, squared_lengths
 
 _LEAST_RIDGE = 1e-6  # the authors'
 _MOST_IN_FLOAT32 = 2**13  # of ‖S‖² / λ; beyond it the rounding of S Sᵀ comes too near λ
@@ -63,7 +62,7 @@ class _Reconstructions(MapClasses):
         shots = exact = shots.to(torch.promote_types(shots.dtype, torch.float32))
         ridge = positions.clamp(min=1).to(shots) / shots.shape[-1] * head.alpha.to(shots).exp() + _LEAST_RIDGE
         is_compiling = torch.compiler.is_compiling()  # then nothing may depend on values
-        if is_compiling or (_SquaredLength.apply(shots.detach()).sum(-1) > _MOST_IN_FLOAT32 * ridge).any():
+        if is_compiling or (squared_lengths(shots.detach()).sum(-1) > _MOST_IN_FLOAT32 * ridge).any():
             exact = (shots if shots.is_cuda else shots.cpu()).double()  # not every device has float64
         ridge, rho = ridge[..., None, None].to(exact.device).to(exact), head.beta.to(exact.device).to(exact).exp()
 
@@ -86,27 +85,11 @@ class _Reconstructions(MapClasses):
 
     def scores(self, query: Tensor) -> Tensor:
         positions = query.to(self.planes.dtype).flatten(-3, -2)
-        p = (positions @ self.planes.flatten(-3, -2).mT).unflatten(-1, self.planes.shape[-3:-1])
         if self.metric is None:
-            distances = _SquaredLength.apply(p)
+            distances = projected_squares(positions, self.planes)
         else:
+            p = projections(positions, self.planes)
             distances = (torch.einsum("...qnp,...npr->...qnr", p, self.metric) * p).sum(-1)
         if self.has_few_positions:
-            distances = _SquaredLength.apply(positions).unsqueeze(-1) - distances
+            distances = squared_lengths(positions).unsqueeze(-1) - distances
         return -self.scale * distances.unflatten(-2, query.shape[-3:-1]).mean(-2)
-
-
-class _SquaredLength(torch.autograd.Function):
-    """`x.square().sum(-1)`, in one pass over x each way."""
-
-    @staticmethod
-    def forward(x: Tensor) -> Tensor:
-        return torch.linalg.vector_norm(x, dim=-1).square()
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor], output: Tensor) -> None:
-        ctx.save_for_backward(*inputs)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return ctx.saved_tensors[0] * (2 * grad).unsqueeze(-1)

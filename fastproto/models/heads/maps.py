@@ -38,10 +38,9 @@ class MapClasses(PreparedClasses):
         check_call(_SCORE, (self.support, None, query))
         for_each_query = self.kept.shape[:-1].numel() * self.numbers_per_pair
         size = max(1, chunk_size(_NUMBERS_AT_ONCE, query.device) // max(1, for_each_query))
+        keeps_all_chunks = query.requires_grad and torch.is_grad_enabled()
         with without_autocast(query):
-            if query.shape[-3] <= size or (
-                query.requires_grad and torch.is_grad_enabled()
-            ):  # autograd keeps all chunks
+            if query.shape[-3] <= size or keeps_all_chunks:
                 logits = self.scores(query)
             else:
                 logits = torch.cat([self.scores(some) for some in self.split(query, size)], -2)

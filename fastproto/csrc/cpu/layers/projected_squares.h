@@ -51,7 +51,7 @@ void forward(const Tile& tile) {
 
 inline Tiling backward_tiling(const Sizes& size) {
   constexpr double CYCLES = 0.14;
-  constexpr Index QUERIES = 256, FEATURES = 384;  // 384 KB for each copy of a side
+  constexpr Index QUERIES = 384, FEATURES = 768;  // about 1 MB for each factor and result
   return {CYCLES,
           {{'D', FEATURES, grains::PANEL},
            {'Q', QUERIES, grains::PANEL},
