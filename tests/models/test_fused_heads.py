@@ -12,8 +12,8 @@ from tests.support.backends import running_on
 
 HEADS = {
     "subspace": (SubspaceHead, {"subspace.factors", "subspace.logits"}),
-    "whitened": (WhitenedHead, {"whiten"}),
-    "whitened-subspace": (whitened_subspace, {"whiten", "subspace.factors", "subspace.logits"}),
+    "whitened": (WhitenedHead, set()),
+    "whitened-subspace": (whitened_subspace, {"subspace.factors", "subspace.logits"}),
 }
 
 
@@ -28,11 +28,14 @@ def launched(request, monkeypatch):
 
 @pytest.mark.parametrize("name", HEADS)
 @pytest.mark.parametrize(
-    ("leading", "N", "K", "Q", "D"), [((), 3, 1, 12, 7), ((3,), 5, 5, 75, 70), ((), 30, 4, 300, 250)]
+    ("leading", "N", "K", "Q", "D"),
+    [((), 3, 1, 12, 7), ((3,), 5, 5, 75, 70), ((), 30, 4, 300, 250), ((2,), 4, 2, 13, 9), ((), 40, 5, 300, 155)],
 )
 def test_the_logits(name, leading, N, K, Q, D, launched, threads):
     threads(3)
     make, kernels = HEADS[name]
+    if "whitened" in name:
+        kernels = kernels | {"whiten.by_shots" if 2 * N * K <= D else "whiten.by_features"}
     support = 20 + torch.randn(*leading, N, K, D)
     query = 20 + torch.randn(*leading, D, Q).mT
     mask = torch.rand(*leading, N, K) < 0.8

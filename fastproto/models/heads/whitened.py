@@ -13,8 +13,10 @@ from fastproto.models.heads.solutions import solved
 from fastproto.models.heads.subspace import SubspaceHead
 from fastproto.ops.core.execute import without_autocast
 from fastproto.ops.core.without_gradient import may_launch_on_rows
-from fastproto.ops.layers.whiten import whiten_by_shots
+from fastproto.ops.layers.whiten import whiten_by_features, whiten_by_shots
 from fastproto.ops.masked_pool import masked_avg_pool
+
+_MOST_FUSED_FEATURES = 2048  # each thread has a copy of the covariance's factor
 
 
 class WhitenedHead(Head):
@@ -71,6 +73,7 @@ class WhitenedHead(Head):
         by_shots = self._may_rotate and 2 * S <= D
         factorise = _factor_by_shots if by_shots else _factor_by_features
         transform = _transform_by_shots if by_shots else _transform_by_features
+        fused: Callable[..., Tensor] = whiten_by_shots if by_shots else whiten_by_features
         problem = f"whitening by {'shots' if by_shots else 'features'} {self.shrinkage}"
         if by_shots and deviations.is_cpu:  # a device must not be given this factor
             problem += " in float64"
@@ -80,8 +83,8 @@ class WhitenedHead(Head):
 
         def whiten(x: Tensor) -> Tensor:
             check_features("query", x, D)
-            if by_shots and may_launch_on_rows(x, deviations):
-                return whiten_by_shots(x, centre, factor, deviations)
+            if (by_shots or D <= _MOST_FUSED_FEATURES) and may_launch_on_rows(x, deviations):
+                return fused(x, centre, *factors)
             centred = (x - centre).to(centre.dtype)
             # One product for all rows is much quicker than one for each of many small batches.
             rows = centred.flatten(0, -2) if factor.dim() == 2 else centred
@@ -113,8 +116,9 @@ def _shrunk_root(gram: Tensor, deviations: Tensor, shrinkage: float) -> tuple[Te
     variance = gram.diagonal(0, -2, -1).sum(-1)[..., None, None] / deviations.shape[-1]
     # Single shots have no scatter, and then only the identity is left.
     variance = variance.where(variance > torch.finfo(deviations.dtype).tiny, 1)
-    identity = torch.eye(gram.shape[-1], dtype=gram.dtype, device=gram.device)
-    return torch.linalg.cholesky_ex((1 - shrinkage) * (gram / variance) + shrinkage * identity).L, variance
+    shrunk = gram * ((1 - shrinkage) / variance)
+    shrunk.diagonal(0, -2, -1).add_(shrinkage)
+    return torch.linalg.cholesky_ex(shrunk).L, variance
 
 
 def _widened(x: Tensor) -> Tensor:

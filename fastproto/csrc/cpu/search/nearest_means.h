@@ -83,10 +83,12 @@ struct Distances {
   // Lists the classes whose bounds reach into [from, to], in order.
   INLINE void list_overlapping(float from, float to, Kept& listed) const {
     listed.count = 0;
-    for (Index n = 0; n < N; n += LANES<float>) {
-      for (unsigned lanes = lanes_of((load(lower + n) <= to) & (load(upper + n) >= from)); lanes; lanes &= lanes - 1) {
-        listed.at[listed.count++] = n + __builtin_ctz(lanes);
+    for (Index first = 0; first < N; first += 64) {  // a branch for each vector would often be mispredicted
+      uint64_t found = 0;
+      for (Index n = first; n < min(N, first + 64); n += LANES<float>) {
+        found |= uint64_t(lanes_of((load(lower + n) <= to) & (load(upper + n) >= from))) << (n - first);
       }
+      for (; found; found &= found - 1) listed.at[listed.count++] = first + __builtin_ctzll(found);
     }
   }
 
