@@ -214,7 +214,3 @@ def kind_of(examples: Examples) -> str:
     if len(kinds) > 1:
         raise ValueError(f"the examples mix {kinds[0]} with {kinds[1]}")
     return kinds[0]
-
-
-def are_vectors(examples: Examples) -> bool:
-    return kind_of(examples) == VECTORS

@@ -19,7 +19,7 @@ from fastproto.data.images import image_file, pixels_of
 from fastproto.data.reading import stream_queries
 from fastproto.data.writing import write_rows
 from fastproto.episodes import evaluate, train
-from fastproto.episodes.distinct import distinct_rows
+from fastproto.episodes.distinct import distinct_places
 from fastproto.models import Head, ImageEncoder, Model, ProtoHead
 
 Image = pytest.importorskip("PIL.Image")
@@ -148,7 +148,7 @@ def test_copies_are_left_out_even_if_they_were_saved_again(tmp_path):
     shutil.copy(folder / "red/0.png", folder / "red/copy.png")
     Image.open(folder / "red/3.png").save(folder / "red/packed.png", compress_level=0)
     Image.open(folder / "red/6.png").resize((64, 64), Image.Resampling.NEAREST).save(folder / "red/scaled.png")
-    assert distinct_rows(read_examples(folder)) == list(range(60))
+    assert distinct_places(read_examples(folder)).tolist() == list(range(60))
 
 
 def test_the_encoder_gives_what_transformers_does_and_encodes_an_image_once(folder, tiny):

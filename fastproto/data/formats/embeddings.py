@@ -54,8 +54,7 @@ def read(file: DataFile) -> Examples:
     labels = _names(path, "label", arrays["labels"], count) if labelled else Labels([""], np.zeros(count, np.int64))
     texts = _strings(path, "text", arrays["texts"], count).as_array() if "texts" in arrays else None
     rows = _wanted_rows(file, arrays.get(SPLIT), count)
-    unlabelled = np.intersect1d(labels.rows_among({""}), rows) if labelled else []
-    if len(unlabelled):
+    if labelled and len(unlabelled := np.intersect1d(labels.rows_among({""}), rows)):
         raise DataError(f"{path}, row {unlabelled[0] + 1}: the label is empty")
     return selected(EmbeddedRows(features, labels, texts), rows)
 

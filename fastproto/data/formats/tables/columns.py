@@ -70,7 +70,8 @@ def choose_columns(
     """
     table = _Table(path, names, sample, options)
     vector = table.named("vector")
-    text, *further_texts = [text] if text is not None else table.named_texts() or [None]
+    named_texts = table.named_texts() if text is None else [text]
+    text, further_texts = next(iter(named_texts), None), named_texts[1:]
     label = table.named("label") if options.labelled else None
     if label is not None and label in (text, *further_texts, vector):
         raise DataError(f"{path}: {names[label]!r} cannot be both the label and what is classified")
