@@ -76,11 +76,11 @@ __attribute__((noinline)) void dots_tile(T* out, Index out_stride, const T* a, c
 // out = a · bᵀ, with no transposed copy of b. With `from_diagonal`, entries below it may be left out.
 template <class T>
 void dots(const Matrix<T>& out, const Matrix<T>& a, const Matrix<T>& b, bool from_diagonal = false) {
-  in_whole_groups<REGISTERS == 32 ? 5 : 2>(a.rows, [&](auto A, Index i) {
+  in_whole_groups<5>(a.rows, [&](auto A, Index i) {
     const auto tile = [&](auto B, Index j) {
       dots_tile<T, decltype(A)::value, decltype(B)::value>(out[i] + j, out.stride, a[i], b[j], a.stride, a.columns);
     };
-    in_groups<4>(b.rows, tile, from_diagonal ? i : 0);
+    in_groups<REGISTERS / 8>(b.rows, tile, from_diagonal ? i : 0);
   });
 }
 

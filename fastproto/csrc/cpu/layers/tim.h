@@ -65,7 +65,6 @@ Matrix<T> scores_of(const Episode<T>& e) {
   const T scale = e.settings[SCALE];
   const Matrix<T> prototypes = e.means(), mean = Matrix<T>::zeros(C, D), square = Matrix<T>::zeros(C, D);
   if (!e.settings[NORMALIZE]) e.normalize();
-  const Panels<T> panels(e.rows.view(), R, D, false);
   const Matrix<T> scores = Matrix<T>::zeros(C, R), slopes(C, R), pulls(C, D);
   T* const inverses = scratch_array<T>(C);  // of the prototypes' lengths
   const Loss<T> loss(e);
@@ -78,7 +77,7 @@ Matrix<T> scores_of(const Episode<T>& e) {
     }
     if (step == steps) return scores;
     loss.differentiate(slopes, scores);
-    product(pulls, as_is(slopes), panels);
+    product(pulls, as_is(slopes), e.rows);  // a copy in panels would push the rows out of L2
     const double root = __builtin_sqrt(1 - (square_decay *= SQUARE_DECAY));
     const T size = e.settings[RATE] * root / (1 - (mean_decay *= MEAN_DECAY)), epsilon = EPSILON * root;
     for (Index c = 0; c < C; ++c) {
