@@ -48,9 +48,7 @@ METHODS = [
         functools.partial(heads_batched.pt_map, steps=30),
         lambda methods: methods.PTMAP(fine_tuning_steps=30),
     ),
-    Method(
-        "`bd-cspn`", 4000, BDCSPNHead(shift=True, **_RAW), heads_batched.bd_cspn, lambda methods: methods.BDCSPN()
-    ),
+    Method("`bd-cspn`", 4000, BDCSPNHead(shift=True, **_RAW), heads_batched.bd_cspn, lambda methods: methods.BDCSPN()),
     Method(
         "`laplacian-shot`, 10 steps",
         4000,

@@ -16,6 +16,7 @@ PROTOCOLS: dict[str, dict[str, Any]] = {
     "1 shot, Dirichlet": {"shot": 1, "dirichlet": 2.0},
     "5 shots, Dirichlet": {"shot": 5, "dirichlet": 2.0},
 }
+LOPSIDED = {"shot": 1, "dirichlet": 0.2}  # one class has most of the queries
 # The values that are tried in place of each default, one at a time.
 ALTERNATIVES: dict[str, dict[str, list[Any]]] = {
     "proto": {},
@@ -30,9 +31,9 @@ ALTERNATIVES: dict[str, dict[str, list[Any]]] = {
 Rows = Iterator[list[str]]
 
 
-def _reports(examples: Any, name: str, settings: dict[str, Any], episodes: int) -> list[Report]:
+def _reports(examples: Any, name: str, settings: dict[str, Any], episodes: int, *more: dict[str, Any]) -> list[Report]:
     options = {"model": HEADS[name](**settings), "way": 5, "queries": 15, "episodes": episodes, "progress": False}
-    return [evaluate(examples, **options, **protocol) for protocol in PROTOCOLS.values()]
+    return [evaluate(examples, **options, **protocol) for protocol in [*PROTOCOLS.values(), *more]]
 
 
 def _spelled(name: str, settings: dict[str, Any]) -> str:
@@ -41,16 +42,16 @@ def _spelled(name: str, settings: dict[str, Any]) -> str:
 
 def alternatives(examples: Any, episodes: int = 300) -> Rows:
     """For rows that are not the test rows."""
-    yield ["head", *PROTOCOLS, "mean"]
+    yield ["head", *PROTOCOLS, "their mean", "1 shot, Dirichlet 0.2"]
     for name, values in ALTERNATIVES.items():
         for settings in [{}, *({key: value} for key in values for value in values[key])]:
-            found = [100 * report.accuracy for report in _reports(examples, name, settings, episodes)]
-            yield [_spelled(name, settings), *(f"{x:.1f}" for x in found), f"{sum(found) / len(found):.2f}"]
+            *found, lopsided = (100 * x.accuracy for x in _reports(examples, name, settings, episodes, LOPSIDED))
+            yield [_spelled(name, settings), *(f"{x:.1f}" for x in [*found, sum(found) / len(found), lopsided])]
 
 
 def defaults(examples: Any, episodes: int = 2000) -> Rows:
     yield ["head", *PROTOCOLS]
-    for name, settings in [*((name, {}) for name in ALTERNATIVES), ("tim", {"alpha": 5})]:
+    for name, settings in [*((name, {}) for name in ALTERNATIVES), ("tim", {"alpha": 2})]:
         reports = _reports(examples, name, settings, episodes)
         yield [_spelled(name, settings), *(f"{100 * x.accuracy:.1f} ± {100 * x.ci95:.1f}" for x in reports)]
 
