@@ -2,12 +2,12 @@
 
 import argparse
 
-from bench.episodes import means
+from bench.episodes import heads, means
 from fastproto.benchmarks import machine
 from fastproto.benchmarks.table import machine_lines
 from fastproto.data.markdown import aligned
 
-PARTS = {"means": means.rows}
+PARTS = {"means": means.rows, "heads": heads.rows}
 
 
 def main() -> None:
