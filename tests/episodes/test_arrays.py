@@ -12,7 +12,7 @@ from fastproto.data import Embedded, read_examples, synthetic_sample
 from fastproto.data.lazy_rows import LazyRows
 from fastproto.data.reading import as_examples
 from fastproto.episodes import evaluate, predict, train
-from fastproto.episodes.distinct import distinct_rows
+from fastproto.episodes.distinct import distinct_places
 from fastproto.models import Head, Model, ProtoHead, VectorEncoder
 from fastproto.scoring.encoding import RowEncoder
 
@@ -76,7 +76,7 @@ def test_the_screen_passes_on_every_copy(classes, rows):
     features[0, 0] = 0
     features[classes] = features[0]
     features[classes, 0] = -0.0
-    kept = distinct_rows(as_examples((features, labels), "examples"))
+    kept = distinct_places(as_examples((features, labels), "examples")).tolist()
     assert set(range(len(labels))) - set(kept) == {classes, len(labels) - 1}
 
 

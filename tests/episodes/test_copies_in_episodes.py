@@ -8,7 +8,7 @@ import pytest
 
 from fastproto.data import Embedded, example_of, synthetic_sample
 from fastproto.episodes import audit, evaluate, explain, save_episodes, train
-from fastproto.episodes.distinct import distinct_rows
+from fastproto.episodes.distinct import distinct_places
 from fastproto.episodes.evaluation.sweep import table
 
 SEEN, UNSEEN = synthetic_sample(per_class=12)
@@ -42,19 +42,19 @@ def test_repeated_rows_give_the_accuracy_of_the_distinct_ones(by):
 
 @pytest.mark.parametrize("features", [1, 2, 8, 64])
 def test_a_file_without_copies_keeps_every_row(features):
-    assert distinct_rows(clusters(600, features)) == list(range(3600))
+    assert distinct_places(clusters(600, features)).tolist() == list(range(3600))
 
 
 def test_classes_that_each_lie_along_a_line_keep_every_row():
     rng = np.random.default_rng(0)
     lines = rng.normal(size=(40, 64))
     rows = [Embedded(np.float32(line * (3 + rng.normal())), str(i)) for i, line in enumerate(lines) for _ in range(12)]
-    assert len(distinct_rows(rows)) == len(rows)
+    assert len(distinct_places(rows)) == len(rows)
 
 
 def test_case_spacing_and_punctuation_make_no_new_row_but_a_label_does():
     texts = [("Lost card", "a"), ("lost  card!", "a"), ("lost card", "b"), ("new card", "a")]
-    assert distinct_rows([example_of(*text) for text in texts]) == [0, 2, 3]
+    assert distinct_places([example_of(*text) for text in texts]).tolist() == [0, 2, 3]
 
 
 def test_a_query_that_is_in_the_support_is_not_scored():
@@ -120,7 +120,7 @@ def test_a_run_that_validated_on_copies_resumes_on_the_same_rows(tmp_path, monke
     """Its best step was chosen on them."""
     options = {"way": 2, "shot": 1, "queries": 1, "steps": 2, "val_episodes": 2, "out": tmp_path / "run"}
     with monkeypatch.context() as patch:
-        patch.setattr("fastproto.episodes.training.validation.distinct_rows", lambda rows, _: list(range(len(rows))))
+        patch.setattr("fastproto.episodes.training.validation.distinct_places", lambda rows, _: np.arange(len(rows)))
         first = train(ROWS, "hatt", val=ROWS, **options)
     manifest = json.loads((tmp_path / "run/checkpoint.json").read_text())
     assert manifest["training"].pop("val_is_distinct")
