@@ -24,10 +24,6 @@ _SAMPLE = 32  # of the classes, and of the rows of each
 _PAIRS_AT_ONCE = 1024
 
 
-def distinct_rows(examples: Examples, seen: Examples = ()) -> list[int]:
-    return distinct_places(examples, seen).tolist()
-
-
 def distinct_places(examples: Examples, seen: Examples = ()) -> np.ndarray:
     """The rows that copy neither an earlier row of their class nor one of `seen`."""
     if not len(examples):
@@ -51,7 +47,7 @@ def distinct_places(examples: Examples, seen: Examples = ()) -> np.ndarray:
 
 
 def distinct(examples: Examples) -> Examples:
-    """The examples of `distinct_rows`. A note says how many were left out."""
+    """The examples of `distinct_places`. A note says how many were left out."""
     rows = distinct_places(examples)
     note_left_out(len(examples) - len(rows), "rows")
     return selected(examples, rows)

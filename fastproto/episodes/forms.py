@@ -37,7 +37,7 @@ class EpisodeBatch(NamedTuple):
     support_mask: Tensor | None  # (B, N, K), if the shots were drawn from a range
 
     def select(self, episodes: Tensor | slice) -> "EpisodeBatch":
-        return self._make(x if x is None else x[episodes] for x in self)
+        return EpisodeBatch._make([x if x is None else x[episodes] for x in self])
 
     def split(self, size: int) -> Iterator["EpisodeBatch"]:
         return (self.select(slice(start, start + size)) for start in range(0, len(self.numbers), size))
