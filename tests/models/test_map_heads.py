@@ -133,6 +133,15 @@ def test_episodes_and_queries_are_independent(name, monkeypatch):
     assert classes.attention(query).shape == (2, 5, 4, 3)
 
 
+@pytest.mark.kernels
+@every_head
+def test_compiled(name):
+    head, (support, query) = made(name), episode(K=2)
+    torch.compiler.reset()
+    compiled = torch.compile(head, backend="eager", fullgraph=name != "deep-emd")
+    torch.testing.assert_close(compiled(support, query.requires_grad_()), head(support, query))
+
+
 @every_head
 def test_empty_sizes_and_queries_of_another_length(name):
     head, (support, query) = made(name), episode()

@@ -67,7 +67,9 @@ class _ClassMaps(MapClasses):
             episodes = zip(
                 self.maps.reshape(-1, N, T, D), shots.reshape(-1, N, K, T, D), self.kept.reshape(-1, N, K), strict=True
             )
-            self.maps = torch.stack([_fitted(*episode, head) for episode in episodes]).view_as(self.maps)
+            # As a decorator, `disable` would import the compiler in every program.
+            fitted = torch.compiler.disable(_fitted) if torch.compiler.is_compiling() else _fitted
+            self.maps = torch.stack([fitted(*episode, head) for episode in episodes]).view_as(self.maps)
         self.directions = _directions(self.maps)
 
     def scores(self, query: Tensor) -> Tensor:
@@ -98,7 +100,6 @@ def _matched(query: Tensor, classes: Tensor, query_mass: Tensor, class_mass: Ten
     return emd(costs, query_mass, class_mass) / -query.shape[-1]
 
 
-@torch.compiler.disable
 def _fitted(means: Tensor, shots: Tensor, kept: Tensor, head: DeepEMDHead) -> Tensor:
     """One episode's class maps, (N, T, D). As in the authors' code, the masses have no gradient here."""
     if kept.sum(-1).max() <= 1:
