@@ -1,6 +1,7 @@
 """The accuracy of the heads from the literature on MiniLM's vectors of BANKING77, in 5-way episodes."""
 
 import argparse
+import functools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -32,8 +33,9 @@ Rows = Iterator[list[str]]
 
 
 def _reports(examples: Any, name: str, settings: dict[str, Any], episodes: int, *more: dict[str, Any]) -> list[Report]:
-    options = {"model": HEADS[name](**settings), "way": 5, "queries": 15, "episodes": episodes, "progress": False}
-    return [evaluate(examples, **options, **protocol) for protocol in [*PROTOCOLS.values(), *more]]
+    head = HEADS[name](**settings)
+    run = functools.partial(evaluate, examples, model=head, way=5, queries=15, episodes=episodes, progress=False)
+    return [run(**protocol) for protocol in [*PROTOCOLS.values(), *more]]
 
 
 def _spelled(name: str, settings: dict[str, Any]) -> str:

@@ -56,7 +56,7 @@ class LogisticHead(Head):
             bias = solution[..., -1] * problem.rows[..., :1, -1].sum(-1, keepdim=True) - (weights * centre).sum(-1)
         sizes = [support.shape[-3] for support, _ in groups]
         parts = zip(groups, weights.split(sizes, -2), bias.split(sizes, -1), strict=True)
-        return [LinearClasses(*group, *part, self.normalize) for group, *part in parts]
+        return [LinearClasses(*group, of_weights, of_bias, self.normalize) for group, of_weights, of_bias in parts]
 
     def _problem(self, groups: Sequence[tuple[Tensor, Tensor | None]]) -> tuple["_Problem", Tensor]:
         """Also the shots' mean (..., 1, D). Subtracting it changes only the intercept, and speeds the solver."""
