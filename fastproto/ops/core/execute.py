@@ -115,7 +115,7 @@ class Executor:
                     return self.forward(args, context)
             elif backend == "torch":
                 saved = self._eager_forward(args, outputs, saves)
-            elif self.cpp_forward:
+            elif backend == "cpp" and self.cpp_forward:
                 saved = self.cpp_forward(args, outputs, saves)
             else:
                 self._launch(backend, self.forward_kernel, args, self.split(*outputs) if self.split else outputs)
@@ -146,7 +146,7 @@ class Executor:
                 return self._eager_backward(args, grads, needs, None)
         if backend == "torch":
             return self._eager_backward(args, grads, needs, saved)
-        if self.cpp_backward:
+        if backend == "cpp" and self.cpp_backward:
             return self.cpp_backward(args, grads, needs, saved)
         results = [x.new_empty(x.shape) if need else None for x, need in zip(args, needs, strict=True)]
         slots = [x for x, arg in zip(results, self.signature.inputs, strict=False) if not arg.is_mask]
