@@ -21,6 +21,7 @@ WORKLOADS = [
     Workload(
         "weighted_sqdist",
         shapes(*({"Q": Q, "N": N, "D": 230} for Q, N in [(25, 5), (100, 20), (1000, 1000)]))
+        | {"narrow": {"Q": 800, "N": 800, "D": 32}}  # the Gaussians of CONTaiNER's loss
         | sweep({"Q": 100, "D": 230}),
         lambda Q, N, D: [torch.randn(Q, D), torch.randn(N, D), torch.rand(N, D)],
         fastproto.weighted_sqdist,

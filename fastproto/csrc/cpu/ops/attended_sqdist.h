@@ -1,10 +1,11 @@
 // The weighted distance to the prototype Σ_k a_k s_k, where a = softmax(logits).
 //
-// The difference is summed as Σ_k a_k (q - s_k). The prototype itself would be rounded at the size of the vectors,
-// not of their differences, and a query equal to its shots would not be at distance 0.
+// The difference is summed as (q - o) - Σ_k a_k (s_k - o). The class's origin o is the point nearest to zero in the box
+// that holds its shots, so s_k - o is no larger than s_k, nor than the shots' spread. The prototype itself would be
+// rounded at the size of the vectors, and a query equal to its shots would not be at distance 0.
 #pragma once
 
-#include "blocks/matrix.h"
+#include "blocks/product.h"
 #include "simd/vec_math.h"
 
 namespace fastproto::ISA::attended_sqdist {
@@ -23,10 +24,11 @@ INLINE Index within_budget(Index most, Index K) {
 
 inline Tiling forward_tiling(const Sizes& size) {
   constexpr double CYCLES = 0.2;
-  constexpr Index QUERIES = 32, FEATURES = 1024;  // 128 KB
+  constexpr Index QUERIES = 128, SHORT_ROW = 256, FEATURES = 1024;  // 128 KB; longer rows come in fewer
   const Index features = within_budget(FEATURES, size['K']);
+  const Index queries = round_up(QUERIES / ceil_div(min(size['D'], features), SHORT_ROW), grains::VECTOR);
   return {CYCLES,
-          {{'Q', within_budget(QUERIES, size['K']), grains::GROUP},
+          {{'Q', within_budget(queries, size['K']), grains::GROUP},
            {'N', CLASSES, grains::ANY},
            {'D', features, features}}};
 }
@@ -45,13 +47,14 @@ template <class T>
 struct Attention {
   const Tile& tile;
   const Index Q, K, D;
-  const Matrix<T> query, shots, weights;  // weights[k][q], over the kept shots alone
-  T* const scores;
+  const Matrix<T> query;
+  const Matrix<T> offsets, weights;  // o - s_k and weights[k][q], over the kept shots alone
+  T *const origin, *const scores;
   Kept kept;
 
   explicit Attention(const Tile& tile)
       : tile(tile), Q(tile.size['Q']), K(tile.size['K']), D(tile.size['D']), query(tile.operand[QUERY], Q, D),
-        shots(K, D), weights(K, Q), scores(Matrix<T>(1, D)[0]), kept(K) {
+        offsets(K, D), weights(K, Q), origin(Matrix<T>(1, D)[0]), scores(Matrix<T>(1, D)[0]), kept(K) {
     fill(scores, D, T(1));
   }
 
@@ -60,11 +63,60 @@ struct Attention {
     kept.read(tile.operand[MASK][n], K);
     if (kept.count == 0) return false;
     if (tile.operand[SCORES]) load_row(scores, tile.operand[SCORES][n], D);
-    const View logits = tile.operand[LOGITS].transposed()[n].transposed();
-    for (Index k = 0; k < kept.count; ++k) {
-      load_row(shots[k], tile.operand[SUPPORT][n][kept[k]], D);
-      load_row(weights[k], logits[kept[k]], Q);
+    read_offsets(tile.operand[SUPPORT][n]);
+    read_weights(tile.operand[LOGITS].transposed()[n].transposed());
+    return true;
+  }
+
+  // Calls body(d, difference) for each vector of features, with query minus prototype for R queries from q.
+  template <int R, class Body>
+  INLINE void for_differences(Index q, Body&& body) const {
+    const T *const query_rows = query[q], *const origins = origin, *const first_offset = offsets[0];
+    const T* const first_weight = weights[0] + q;
+    const Index count = kept.count, stride = query.stride, weight_stride = weights.stride;
+    in_groups<REGISTERS / 8>(ceil_div(D, LANES<T>), [&](auto vectors, Index vector) INLINE_LAMBDA {
+      constexpr int V = vectors;
+      const Index d = vector * LANES<T>;
+      Vec<T> difference[V][R];
+      UNROLL for (int j = 0; j < V; ++j) {
+        const Vec<T> from = pinned(load(origins + d + j * LANES<T>));
+        UNROLL for (int i = 0; i < R; ++i) difference[j][i] = load(query_rows + i * stride + d + j * LANES<T>) - from;
+      }
+      const T *offset_row = first_offset + d, *weight_row = first_weight;
+      Index left = count;
+      do {
+        Vec<T> offset[V];
+        UNROLL for (int j = 0; j < V; ++j) offset[j] = pinned(load(offset_row + j * LANES<T>));
+        UNROLL for (int i = 0; i < R; ++i) {
+          const Vec<T> weight = splat(weight_row[i]);
+          UNROLL for (int j = 0; j < V; ++j) difference[j][i] = fma(weight, offset[j], difference[j][i]);
+        }
+        offset_row += stride;
+        weight_row += weight_stride;
+      } while (--left);
+      UNROLL for (int j = 0; j < V; ++j) body(d + j * LANES<T>, difference[j]);
+    });
+  }
+
+ private:
+  void read_offsets(const View& shots) const {
+    for (Index k = 0; k < kept.count; ++k) load_row(offsets[k], shots[kept[k]], D);
+    for (Index d = 0; d < D; d += LANES<T>) {
+      Vec<T> low = splat(INF<T>), high = splat(-INF<T>);
+      for (Index k = 0; k < kept.count; ++k) {
+        low = smaller(load(offsets[k] + d), low);
+        high = larger(load(offsets[k] + d), high);
+      }
+      Vec<T> nearest = smaller(larger(low, Vec<T>{}), high);
+      nearest = abs(nearest) < INF<T> ? nearest : Vec<T>{};  // an infinite shot must not be subtracted from itself
+      store(origin + d, nearest);
+      for (Index k = 0; k < kept.count; ++k) store(offsets[k] + d, nearest - load(offsets[k] + d));
     }
+  }
+
+  void read_weights(const View& logits) const {
+    if (kept.count == K) weights.read(logits);
+    for (Index k = 0; kept.count < K && k < kept.count; ++k) load_row(weights[k], logits[kept[k]], Q);
     for (Index q = 0; q < Q; q += LANES<T>) {
       Vec<T> top = splat(-INF<T>), total = {};
       for (Index k = 0; k < kept.count; ++k) top = larger(load(weights[k] + q), top);
@@ -75,45 +127,31 @@ struct Attention {
       }
       for (Index k = 0; k < kept.count; ++k) store(weights[k] + q, load(weights[k] + q) / total);
     }
-    return true;
-  }
-
-  // Query minus prototype for R queries from q, at one vector of features.
-  template <int R>
-  INLINE void differences(Index q, Index d, Vec<T> (&difference)[R]) const {
-    Vec<T> queries[R];
-    UNROLL for (int i = 0; i < R; ++i) {
-      queries[i] = load(query[q + i] + d);
-      difference[i] = Vec<T>{};
-    }
-    const T *shot_row = shots[0] + d, *weight_row = weights[0] + q;
-    for (Index k = kept.count; k > 0; --k, shot_row += shots.stride, weight_row += weights.stride) {
-      const Vec<T> shot = pinned(load(shot_row));
-      UNROLL for (int i = 0; i < R; ++i) difference[i] = fma(splat(weight_row[i]), queries[i] - shot, difference[i]);
-    }
   }
 };
+
+// Not inlined, so that the registers are its own.
+template <class T>
+__attribute__((noinline)) void distances(const Attention<T>& attention, T* out) {
+  const T* const scores = attention.scores;
+  in_groups<4>(attention.Q, [&](auto group, Index q) INLINE_LAMBDA {
+    constexpr int R = group;
+    Vec<T> total[R] = {};
+    attention.template for_differences<R>(q, [&](Index d, const Vec<T>* difference) INLINE_LAMBDA {
+      const Vec<T> z = load(scores + d);
+      UNROLL for (int i = 0; i < R; ++i) total[i] = fma(z * difference[i], difference[i], total[i]);
+    });
+    store_sums(out + q, total);
+  });
+}
 
 template <class T>
 void forward(const Tile& tile) {
   Attention<T> attention(tile);
-  const Index Q = tile.size['Q'], D = tile.size['D'];
+  const Index Q = tile.size['Q'];
   T* out = Matrix<T>(1, Q)[0];
   for (Index n = 0; n < tile.size['N']; ++n) {
-    if (!attention.select(n)) {
-      fill(out, Q, INF<T>);
-    } else {
-      in_groups<4>(Q, [&](auto group, Index q) INLINE_LAMBDA {
-        constexpr int R = group;
-        Vec<T> total[R] = {}, difference[R];
-        for (Index d = 0; d < D; d += LANES<T>) {
-          attention.differences(q, d, difference);
-          const Vec<T> z = load(attention.scores + d);
-          UNROLL for (int i = 0; i < R; ++i) total[i] = fma(z * difference[i], difference[i], total[i]);
-        }
-        store_sums(out + q, total);
-      });
-    }
+    attention.select(n) ? distances(attention, out) : fill(out, Q, INF<T>);
     store_row(tile.operand[OUT].transposed()[n], out, Q);
   }
 }
@@ -128,12 +166,60 @@ void through_softmax(const Matrix<T>& weights, const Matrix<T>& grad, Index coun
   }
 }
 
+// Writes the gradient of the differences of the queries from `first` to `pulls`, and adds to two other gradients.
+template <class T>
+__attribute__((noinline)) void through_differences(const Attention<T>& attention, Index first, const T* grad,
+                                                   const Matrix<T>& pulls, const Matrix<T>& grad_query,
+                                                   T* grad_scores) {
+  const T* const scores = attention.scores;
+  const Index stride = pulls.stride;
+  in_groups<4>(pulls.rows, [&](auto group, Index row) INLINE_LAMBDA {
+    constexpr int R = group;
+    const T* const grads = grad + first + row;
+    T *const pull_rows = pulls[row], *const grad_rows = grad_query[first + row];
+    attention.template for_differences<R>(first + row, [&](Index d, const Vec<T>* difference) INLINE_LAMBDA {
+      const Vec<T> z = load(scores + d), twice_z = z + z;
+      Vec<T> for_score = load(grad_scores + d);
+      UNROLL for (int i = 0; i < R; ++i) {
+        const Vec<T> scaled = grads[i] * difference[i], pull = twice_z * scaled;
+        for_score = fma(scaled, difference[i], for_score);
+        store(pull_rows + i * stride + d, pull);
+        store(grad_rows + i * stride + d, load(grad_rows + i * stride + d) + pull);
+      }
+      store(grad_scores + d, for_score);
+    });
+  });
+}
+
+// out[k][q] = offsets[k] · pulls[q].
+template <class T>
+__attribute__((noinline)) void dots(const Matrix<T>& out, const Matrix<T>& offsets, const Matrix<T>& pulls) {
+  const Index D = pulls.columns, stride = pulls.stride;
+  in_groups<4>(pulls.rows, [&](auto queries, Index q) INLINE_LAMBDA {
+    in_whole_groups<3>(offsets.rows, [&](auto shots, Index k) INLINE_LAMBDA {
+      constexpr int R = queries, S = shots;
+      const T *const pull_rows = pulls[q], *const offset_rows = offsets[k];
+      Vec<T> total[S][R] = {};
+      for (Index d = 0; d < D; d += LANES<T>) {
+        Vec<T> offset[S];
+        UNROLL for (int j = 0; j < S; ++j) offset[j] = pinned(load(offset_rows + j * stride + d));
+        UNROLL for (int i = 0; i < R; ++i) {
+          const Vec<T> pull = pinned(load(pull_rows + i * stride + d));
+          UNROLL for (int j = 0; j < S; ++j) total[j][i] = fma(pull, offset[j], total[j][i]);
+        }
+      }
+      UNROLL for (int j = 0; j < S; ++j) store_sums(out[k + j] + q, total[j]);
+    });
+  });
+}
+
 template <class T>
 void backward(const Tile& tile) {
+  constexpr Index BLOCK = 16;  // queries, whose pulls stay in L1 for the two products that read them
   Attention<T> attention(tile);
   const Index Q = tile.size['Q'], K = tile.size['K'], D = tile.size['D'];
   const auto grad_query = Matrix<T>::zeros(Q, D), grad_weights = Matrix<T>::zeros(K, Q);
-  const Matrix<T> grad_shots(K, D), grad_difference(4, D);
+  const Matrix<T> grad_shots(K, D), all_pulls(BLOCK, D);
   T *grad = Matrix<T>(1, Q)[0], *grad_scores = Matrix<T>(1, D)[0];
   const T* zeros = Matrix<T>::zeros(1, max(Q, D))[0];
 
@@ -142,41 +228,16 @@ void backward(const Tile& tile) {
     if (attention.select(n)) {
       const Index count = attention.kept.count;
       load_row(grad, tile.operand[GRAD_OUT].transposed()[n], Q);
-      grad_shots.slice(0, count).clear();
-      in_groups<4>(Q, [&](auto group, Index q) INLINE_LAMBDA {
-        constexpr int R = group;
-        for (Index d = 0; d < D; d += LANES<T>) {
-          Vec<T> difference[R], for_score = load(grad_scores + d);
-          attention.differences(q, d, difference);
-          const Vec<T> twice_z = 2 * load(attention.scores + d);
-          UNROLL for (int i = 0; i < R; ++i) {
-            const Vec<T> scaled = grad[q + i] * difference[i], pull = twice_z * scaled;
-            for_score = fma(scaled, difference[i], for_score);
-            store(grad_difference[i] + d, pull);
-            store(grad_query[q + i] + d, load(grad_query[q + i] + d) + pull);
-          }
-          store(grad_scores + d, for_score);
-        }
-        const T *query_rows = attention.query[q], *pulls = grad_difference[0];
-        const Index stride = grad_difference.stride;
-        for (Index k = 0; k < count; ++k) {
-          const T* shot_row = attention.shots[k];
-          T* grad_shot_row = grad_shots[k];
-          Vec<T> minus_weight[R], total[R] = {};
-          UNROLL for (int i = 0; i < R; ++i) minus_weight[i] = splat(-attention.weights[k][q + i]);
-          for (Index d = 0; d < D; d += LANES<T>) {
-            const Vec<T> shot = load(shot_row + d);
-            Vec<T> for_shot = load(grad_shot_row + d);
-            UNROLL for (int i = 0; i < R; ++i) {
-              const Vec<T> pull = pinned(load(pulls + i * stride + d));
-              total[i] = fma(pull, load(query_rows + i * stride + d) - shot, total[i]);
-              for_shot = fma(pull, minus_weight[i], for_shot);
-            }
-            store(grad_shot_row + d, for_shot);
-          }
-          store_sums(grad_weights[k] + q, total);
-        }
-      });
+      for (Index q = 0; q < Q; q += BLOCK) {
+        const Matrix<T> pulls = all_pulls.slice(0, min(BLOCK, Q - q));
+        const auto of_block = [&](const Matrix<T>& m) { return Matrix<T>(m.data + q, count, pulls.rows, m.stride); };
+        through_differences(attention, q, grad, pulls, grad_query, grad_scores);
+        dots(of_block(grad_weights), attention.offsets.slice(0, count), pulls);
+        product(grad_shots.slice(0, count), as_is(of_block(attention.weights)), pulls, q > 0);
+      }
+      for (Index k = 0; k < count; ++k) {
+        for (Index d = 0; d < D; d += LANES<T>) store(grad_shots[k] + d, -load(grad_shots[k] + d));
+      }
       through_softmax(attention.weights, grad_weights, count);
     }
     attention.kept.scatter(tile.operand[GRAD_SUPPORT][n], K, grad_shots, zeros);
