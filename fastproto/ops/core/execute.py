@@ -130,8 +130,10 @@ class Executor:
 
         `record` is the back end that ran forward and what it saved. Without it, a kernel finds that again.
         """
-        plan = self.signature.plan(args)
         saver, saved = record or (None, None)
+        if saver == "cpp":
+            return self._native_backward(saver, args, grads, needs, saved)
+        plan = self.signature.plan(args)
         backend = "torch" if saver == "torch" else self._backend(plan, args, True, needs)
         saved = saved if saver == backend else None
         if backend == "reference":
@@ -146,6 +148,11 @@ class Executor:
                 return self._eager_backward(args, grads, needs, None)
         if backend == "torch":
             return self._eager_backward(args, grads, needs, saved)
+        return self._native_backward(backend, args, grads, needs, saved)
+
+    def _native_backward(
+        self, backend: str, args: Sequence[Any], grads: Sequence[Tensor], needs: Sequence[bool], saved: Any
+    ) -> list[Tensor]:
         if backend == "cpp" and self.cpp_backward:
             return self.cpp_backward(args, grads, needs, saved)
         results = [x.new_empty(x.shape) if need else None for x, need in zip(args, needs, strict=True)]

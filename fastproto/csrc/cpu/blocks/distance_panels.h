@@ -31,14 +31,14 @@ class DistancePanels {
   void distances(const Matrix<T>& query, const Matrix<T>& out) const {
     in_groups<2>(ceil_div(N, LANES<T>), [&](auto vectors, Index vector) INLINE_LAMBDA {
       in_groups<REGISTERS / 4>(query.rows, [&](auto queries, Index q) INLINE_LAMBDA {
-        tile<queries, vectors>(query[q], query.stride, panel(vector * LANES<T>), out[q] + vector * LANES<T>, out.stride);
+        tile<queries, vectors>(query[q], query.stride, panel(vector * LANES<T>), out[q] + vector * LANES<T>,
+                               out.stride);
       });
     });
   }
 
  private:
   static constexpr Index WIDTH = 2 * LANES<T>, STEP = (1 + WEIGHTED) * WIDTH;
-  static constexpr int LEVELS = __builtin_ctz(LANES<T>);  // of the tree of sums
   const Index N, D, chain_stride;
   T* const data;
 
@@ -48,40 +48,43 @@ class DistancePanels {
   template <int R, int V>
   __attribute__((noinline)) void tile(const T* query, Index query_stride, const T* classes, T* out,
                                       Index out_stride) const {
-    static constexpr uint8_t BITS_REVERSED[] = {0, 8, 4, 12, 2, 10, 6, 14, 1, 9, 5, 13, 3, 11, 7, 15};
-    const Vec<T> zero = pinned(Vec<T>{});
-    const Index features = D, stride = chain_stride;
-    Vec<T> waiting[LEVELS][R][V];  // sums of 1, 2, 4 and 8 chains
-    for (int leaf = 0;; ++leaf) {
-      const Index chain = BITS_REVERSED[leaf] >> (4 - LEVELS);
-      const T* at = classes + chain * stride;
-      Vec<T> total[R][V] = {};
-      for (const T *x = query + chain, *end = query + features; x < end; x += LANES<T>, at += STEP) {
+    Vec<T> total[R][V];
+    UNROLL for (int i = 0; i < R; ++i) __builtin_prefetch(out + i * out_stride + V * LANES<T> - 1);
+    sum_chains<LANES<T>>(total, query, query_stride, classes);
+    UNROLL for (int i = 0; i < R; ++i) {
+      UNROLL for (int j = 0; j < V; ++j) store(out + i * out_stride + j * LANES<T>, total[i][j]);
+    }
+  }
+
+  // The sum of CHAINS evenly spaced chains, from the one at `query` and `classes`.
+  template <int CHAINS, int R, int V>
+  INLINE void sum_chains(Vec<T> (&total)[R][V], const T* query, Index stride, const T* classes) const {
+    if constexpr (CHAINS > 1) {
+      constexpr Index APART = LANES<T> / CHAINS;
+      Vec<T> first[R][V];
+      sum_chains<CHAINS / 2>(first, query, stride, classes);
+      sum_chains<CHAINS / 2>(total, query + APART, stride, classes + APART * chain_stride);
+      UNROLL for (int i = 0; i < R; ++i) { UNROLL for (int j = 0; j < V; ++j) total[i][j] += first[i][j]; }
+    } else {
+      const Vec<T> zero = pinned(Vec<T>{});
+      UNROLL for (int i = 0; i < R; ++i) { UNROLL for (int j = 0; j < V; ++j) total[i][j] = zero; }
+      const T* const end = query + round_up(D, LANES<T>);
+      do {
         Vec<T> prototype[V], score[V];
         UNROLL for (int j = 0; j < V; ++j) {
-          prototype[j] = pinned(load(at + j * LANES<T>));
-          if (WEIGHTED) score[j] = pinned(load(at + WIDTH + j * LANES<T>));
+          prototype[j] = pinned(load(classes + j * LANES<T>));
+          if (WEIGHTED) score[j] = pinned(load(classes + WIDTH + j * LANES<T>));
         }
         UNROLL for (int i = 0; i < R; ++i) {
-          const Vec<T> feature = pinned(splat(x[i * query_stride]));
+          const Vec<T> feature = pinned(splat(query[i * stride]));
           UNROLL for (int j = 0; j < V; ++j) {
             const Vec<T> difference = feature - prototype[j];
             if (WEIGHTED) total[i][j] = fma(fma(difference, difference, zero), score[j], total[i][j]);
             else total[i][j] = fma(difference, difference, total[i][j]);
           }
         }
-      }
-      const auto for_each = [&](auto body) INLINE_LAMBDA {
-        UNROLL for (int i = 0; i < R; ++i) { UNROLL for (int j = 0; j < V; ++j) body(i, j); }
-      };
-      int level = 0;
-      _Pragma("GCC unroll 1") for (; leaf >> level & 1; ++level) {
-        for_each([&](int i, int j) INLINE_LAMBDA { total[i][j] += waiting[level][i][j]; });
-      }
-      if (level == LEVELS) {
-        return for_each([&](int i, int j) INLINE_LAMBDA { store(out + i * out_stride + j * LANES<T>, total[i][j]); });
-      }
-      for_each([&](int i, int j) INLINE_LAMBDA { waiting[level][i][j] = pinned(total[i][j]); });
+        classes += STEP;
+      } while ((query += LANES<T>) != end);
     }
   }
 };

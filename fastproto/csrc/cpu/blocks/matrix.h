@@ -109,7 +109,22 @@ struct Matrix {
   }
 
   void write(const View& view) const {
+    if (view && is_dense<T>(view[0])) return write_dense(view.data, view.stride[0], view.add);
     for (Index i = 0; view && i < rows; ++i) store_row(view[i], (*this)[i], columns);
+  }
+
+ private:
+  // For short rows, a call of store_row would take longer than its work.
+  void write_dense(char* out, Index step, bool add) const {
+    const Index n = columns;
+    for (Index i = 0; i < rows; ++i, out += step) {
+      T* __restrict to = reinterpret_cast<T*>(out);
+      const T* __restrict from = (*this)[i];
+      Index j = 0;
+      if (!add) copy(to, from, n);
+      for (; add && j + LANES<T> <= n; j += LANES<T>) store(to + j, load(to + j) + load(from + j));
+      for (; add && j < n; ++j) to[j] += from[j];
+    }
   }
 };
 

@@ -16,7 +16,8 @@ constexpr Index FEATURES = 1024;  // in a tile of forward
 
 // Whether panels gain more on the sums across vectors than they lose on packing and on their empty lanes.
 INLINE bool takes_panels(Index Q, Index N, Index D, Index lanes) {
-  constexpr Index LEAST_QUERIES = 32, LONGEST_ROW = 512, ACROSS = 3;  // the last is a sum's cost, in vectors of features
+  constexpr Index LEAST_QUERIES = 32, LONGEST_ROW = 512,
+                  ACROSS = 3;  // the last is a sum's cost, in vectors of features
   return Q >= LEAST_QUERIES && D <= LONGEST_ROW && round_up(N, lanes) * D <= N * (D + ACROSS * lanes);
 }
 
@@ -105,10 +106,24 @@ void forward(const Tile& tile) {
   tile.operand[SCORES] ? write_distances<T, true>(tile) : write_distances<T, false>(tile);
 }
 
+// The rows of the next tile's part of the output's gradient. They are short and far apart, so the hardware does not
+// foresee them, and with few features waiting for them would take a quarter of the time.
+struct RowsAhead {
+  const char* data;
+  Index offset, step, bytes, left;
+
+  INLINE void fetch_one() {
+    if (left-- <= 0) return;
+    for (Index i = 0; i < bytes + CACHE_LINE; i += CACHE_LINE) prefetch(data, offset + i);
+    offset += step;
+  }
+};
+
 // One vector of features at a time: a few classes' gradients stay in registers while the queries go by.
 template <class T, bool WEIGHTED>
 void gradients(const Matrix<T>& query, const Matrix<T>& prototypes, const Matrix<T>& scores, const Matrix<T>& grad,
-               const Matrix<T>& grad_query, const Matrix<T>& grad_prototypes, const Matrix<T>& grad_scores) {
+               const Matrix<T>& grad_query, const Matrix<T>& grad_prototypes, const Matrix<T>& grad_scores,
+               RowsAhead ahead) {
   const Index Q = query.rows, N = prototypes.rows, D = query.columns;
   Vec<T>* column = scratch_array<Vec<T>>(2 * Q);  // each query's vector, then its gradient
   for (Index d = 0; d < D; d += LANES<T>) {
@@ -118,6 +133,7 @@ void gradients(const Matrix<T>& query, const Matrix<T>& prototypes, const Matrix
     }
     in_groups<(WEIGHTED ? 3 : 6) * REGISTERS / 16>(N, [&](auto classes, Index n) INLINE_LAMBDA {
       constexpr int R = classes;
+      ahead.fetch_one();
       Vec<T> prototype[R], score[R], for_prototype[R] = {}, for_score[R] = {};
       UNROLL for (int j = 0; j < R; ++j) {
         prototype[j] = load(prototypes[n + j] + d);
@@ -158,8 +174,10 @@ void backward(const Tile& tile) {
       scores(tile.operand[SCORES], N, D, tile.repeat[SCORES]);
   const Matrix<T> query(tile.operand[QUERY], Q, D), grad(tile.operand[GRAD_OUT], Q, N);
   const Matrix<T> grad_query(Q, D), grad_prototypes(N, D), grad_scores(N, D);
+  const View& grad_out = tile.operand[GRAD_OUT];
+  const RowsAhead ahead = {grad_out.data, tile.next[GRAD_OUT], grad_out.stride[0], N * size_of(grad_out.dtype), Q};
   (tile.operand[SCORES] ? gradients<T, true> : gradients<T, false>)(query, prototypes, scores, grad, grad_query,
-                                                                    grad_prototypes, grad_scores);
+                                                                    grad_prototypes, grad_scores, ahead);
   grad_query.write(tile.operand[GRAD_QUERY]);
   grad_prototypes.write(tile.operand[GRAD_PROTOTYPES]);
   grad_scores.write(tile.operand[GRAD_SCORES]);
