@@ -5,11 +5,11 @@ import torch
 from torch import Tensor
 
 from fastproto import reference
-from fastproto.backends import cpp
+from fastproto.backends import cpp, forced, pick
 from fastproto.eager import segment_pool as eager
 from fastproto.eager import small_calls
-from fastproto.ops.core.integers import as_integer, slots_for
-from fastproto.ops.core.op import Op, check_call, is_small_call, register_composite
+from fastproto.ops.core.integers import as_integer, cpu_slots, slots_for
+from fastproto.ops.core.op import Op, check_call, is_direct, is_small_call, register_composite
 from fastproto.ops.core.signature import Input, Signature
 from fastproto.ops.core.trial import Trial
 from fastproto.ops.labelled_rows import LABELS, SLOTS, check_labels, sort_rows
@@ -24,8 +24,8 @@ def _formula(x: Tensor, labels: Tensor, slots: Tensor, reduce: str) -> Tensor:
 
 def _needs_no_sort(pooled: Tensor, reduce: str) -> bool:
     """Whether all classes' sums stay in the cache, so that the rows can be taken in their own order."""
-    *_, N, D = pooled.shape
-    return reduce != "max" and N * D <= _MOST_UNSORTED
+    shape = pooled.shape
+    return reduce != "max" and shape[-2] * shape[-1] <= _MOST_UNSORTED
 
 
 def _forward_cpp(args: Sequence[Any], outputs: Sequence[Tensor], save: bool) -> None:
@@ -43,7 +43,7 @@ def _forward_cpp(args: Sequence[Any], outputs: Sequence[Tensor], save: bool) -> 
 def _backward_cpp(args: Sequence[Any], grads: Sequence[Tensor], needs: Sequence[bool], saved: None) -> list[Tensor]:
     x, labels, slots, reduce = args
     (grad,) = grads
-    grad_x = x.new_empty(x.shape)
+    grad_x = x.new_empty(*x.shape)
     if _needs_no_sort(grad, reduce):
         cpp.launch("segment_sums.backward", (grad, labels, labels if reduce == "mean" else None, grad_x))
         return [grad_x]
@@ -83,10 +83,15 @@ def segment_pool(x: Tensor, labels: Tensor, classes: int, reduce: str = "mean") 
     Returns:
         (..., N, D); zeros for a class with no row.
     """
-    check_call(_SIGNATURE, (x, labels))
+    is_for_cpp = is_direct((x, labels)) and _SIGNATURE.plan((x, labels)).device_type == "cpu"
+    is_for_cpp = is_for_cpp and pick("cpu", forced.get()) == "cpp"
+    if not is_for_cpp:
+        check_call(_SIGNATURE, (x, labels))
     check_choice("segment_pool", "reduce", reduce, POOL_REDUCTIONS)
     classes = as_integer("segment_pool", "classes", classes, least=0)
     labels = labels if labels.dtype == torch.int64 else labels.long()
+    if is_for_cpp:
+        return OP.directly(x, labels, cpu_slots(classes), reduce)
     is_one_set = x.dim() == 2 and labels.dim() == 1
     if (
         reduce != "max"

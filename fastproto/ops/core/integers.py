@@ -1,5 +1,6 @@
 """An op's integer arguments."""
 
+import functools
 import operator
 from typing import Any
 
@@ -21,3 +22,10 @@ def as_integer(op: str, name: str, value: Any, least: int | None = None) -> int:
 def slots_for(count: int, x: Tensor) -> Tensor:
     """A signature takes its sizes from tensors, so an integer that sets a size is passed as this one's length."""
     return torch.empty(count, dtype=torch.bool, device=x.device)
+
+
+@functools.lru_cache(maxsize=256)
+@torch.inference_mode(False)  # autograd could not save a tensor of that mode
+def cpu_slots(count: int) -> Tensor:
+    """`slots_for` a call on the CPU that nothing traces. They are kept, since they take a tenth of a small call."""
+    return torch.empty((), dtype=torch.bool, device="cpu").expand(count)

@@ -57,7 +57,11 @@ class Op:
         if not can_skip_dispatcher(tensors):
             self.signature.check_types(args)
             return self.forward_op(*args)
-        if _wants_grad(tensors):
+        return self.directly(*args)
+
+    def directly(self, *args: Any) -> Any:
+        """A call that skips the dispatcher, for tensors of which `is_direct` holds."""
+        if _wants_grad(args[: self.input_count]):
             return apply_directly(self, *args)
         return self.executor.forward(args)
 
@@ -122,6 +126,11 @@ def register_composite(signature: Signature, function: Callable[..., Any], schem
     _LIBRARY.define(signature.name + schema, tags=_TAGS)
     _LIBRARY.impl(signature.name, function, "CompositeImplicitAutograd")
     implement_for_transforms(_LIBRARY, signature.name, function)
+
+
+def is_direct(tensors: Sequence[Any]) -> bool:
+    """Whether these are ordinary tensors, in a call that nothing traces or differentiates in forward mode."""
+    return not is_compiling() and can_skip_dispatcher(tensors) and not is_in_forward_mode(tensors)
 
 
 def check_call(signature: Signature, args: Sequence[Any]) -> Plan:

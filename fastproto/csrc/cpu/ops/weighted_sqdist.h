@@ -123,7 +123,7 @@ struct RowsAhead {
 template <class T, bool WEIGHTED>
 void gradients(const Matrix<T>& query, const Matrix<T>& prototypes, const Matrix<T>& scores, const Matrix<T>& grad,
                const Matrix<T>& grad_query, const Matrix<T>& grad_prototypes, const Matrix<T>& grad_scores,
-               RowsAhead ahead) {
+               RowsAhead ahead = {}) {
   const Index Q = query.rows, N = prototypes.rows, D = query.columns;
   Vec<T>* column = scratch_array<Vec<T>>(2 * Q);  // each query's vector, then its gradient
   for (Index d = 0; d < D; d += LANES<T>) {
