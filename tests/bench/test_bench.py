@@ -48,8 +48,9 @@ def test_another_librarys_products_are_used_and_give_the_same(library, name, mon
     assert len(calls) == count >= (1 if name == "class_scores" else 3)  # its backward has no product
 
 
-def test_table_json_and_plot(tmp_path):
-    options = ["--ops", "weighted_sqdist", "--sizes", "5-way", "--devices", "cpu", "--visits=1", "--no-compile"]
+@pytest.mark.parametrize("way", ["--no-compile", "--quick"])
+def test_table_json_and_plot(tmp_path, way):
+    options = ["--ops", "weighted_sqdist", "--sizes", "5-way", "--devices", "cpu", "--visits=1", way]
     done = python(
         "-m", "bench", *options, "--json", tmp_path / "a.json", "--plot", tmp_path / "a.png", PYTEST_XDIST_WORKER=None
     )

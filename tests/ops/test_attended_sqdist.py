@@ -5,6 +5,8 @@ import torch
 
 from fastproto import attended_sqdist
 from fastproto.diagnostics.accuracy import evaluate
+from fastproto.diagnostics.cases import BY_TITLE
+from tests.support.accuracy import check
 
 
 def test_a_masked_logit_takes_no_weight(device):
@@ -35,3 +37,17 @@ def test_nothing_under_the_mask_counts(device, poison):
 def test_a_query_equal_to_its_shots_is_at_zero(device):
     query = torch.randn(1, 50, device=device) + 1000
     assert attended_sqdist(query, query.expand(1, 7, 50), torch.randn(1, 1, 7, device=device)).item() == 0
+
+
+def test_a_far_shot_without_weight_costs_no_digits(fast_device):
+    support = torch.randn(1, 4, 50, device=fast_device) + 1000
+    support[0, 0], support[0, 3] = 1e7, -1e7
+    logits = torch.tensor([-200.0, 0.0, 1.0, -200.0], device=fast_device).expand(9, 1, 4)
+    check(BY_TITLE["attended_sqdist"], [torch.randn(9, 50, device=fast_device) + 1000, support, logits])
+
+
+@pytest.mark.parametrize("value", [math.inf, -math.inf, math.nan])
+def test_a_kept_shot_that_is_not_finite(fast_device, value):
+    query = torch.ones(1, 3, device=fast_device)
+    out = attended_sqdist(query, query.new_full((1, 1, 3), value), query.new_zeros(1, 1, 1))
+    assert out.item() == pytest.approx(abs(value), nan_ok=True)

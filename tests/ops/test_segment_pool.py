@@ -66,3 +66,19 @@ def test_few_and_many_classes_on_several_threads(fast_device, threads, reduce, c
     threads(3)
     spec = replace(BY_TITLE["segment_pool:mean"], options={"classes": classes, "reduce": reduce})
     check(spec, spec.make({"T": 1500, "D": 70}, device=fast_device, mean=1000.0))
+
+
+@pytest.mark.parametrize("leading", [(), (2,)])
+def test_only_the_labels_of_a_strided_view_are_checked(leading):
+    labels = torch.tensor([0, 9, 1, 9, -5, 7]).expand(*leading, -1)
+    assert segment_pool(torch.ones(3, 1), labels[..., ::2], 2).eq(1).all()
+    with pytest.raises(ValueError, match="labels must be below classes, which is 8; got 9"):
+        segment_pool(torch.ones(3, 1), labels[..., 1::2], 8)
+
+
+def test_training_after_a_call_in_inference_mode():
+    x, labels = torch.ones(2, 1, requires_grad=True), torch.tensor([0, 0])
+    with torch.inference_mode():
+        segment_pool(x, labels, 77)
+    segment_pool(x, labels, 77).sum().backward()
+    assert x.grad.tolist() == [[0.5], [0.5]]

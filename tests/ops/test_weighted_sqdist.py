@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from fastproto import weighted_sqdist
+from tests.support.backends import CPP, running_on
 
 
 @pytest.mark.parametrize("rows", [1, 300])
@@ -36,3 +37,15 @@ def test_a_distance_does_not_depend_on_its_neighbours(fast_device):
 def test_scores_of_any_sign(device):
     query, prototypes = torch.tensor([[1.0, 2.0]], device=device), torch.tensor([[0.0, 0.0]], device=device)
     assert weighted_sqdist(query, prototypes, torch.tensor([[3.0, -2.0]], device=device)).item() == -5
+
+
+@pytest.mark.parametrize("D", [1, 7, 32, 100])
+@pytest.mark.parametrize("is_weighted", [False, True])
+@pytest.mark.parametrize("target", CPP)
+def test_many_short_rows_give_the_bits_of_one_query(target, D, is_weighted):
+    """Many queries take a kernel with a class in each lane, and one query a kernel with a feature in each."""
+    query, prototypes = torch.randn(135, D), torch.randn(150, D)
+    scores = torch.randn(150, D) if is_weighted else None
+    with running_on(target):
+        together = weighted_sqdist(query, prototypes, scores)
+        assert together.equal(weighted_sqdist(query.unsqueeze(1), prototypes, scores).squeeze(1))

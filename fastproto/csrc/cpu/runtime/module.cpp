@@ -155,6 +155,22 @@ PyObject* run(PyObject*, PyObject* const* args, Py_ssize_t count) {
   Py_RETURN_NONE;
 }
 
+// For a check of labels, where PyTorch's own maximum would take a tenth of a small call.
+PyObject* largest(PyObject*, PyObject* object) {
+  try {
+    Tensor row;
+    describe(object, row);
+    if (row.dims != 1 || row.dtype != DType::MASK64) throw std::invalid_argument("largest() takes a row of int64");
+    Index found = INT64_MIN;
+    for (Index i = 0; i < row.size[0]; ++i) found = max(found, reinterpret_cast<Index*>(row.data)[i * row.stride[0]]);
+    return PyLong_FromLongLong(found);
+  } catch (const PythonError&) {
+    return nullptr;
+  } catch (const std::exception& error) {
+    return PyErr_Format(PyExc_ValueError, "%s", error.what());
+  }
+}
+
 PyObject* configure(PyObject*, PyObject* args) {
   unsigned long long address;
   PyObject* codes;
@@ -200,6 +216,7 @@ PyMethodDef METHODS[] = {
      "run(instruction_set, kernel, threads, scalar, *tensors): the first two are positions in their lists."},
     {"planned_speedup", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(run<true>)), METH_FASTCALL,
      "Takes the arguments of run, runs nothing, and estimates the gain from the threads."},
+    {"largest", largest, METH_O, "The largest number in a one-dimensional tensor of int64."},
     {"configure", configure, METH_VARARGS, "configure(address of torch_parallel_for or 0, {dtype: code})"},
     {"use_extensions", use_extensions, METH_VARARGS,
      "use_extensions(real, imitated) -> whether AVX-512 now uses (byte dots, bfloat16 dots, AMX). Imitation is for "
