@@ -1,8 +1,8 @@
 // The weighted distance to the prototype Σ_k a_k s_k, where a = softmax(logits).
 //
-// The difference is summed as (q - o) - Σ_k a_k (s_k - o). The class's origin o is the point nearest to zero in the box
-// that holds its shots, so s_k - o is no larger than s_k, nor than the shots' spread. The prototype itself would be
-// rounded at the size of the vectors, and a query equal to its shots would not be at distance 0.
+// The difference is summed as Σ_k a_k (q - s_k). The prototype itself would be rounded at the size of the vectors,
+// not of their differences, and a query equal to its shots would not be at distance 0. Nor will one origin for a
+// whole class do, since a far shot without weight would draw it away from the others.
 #pragma once
 
 #include "blocks/product.h"
@@ -15,6 +15,8 @@ enum Forward { OUT = INPUTS };
 enum Backward { GRAD_OUT = INPUTS, GRAD_QUERY, GRAD_SUPPORT, GRAD_LOGITS, GRAD_SCORES };
 
 constexpr Index CLASSES = 64;  // in a tile; they go by one at a time, and share its copy of the queries
+constexpr int GROUP =
+    3 * REGISTERS / 16;  // queries, of which two vectors each stay in registers with their differences
 
 // Softmax needs all K shots, so the other axes shrink as K grows.
 INLINE Index within_budget(Index most, Index K) {
@@ -48,13 +50,13 @@ struct Attention {
   const Tile& tile;
   const Index Q, K, D;
   const Matrix<T> query;
-  const Matrix<T> offsets, weights;  // o - s_k and weights[k][q], over the kept shots alone
-  T *const origin, *const scores;
+  const Matrix<T> shots, weights;  // weights[k][q], over the kept shots alone
+  T* const scores;
   Kept kept;
 
   explicit Attention(const Tile& tile)
       : tile(tile), Q(tile.size['Q']), K(tile.size['K']), D(tile.size['D']), query(tile.operand[QUERY], Q, D),
-        offsets(K, D), weights(K, Q), origin(Matrix<T>(1, D)[0]), scores(Matrix<T>(1, D)[0]), kept(K) {
+        shots(K, D), weights(K, Q), scores(Matrix<T>(1, D)[0]), kept(K) {
     fill(scores, D, T(1));
   }
 
@@ -63,7 +65,7 @@ struct Attention {
     kept.read(tile.operand[MASK][n], K);
     if (kept.count == 0) return false;
     if (tile.operand[SCORES]) load_row(scores, tile.operand[SCORES][n], D);
-    read_offsets(tile.operand[SUPPORT][n]);
+    for (Index k = 0; k < kept.count; ++k) load_row(shots[k], tile.operand[SUPPORT][n][kept[k]], D);
     read_weights(tile.operand[LOGITS].transposed()[n].transposed());
     return true;
   }
@@ -71,49 +73,36 @@ struct Attention {
   // Calls body(d, difference) for each vector of features, with query minus prototype for R queries from q.
   template <int R, class Body>
   INLINE void for_differences(Index q, Body&& body) const {
-    const T *const query_rows = query[q], *const origins = origin, *const first_offset = offsets[0];
-    const T* const first_weight = weights[0] + q;
+    const T *const query_rows = query[q], *const first_shot = shots[0], *const first_weight = weights[0] + q;
     const Index count = kept.count, stride = query.stride, weight_stride = weights.stride;
-    in_groups<REGISTERS / 8>(ceil_div(D, LANES<T>), [&](auto vectors, Index vector) INLINE_LAMBDA {
+    in_groups<2>(ceil_div(D, LANES<T>), [&](auto vectors, Index vector) INLINE_LAMBDA {
       constexpr int V = vectors;
       const Index d = vector * LANES<T>;
-      Vec<T> difference[V][R];
+      Vec<T> x[V][R], difference[V][R];
       UNROLL for (int j = 0; j < V; ++j) {
-        const Vec<T> from = pinned(load(origins + d + j * LANES<T>));
-        UNROLL for (int i = 0; i < R; ++i) difference[j][i] = load(query_rows + i * stride + d + j * LANES<T>) - from;
+        UNROLL for (int i = 0; i < R; ++i) x[j][i] = pinned(load(query_rows + i * stride + d + j * LANES<T>));
       }
-      const T *offset_row = first_offset + d, *weight_row = first_weight;
-      Index left = count;
-      do {
-        Vec<T> offset[V];
-        UNROLL for (int j = 0; j < V; ++j) offset[j] = pinned(load(offset_row + j * LANES<T>));
+      const T *shot_row = first_shot + d, *weight_row = first_weight;
+      const auto add_shot = [&](bool is_first) INLINE_LAMBDA {
+        Vec<T> shot[V];
+        UNROLL for (int j = 0; j < V; ++j) shot[j] = pinned(load(shot_row + j * LANES<T>));
         UNROLL for (int i = 0; i < R; ++i) {
           const Vec<T> weight = splat(weight_row[i]);
-          UNROLL for (int j = 0; j < V; ++j) difference[j][i] = fma(weight, offset[j], difference[j][i]);
+          UNROLL for (int j = 0; j < V; ++j) {
+            const Vec<T> term = x[j][i] - shot[j];
+            difference[j][i] = is_first ? weight * term : fma(weight, term, difference[j][i]);
+          }
         }
-        offset_row += stride;
+        shot_row += stride;
         weight_row += weight_stride;
-      } while (--left);
+      };
+      add_shot(true);
+      for (Index left = count - 1; left > 0; --left) add_shot(false);
       UNROLL for (int j = 0; j < V; ++j) body(d + j * LANES<T>, difference[j]);
     });
   }
 
  private:
-  void read_offsets(const View& shots) const {
-    for (Index k = 0; k < kept.count; ++k) load_row(offsets[k], shots[kept[k]], D);
-    for (Index d = 0; d < D; d += LANES<T>) {
-      Vec<T> low = splat(INF<T>), high = splat(-INF<T>);
-      for (Index k = 0; k < kept.count; ++k) {
-        low = smaller(load(offsets[k] + d), low);
-        high = larger(load(offsets[k] + d), high);
-      }
-      Vec<T> nearest = smaller(larger(low, Vec<T>{}), high);
-      nearest = abs(nearest) < INF<T> ? nearest : Vec<T>{};  // an infinite shot must not be subtracted from itself
-      store(origin + d, nearest);
-      for (Index k = 0; k < kept.count; ++k) store(offsets[k] + d, nearest - load(offsets[k] + d));
-    }
-  }
-
   void read_weights(const View& logits) const {
     if (kept.count == K) weights.read(logits);
     for (Index k = 0; kept.count < K && k < kept.count; ++k) load_row(weights[k], logits[kept[k]], Q);
@@ -134,7 +123,7 @@ struct Attention {
 template <class T>
 __attribute__((noinline)) void distances(const Attention<T>& attention, T* out) {
   const T* const scores = attention.scores;
-  in_groups<4>(attention.Q, [&](auto group, Index q) INLINE_LAMBDA {
+  in_groups<GROUP>(attention.Q, [&](auto group, Index q) INLINE_LAMBDA {
     constexpr int R = group;
     Vec<T> total[R] = {};
     attention.template for_differences<R>(q, [&](Index d, const Vec<T>* difference) INLINE_LAMBDA {
@@ -173,7 +162,7 @@ __attribute__((noinline)) void through_differences(const Attention<T>& attention
                                                    T* grad_scores) {
   const T* const scores = attention.scores;
   const Index stride = pulls.stride;
-  in_groups<4>(pulls.rows, [&](auto group, Index row) INLINE_LAMBDA {
+  in_groups<GROUP>(pulls.rows, [&](auto group, Index row) INLINE_LAMBDA {
     constexpr int R = group;
     const T* const grads = grad + first + row;
     T *const pull_rows = pulls[row], *const grad_rows = grad_query[first + row];
@@ -191,21 +180,25 @@ __attribute__((noinline)) void through_differences(const Attention<T>& attention
   });
 }
 
-// out[k][q] = offsets[k] · pulls[q].
+// The gradient of the weights, but for a constant that softmax ignores: out[k][q] = pulls[q] · (query[q] - shots[k]).
 template <class T>
-__attribute__((noinline)) void dots(const Matrix<T>& out, const Matrix<T>& offsets, const Matrix<T>& pulls) {
+__attribute__((noinline)) void dots(const Matrix<T>& out, const Matrix<T>& query, const Matrix<T>& shots,
+                                    const Matrix<T>& pulls) {
   const Index D = pulls.columns, stride = pulls.stride;
-  in_groups<4>(pulls.rows, [&](auto queries, Index q) INLINE_LAMBDA {
-    in_whole_groups<3>(offsets.rows, [&](auto shots, Index k) INLINE_LAMBDA {
-      constexpr int R = queries, S = shots;
-      const T *const pull_rows = pulls[q], *const offset_rows = offsets[k];
+  in_groups<REGISTERS / 8>(pulls.rows, [&](auto queries, Index q) INLINE_LAMBDA {
+    in_whole_groups<5>(shots.rows, [&](auto group, Index k) INLINE_LAMBDA {
+      constexpr int R = queries, S = group;
+      const T *const pull_rows = pulls[q], *const query_rows = query[q], *const shot_rows = shots[k];
       Vec<T> total[S][R] = {};
       for (Index d = 0; d < D; d += LANES<T>) {
-        Vec<T> offset[S];
-        UNROLL for (int j = 0; j < S; ++j) offset[j] = pinned(load(offset_rows + j * stride + d));
+        Vec<T> pull[R], x[R];
         UNROLL for (int i = 0; i < R; ++i) {
-          const Vec<T> pull = pinned(load(pull_rows + i * stride + d));
-          UNROLL for (int j = 0; j < S; ++j) total[j][i] = fma(pull, offset[j], total[j][i]);
+          pull[i] = pinned(load(pull_rows + i * stride + d));
+          x[i] = pinned(load(query_rows + i * stride + d));
+        }
+        UNROLL for (int j = 0; j < S; ++j) {
+          const Vec<T> shot = pinned(load(shot_rows + j * stride + d));
+          UNROLL for (int i = 0; i < R; ++i) total[j][i] = fma(pull[i], x[i] - shot, total[j][i]);
         }
       }
       UNROLL for (int j = 0; j < S; ++j) store_sums(out[k + j] + q, total[j]);
@@ -215,13 +208,14 @@ __attribute__((noinline)) void dots(const Matrix<T>& out, const Matrix<T>& offse
 
 template <class T>
 void backward(const Tile& tile) {
-  constexpr Index BLOCK = 16;  // queries, whose pulls stay in L1 for the two products that read them
+  constexpr Index BLOCK = 12;  // queries, whose pulls stay in L1 for the two products that read them
   Attention<T> attention(tile);
   const Index Q = tile.size['Q'], K = tile.size['K'], D = tile.size['D'];
   const auto grad_query = Matrix<T>::zeros(Q, D), grad_weights = Matrix<T>::zeros(K, Q);
   const Matrix<T> grad_shots(K, D), all_pulls(BLOCK, D);
   T *grad = Matrix<T>(1, Q)[0], *grad_scores = Matrix<T>(1, D)[0];
   const T* zeros = Matrix<T>::zeros(1, max(Q, D))[0];
+  const View &logits = tile.operand[LOGITS], &grad_logits = tile.operand[GRAD_LOGITS];
 
   for (Index n = 0; n < tile.size['N']; ++n) {
     fill(grad_scores, D, T(0));
@@ -231,8 +225,12 @@ void backward(const Tile& tile) {
       for (Index q = 0; q < Q; q += BLOCK) {
         const Matrix<T> pulls = all_pulls.slice(0, min(BLOCK, Q - q));
         const auto of_block = [&](const Matrix<T>& m) { return Matrix<T>(m.data + q, count, pulls.rows, m.stride); };
+        for (Index i = q; i < q + pulls.rows; ++i) {  // each query's logits lie far from the next one's
+          prefetch(logits.data, i * logits.stride[0] + (n + 2) * logits.stride[1]);
+          prefetch(grad_logits.data, i * grad_logits.stride[0] + (n + 1) * grad_logits.stride[1]);
+        }
         through_differences(attention, q, grad, pulls, grad_query, grad_scores);
-        dots(of_block(grad_weights), attention.offsets.slice(0, count), pulls);
+        dots(of_block(grad_weights), attention.query.slice(q, pulls.rows), attention.shots.slice(0, count), pulls);
         product(grad_shots.slice(0, count), as_is(of_block(attention.weights)), pulls, q > 0);
       }
       for (Index k = 0; k < count; ++k) {
@@ -241,7 +239,7 @@ void backward(const Tile& tile) {
       through_softmax(attention.weights, grad_weights, count);
     }
     attention.kept.scatter(tile.operand[GRAD_SUPPORT][n], K, grad_shots, zeros);
-    attention.kept.scatter(tile.operand[GRAD_LOGITS].transposed()[n].transposed(), K, grad_weights, zeros);
+    attention.kept.scatter(grad_logits.transposed()[n].transposed(), K, grad_weights, zeros);
     store_row(tile.operand[GRAD_SCORES][n], grad_scores, D);
   }
   grad_query.write(tile.operand[GRAD_QUERY]);
