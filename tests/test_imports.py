@@ -27,7 +27,7 @@ MAY_IMPORT = {
     "episodes": ["backends", "checkpoint", "classifier", "data", "models", "ops", "scoring"],
     "diagnostics": ["backends", "ops.core"],
     "api": ["backends", "ops", "reference"],
-    "benchmarks": ["backends", "data", "ops.core"],
+    "benchmarks": ["backends", "data", "eager", "ops.core"],
     "cli": [
         "api",
         "backends",

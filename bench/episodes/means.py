@@ -16,7 +16,7 @@ FEATURES = 640
 SHOTS = 5
 QUERIES = 15
 _SPREAD_OF_CLASSES = 0.25  # beside a spread of 1 within a class, so that many queries are near a tie
-_BATCH_SIZES = (1, 16, 64)
+_BATCH_SIZES = (16, 64)
 _MOST_NUMBERS_IN_A_BATCH = 1 << 24
 
 
@@ -66,10 +66,9 @@ def _loops(data: tuple[Tensor, Tensor], work: Work) -> dict[str, Callable[[], An
     """By names that begin with the library of their products."""
     numbers = work.way * (SHOTS + QUERIES) * FEATURES
     sizes = [size for size in _BATCH_SIZES if size * numbers <= _MOST_NUMBERS_IN_A_BATCH] or [1]
-    sizes = sizes[1:] or sizes  # a single episode is for when no more fit
     forms = itertools.product(("torch", "onednn"), sizes, (_gathered_means, _bagged_means))
     return {
-        f"{library}:{size}{means_of.__name__}": functools.partial(loop, data, work, size, means_of)
+        f"{library}: {means_of.__name__} in batches of {size}": functools.partial(loop, data, work, size, means_of)
         for library, size, means_of in forms
     }
 
@@ -84,9 +83,11 @@ def rows(visits: int, works: list[Work] = WORKS) -> Iterator[list[str]]:
         )
         loops = _loops(data, work)
         ours = run(model="proto").accuracy
-        theirs = next(iter(loops.values()))()
-        if abs(ours - theirs) > 1e-4:  # rounding may turn a near tie
-            raise RuntimeError(f"{work}: evaluate gives {ours}, and the loop {theirs}")
+        for name, call in loops.items():
+            with setting_for(name):
+                theirs = call()
+            if abs(ours - theirs) > 1e-4:  # rounding may turn a near tie
+                raise RuntimeError(f"{work}: evaluate gives {ours}, and {name} {theirs}")
         chosen = run().model
         seconds = best_seconds(
             {"proto": functools.partial(run, model="proto"), "chosen": run, **loops}, visits, setting=setting_for

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from bench.classes import synthetic
+from bench.episodes import heads, means
 from bench.fewrel import worker
 from bench.fewrel.__main__ import parse
 from bench.fewrel.runs import Run
@@ -96,6 +97,15 @@ def test_the_many_class_tables():
     assert len(list(synthetic.one_query(1, N=300))) == 5
     _, *rows = synthetic.growth(1, sizes=(5, 50), Q=20)
     assert [row[2] for row in rows] == ["100.0"] * 8
+
+
+def test_the_loops_over_episodes_give_the_accuracy_of_evaluate():
+    """`rows` raises where they differ."""
+    for header, *rows in (
+        means.rows(1, [means.Work(episodes=40, way=5, classes=6, rows_a_class=25)]),
+        heads.rows(1, [method._replace(episodes=4) for method in heads.METHODS]),
+    ):
+        assert {len(row) for row in rows} == {len(header)}
 
 
 def test_the_fewrel_command_and_its_second_run(tmp_path, monkeypatch):
