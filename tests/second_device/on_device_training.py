@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from fastproto.data import read_examples, synthetic_sample
-from fastproto.episodes import Checkpoint, evaluate, train
+from fastproto.episodes import Checkpoint, compare, evaluate, train
 from fastproto.episodes.training import optim
 from fastproto.models import HEADS, MODELS, HATTHead
 from fastproto.models.registry import parameters_of
@@ -149,3 +149,15 @@ def test_stored_runs_resume_on_the_device(tmp_path):
     with active():
         history = train(seen, "hapn", **options, out=third, resume=True, device=NAME).training["history"]
     assert [entry["loss"] for entry in history] == pytest.approx(losses, rel=1e-4)
+
+
+def test_uneven_episodes_train_and_compare_as_on_the_cpu(no_dropout):
+    uneven = {"way": range(2, 5), "shot": range(1, 3), "queries": 1, "dirichlet": 2, "na_rate": 0.2}
+    heads = ["proto", "logistic", "bd-cspn", "tim"]
+    accuracies = []
+    with active():
+        for device in ("cpu", NAME):
+            trained = train(SEEN, "hatt", **QUICK | uneven, device=device)
+            comparison = compare(UNSEEN, heads, checkpoint=trained, **uneven, episodes=6, device=device)
+            accuracies.append([group["accuracy"] for group in comparison.groups])
+    assert accuracies[1] == pytest.approx(accuracies[0])
