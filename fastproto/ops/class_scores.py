@@ -13,19 +13,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
 from fastproto import reference
 from fastproto.backends import cpp
 from fastproto.eager import class_scores as eager
 from fastproto.eager import small_calls
-from fastproto.ops.core.integers import as_integer, slots_for
-from fastproto.ops.core.op import Op, check_call, is_small_call, register_composite, runs_cpp
+from fastproto.ops.core.integers import as_integer, cpu_slots, slots_for
+from fastproto.ops.core.op import Op, check_call, is_direct, is_small_call, register_composite, runs_cpp
 from fastproto.ops.core.signature import Input, Plan, Signature, mask
 from fastproto.ops.core.trial import Trial, unless_other_products_serve
 from fastproto.ops.labelled_rows import LABELS, SLOTS, check_labels, sort_rows
 from fastproto.reference.by_class import METRICS, SCORE_REDUCTIONS, check_choice, flat_shots
-from fastproto.torch_internals import can_skip_dispatcher
 
 # The C++ kernels read the metric's number from a tensor.
 METRIC_NUMBERS = {name: torch.tensor([number], device="cpu") for number, name in enumerate(METRICS)}
@@ -64,7 +62,7 @@ def _forward_cpp(args: Sequence[Any], outputs: Sequence[Tensor], save: bool) -> 
             count += shots.shape[-2] // N
     saved = scores.new_empty(*batch, N, count, Q, dtype=dtype) if save else None
     rows = _even_classes(shots.shape[-2], N)[2] if labels is None else sort_rows(labels, N)
-    cpp.launch(kernel, (query, shots, METRIC_NUMBERS[metric], *rows, slots_for(count, query), scores, saved), scale)
+    cpp.launch(kernel, (query, shots, METRIC_NUMBERS[metric], *rows, cpu_slots(count), scores, saved), scale)
     return saved
 
 
@@ -148,7 +146,7 @@ def _pairs(plan: Plan) -> int:
 
 def _needs_no_labels(query: Tensor, support: Tensor) -> bool:
     """A traced graph gets labels, since it may run on any back end."""
-    if is_compiling() or not can_skip_dispatcher((query, support)):
+    if not is_direct((query, support)):
         return False
     return runs_cpp(query) and 0 < support.shape[-3] * support.shape[-2] <= _MOST_UNLABELLED_SHOTS
 
@@ -204,8 +202,8 @@ def class_scores(
             raise ValueError(f"class_scores: classes must be {support.shape[-3]} as in support, got {classes}")
     k = torch.sym_min(k, support.shape[-2]) if reduce == "topk" else 1
     if labels is None and support_mask is None and _needs_no_labels(query, support):
-        slots = slots_for(plan.sizes["N"], query)
-        return OP(query, support.flatten(-3, -2), None, slots, float(scale), metric, reduce, k)
+        slots = cpu_slots(plan.sizes["N"])
+        return OP.directly(query, support.flatten(-3, -2), None, slots, float(scale), metric, reduce, k)
     if labels is None and is_small_call((query, support, support_mask), _pairs(plan) * query.shape[-1]):
         return small_calls.class_scores(query, support, support_mask, float(scale), metric, reduce, k)
     shots, labels, classes = flat_shots(support, labels, support_mask, classes)
