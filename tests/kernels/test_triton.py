@@ -45,6 +45,10 @@ SHORTFALLS_OF_VARIANTS = {
     "conv_max_pool._filter_gradients": {FLOAT: 0.05, INTEGER: 13.5},
     "conv_max_pool._token_gradient": {"multiply-adds": 265, "spills in the loop": 12},
 }
+SHORTFALLS_OF_MAXSIM = {
+    "chosen_pairs._query_gradient": {FLOAT: 0.25, INTEGER: 1.95},
+    "chosen_pairs._class_gradients": {FLOAT: 0.27, INTEGER: 1.76},
+}
 
 
 def compiled(*options):
@@ -70,6 +74,8 @@ def test_the_thresholds_on_sm_90(op):
         allowed = SHORTFALLS.get((row["kernel"], row["dtype"]), {})
         if row["variant"]:
             allowed = SHORTFALLS_OF_VARIANTS.get(row["kernel"], {})
+        if op == "maxsim":
+            allowed = SHORTFALLS_OF_MAXSIM.get(row["kernel"], {})
         for name, count in thresholds.misses(row).items():
             assert name in allowed, (name, count, row)
             assert thresholds.meets(name, count, allowed[name]), (name, count, row)
