@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bench.classifier import SETS, Rows, examples_of, labels_of
+from bench.classifier import SETS, Rows, labels_of
 from fastproto import FewShotClassifier
 from fastproto.data import read_examples, select_classes
 from fastproto.data.markdown import aligned
@@ -32,15 +32,21 @@ class Trial(NamedTuple):
     strangers: list[Any]  # queries of no class
 
 
-def even(args: argparse.Namespace, name: str, shots: int, draw: random.Random, size: int | None = POOL) -> Trial:
-    """The pool is drawn from the training rows that are neither examples nor queries."""
-    examples, queries = examples_of(args, name, f"train_{shots}"), examples_of(args, name, args.split)
-    file, split = TRAINING_ROWS[name]
-    rows = read_examples(args.data / file, split=split)
+@functools.cache
+def all_rows(data: Path, name: str, shots: int, split: str) -> Trial:
+    """The pool is the training rows that are neither examples nor queries."""
+    examples, queries = (read_examples(data / "intent_splits" / name / part) for part in (f"train_{shots}", split))
+    file, training = TRAINING_ROWS[name]
+    rows = read_examples(data / file, split=training)
     is_taken = np.isin(identities_of(rows).loose, identities_of(examples + queries).loose)
-    rows = [rows[row] for row in np.flatnonzero(~is_taken)]
-    split = "oos_train,oos_val" + ",oos_test" * (args.split == "test")
-    strangers = read_examples(args.data / "clinc150/data_full.json", split=split)
+    out_of_scope = "oos_train,oos_val" + ",oos_test" * (split == "test")
+    strangers = read_examples(data / "clinc150/data_full.json", split=out_of_scope)
+    return Trial(examples, [rows[row] for row in np.flatnonzero(~is_taken)], queries, strangers)
+
+
+def even(args: argparse.Namespace, name: str, shots: int, draw: random.Random, size: int | None = POOL) -> Trial:
+    """The pool is drawn at random."""
+    examples, rows, queries, strangers = all_rows(args.data, name, shots, args.split)
     return Trial(examples, draw.sample(rows, size or len(rows)), queries, draw.sample(strangers, len(strangers)))
 
 

@@ -25,12 +25,12 @@ MOST_CELLS = 4096  # the regression's cost is cubic
 _CLUSTERING_ROUNDS = 2
 _SHARPNESS = 3.0
 _RIDGE_OF_SHOTS = 0.1
-_RIDGE_OF_POOL = 0.7
+_RIDGE_OF_POOL = 0.3
 _BALANCE = 0.4  # as in `RidgeHead`
-_GUESS_SCALE = 25.0  # of the logits, before their softmax
+_GUESS_SCALE = 30.0  # of the logits, before their softmax
 _NEIGHBOURS = 8
-_NEIGHBOURS_SHARE = 0.3  # of a row's guess
-_FAMILIAR = 0.25  # the quantile of the shots' own best logits, below which a row's target fades
+_NEIGHBOURS_SHARE = 0.4  # of a row's guess
+_FAMILIAR = 0.15  # the quantile of the shots' own best logits, below which a row's target fades
 _SPURIOUS_VARIANCE = 0.2  # that wrong guesses alone give to the logarithms of the classes' totals
 _EVENING_ROUNDS = 20
 _QUERIES_AT_ONCE = 1024
@@ -120,7 +120,7 @@ class PoolRegression:
         shares = functional.normalize(1 / torch.arange(1, self.neighbours.shape[1] + 1), p=1, dim=0)
         of_neighbours = sum(share * guesses[rows] for share, rows in zip(shares, self.neighbours.T, strict=True))
         guesses = (1 - _NEIGHBOURS_SHARE) * guesses + _NEIGHBOURS_SHARE * of_neighbours
-        return _without_tiny(functional.normalize(guesses.square(), p=1, dim=1) * weights.unsqueeze(1))
+        return _without_tiny(guesses * weights.unsqueeze(1))
 
 
 def _cells_of(pool: Tensor) -> Tensor:
