@@ -240,3 +240,17 @@ def test_the_commands_take_images(folder, tiny, tmp_path, capsys):
         read_examples(sheet)
     with pytest.raises(ValueError, match="the model takes images, and these are texts"):
         FewShotClassifier.load(saved).predict(["a text"])
+
+
+@pytest.mark.parametrize("finetune", [False, True])
+def test_a_bundle_answers_without_its_encoder(folder, tiny, tmp_path, finetune):
+    images = read_examples(folder)
+    encoder = ImageEncoder(shutil.copytree(tiny, tmp_path / "encoder"), finetune)
+    for weight in encoder.pretrained_parameters():
+        weight.detach().mul_(1.1)
+    classifier = FewShotClassifier(Model(encoder, ProtoHead()), bundle=not finetune)
+    classifier.fit(images[::2], [x.label for x in images[::2]]).save(tmp_path / "saved")
+    shutil.rmtree(tmp_path / "encoder")
+    FewShotClassifier.load(tmp_path / "saved", model=ProtoHead()).save(tmp_path / "again")
+    loaded = FewShotClassifier.load(tmp_path / "again", model=ProtoHead())
+    np.testing.assert_allclose(loaded.predict_proba(images), classifier.predict_proba(images), atol=1e-5)

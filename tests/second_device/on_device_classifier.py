@@ -6,11 +6,12 @@ import pytest
 from fastproto import FewShotClassifier
 from fastproto.data import Embedded
 from fastproto.episodes import predict, train
-from fastproto.models import MODELS
+from fastproto.models import HEADS, MODELS
 from tests.second_device.on_device_training import QUICK, SEEN, UNSEEN, UNTRAINED
 from tests.support.stand_in_device import NAME, active
 
-every_head = pytest.mark.parametrize("head", [None, *UNTRAINED])
+INDUCTIVE = [name for name in UNTRAINED if not getattr(HEADS[name], "transductive", False)]
+every_head = pytest.mark.parametrize("head", [None, *INDUCTIVE])
 
 
 def clusters(classes):

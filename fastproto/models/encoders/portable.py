@@ -13,13 +13,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from fastproto.data.writing import naming_if_full
-from fastproto.models.encoders import identity
+from fastproto.models.encoders import identity, vision
+from fastproto.models.encoders.images import ImageEncoder
 from fastproto.models.encoders.loading import without_loading_bars
 from fastproto.models.encoders.pretrained import PretrainedEncoder
 
 Files = Mapping[str, bytes]  # by their paths
+Portable = PretrainedEncoder | ImageEncoder
 
 _FOLDER = r"\w{1,64}"
 _FILE = re.compile(
@@ -33,31 +36,48 @@ _LEADS_ELSEWHERE = re.compile(
     r"auto_map|custom|remote_code|implementation|kernels|quantiz|backbone|template|init_inputs|transformers_weights"
     r"|model_name|(?:files?|path|dir|folder)$|^(?:model|config|processor|tokenizer)_(?:kw)?args$"
 )
-_ALLOWED = {"method": r"forward|get_text_features", "activation_function": r"\w+|torch\.nn\.modules\.\w+\.\w+"}
+_ALLOWED = {
+    "method": r"forward|get_text_features",
+    "activation_function": r"\w+|torch\.nn\.modules\.\w+\.\w+",
+    "architecture": r"\w+",  # timm would look on the hub for one with a prefix
+}
 _PROBES = ["A text to compare.", "Größe, café: 42 OTHER words?"]
 
 
-def files_of(encoder: PretrainedEncoder) -> tuple[Files, str]:
+def network_of(encoder: Portable) -> nn.Module:
+    return encoder.found.network if isinstance(encoder, ImageEncoder) else encoder.pipeline.network
+
+
+def files_of(encoder: Portable) -> tuple[Files, str]:
     """Its files, with the weights that it has now, and their fingerprint. They are known to load as the same model."""
     with tempfile.TemporaryDirectory() as folder, naming_if_full(folder), without_loading_bars():
-        encoder.pipeline.save(folder)
+        (encoder.found if isinstance(encoder, ImageEncoder) else encoder.pipeline).save(folder)
         paths = {path.relative_to(folder).as_posix(): path for path in sorted(Path(folder).rglob("*"))}
         files = {name: path.read_bytes() for name, path in paths.items() if _FILE.fullmatch(name)}
-    with _written_out(files) as folder:
-        found = identity.find(folder, None, None, encoder.whole_pipeline)
-    with torch.autocast("cpu", enabled=False):
-        theirs = found.pipeline.encode(_PROBES, torch.device("cpu"))
-        ours = encoder.pipeline.encode(_PROBES, encoder.device)
+    with _written_out(files) as folder, torch.autocast("cpu", enabled=False):
+        if isinstance(encoder, ImageEncoder):
+            model = vision.find(folder, None, None)
+            fingerprint, theirs, ours = model.fingerprint, model.probe(), encoder.found.probe()
+        else:
+            found = identity.find(folder, None, None, encoder.whole_pipeline)
+            fingerprint, theirs = found.fingerprint, found.pipeline.encode(_PROBES, torch.device("cpu"))
+            ours = encoder.pipeline.encode(_PROBES, encoder.device)
     if ours.shape != theirs.shape or not (ours - theirs).norm() <= 1e-2 * ours.norm():
         raise ValueError("it gives other vectors when it is loaded from its own files alone")
-    return files, found.fingerprint
+    return files, fingerprint
 
 
-def encoder_from(files: Files, fingerprint: str, settings: Mapping[str, Any]) -> PretrainedEncoder:
-    """`settings` are those of the encoder that gave the files. The result has them too."""
+def encoder_from(files: Files, fingerprint: str, described: Mapping[str, Any]) -> Portable:
+    """`described` has the kind and the settings of the encoder that gave the files. The result has them too."""
+    kind = ImageEncoder if described["kind"] == ImageEncoder.kind else PretrainedEncoder
+    settings = {name: value for name, value in described.items() if name != "kind"}
     with _written_out(files) as folder:
-        encoder = PretrainedEncoder(**{**settings, "name": folder, "revision": None, "fingerprint": fingerprint})
-    encoder.name, encoder.revision, encoder.fingerprint = (settings[x] for x in ("name", "revision", "fingerprint"))
+        encoder = kind(**{**settings, "name": folder, "revision": None, "fingerprint": fingerprint})
+    encoder.name = settings["name"]
+    if isinstance(encoder, ImageEncoder):
+        encoder.found = encoder.found._replace(revision=settings["revision"], fingerprint=settings["fingerprint"])
+    else:
+        encoder.revision, encoder.fingerprint = settings["revision"], settings["fingerprint"]
     return encoder
 
 

@@ -45,6 +45,20 @@ class VisionModel(NamedTuple):
             pooled = states[:, 0] if extra_tokens else states.mean(1)
         return pooled.flatten(1), states[:, extra_tokens:]
 
+    @torch.no_grad()
+    def probe(self) -> Tensor:
+        """The vector of one fixed image, on the CPU."""
+        from PIL import Image
+
+        pixels = self.pixels(Image.radial_gradient("L").convert("RGB"))
+        return self.features(pixels.unsqueeze(0).to(next(self.network.parameters()).device))[0].cpu()
+
+    def save(self, folder: str) -> None:
+        if not hasattr(self.network, "save_pretrained"):
+            raise ValueError("it is only a part of a model")
+        self.network.save_pretrained(folder)
+        self.processor.save_pretrained(folder)
+
 
 def find(name: str, revision: str | None, fingerprint: str | None) -> VisionModel:
     """With a `fingerprint`, it is the version that has it, even if the hub has moved on."""
