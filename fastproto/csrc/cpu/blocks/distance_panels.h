@@ -29,12 +29,9 @@ class DistancePanels {
 
   // Writes whole vectors to the rows of `out`.
   void distances(const Matrix<T>& query, const Matrix<T>& out) const {
-    in_groups<2>(ceil_div(N, LANES<T>), [&](auto vectors, Index vector) INLINE_LAMBDA {
-      in_groups<REGISTERS / 4>(query.rows, [&](auto queries, Index q) INLINE_LAMBDA {
-        tile<queries, vectors>(query[q], query.stride, panel(vector * LANES<T>), out[q] + vector * LANES<T>,
-                               out.stride);
-      });
-    });
+    constexpr Index LONGEST_SHORT_CHAIN = 6;
+    if (WEIGHTED && D > LONGEST_SHORT_CHAIN * LANES<T>) tiles<WEIGHTED>(query, out);
+    else tiles<false>(query, out);
   }
 
  private:
@@ -44,26 +41,37 @@ class DistancePanels {
 
   INLINE T* panel(Index n) const { return data + n / WIDTH * LANES<T> * chain_stride; }
 
+  // Long chains are faster if they square by FMA, and short ones if they multiply. The bits are the same.
+  template <bool BY_FMA>
+  void tiles(const Matrix<T>& query, const Matrix<T>& out) const {
+    in_groups<2>(ceil_div(N, LANES<T>), [&](auto vectors, Index vector) INLINE_LAMBDA {
+      const Index n = vector * LANES<T>;
+      in_groups<REGISTERS / 4>(query.rows, [&](auto queries, Index q) INLINE_LAMBDA {
+        tile<BY_FMA, queries, vectors>(query[q], query.stride, panel(n), out[q] + n, out.stride);
+      });
+    });
+  }
+
   // R queries by V vectors of classes. Not inlined, so that the registers are its own.
-  template <int R, int V>
+  template <bool BY_FMA, int R, int V>
   __attribute__((noinline)) void tile(const T* query, Index query_stride, const T* classes, T* out,
                                       Index out_stride) const {
     Vec<T> total[R][V];
     UNROLL for (int i = 0; i < R; ++i) __builtin_prefetch(out + i * out_stride + V * LANES<T> - 1);
-    sum_chains<LANES<T>>(total, query, query_stride, classes);
+    sum_chains<BY_FMA, LANES<T>>(total, query, query_stride, classes);
     UNROLL for (int i = 0; i < R; ++i) {
       UNROLL for (int j = 0; j < V; ++j) store(out + i * out_stride + j * LANES<T>, total[i][j]);
     }
   }
 
   // The sum of CHAINS evenly spaced chains, from the one at `query` and `classes`.
-  template <int CHAINS, int R, int V>
+  template <bool BY_FMA, int CHAINS, int R, int V>
   INLINE void sum_chains(Vec<T> (&total)[R][V], const T* query, Index stride, const T* classes) const {
     if constexpr (CHAINS > 1) {
       constexpr Index APART = LANES<T> / CHAINS;
       Vec<T> first[R][V];
-      sum_chains<CHAINS / 2>(first, query, stride, classes);
-      sum_chains<CHAINS / 2>(total, query + APART, stride, classes + APART * chain_stride);
+      sum_chains<BY_FMA, CHAINS / 2>(first, query, stride, classes);
+      sum_chains<BY_FMA, CHAINS / 2>(total, query + APART, stride, classes + APART * chain_stride);
       UNROLL for (int i = 0; i < R; ++i) { UNROLL for (int j = 0; j < V; ++j) total[i][j] += first[i][j]; }
     } else {
       const Vec<T> zero = pinned(Vec<T>{});
@@ -79,7 +87,8 @@ class DistancePanels {
           const Vec<T> feature = pinned(splat(query[i * stride]));
           UNROLL for (int j = 0; j < V; ++j) {
             const Vec<T> difference = feature - prototype[j];
-            if (WEIGHTED) total[i][j] = fma(fma(difference, difference, zero), score[j], total[i][j]);
+            const Vec<T> square = BY_FMA ? fma(difference, difference, zero) : difference * difference;
+            if (WEIGHTED) total[i][j] = fma(square, score[j], total[i][j]);
             else total[i][j] = fma(difference, difference, total[i][j]);
           }
         }

@@ -208,7 +208,7 @@ __attribute__((noinline)) void dots(const Matrix<T>& out, const Matrix<T>& query
 
 template <class T>
 void backward(const Tile& tile) {
-  constexpr Index BLOCK = 12;  // queries, whose pulls stay in L1 for the two products that read them
+  constexpr Index BLOCK = 48;  // queries, whose pulls are kept for the two products that read them
   Attention<T> attention(tile);
   const Index Q = tile.size['Q'], K = tile.size['K'], D = tile.size['D'];
   const auto grad_query = Matrix<T>::zeros(Q, D), grad_weights = Matrix<T>::zeros(K, Q);
