@@ -117,9 +117,8 @@ def forgotten(contents: Contents, given: Examples) -> Contents:
     if is_gone.all() and not contents.descriptions:
         raise ValueError("that would remove every example; delete the classifier instead")
     if pool is not None:
-        vectors = torch.cat(
-            [contents.vectors_of(contents.encoded)[is_gone], pool.vectors[np.isin(pool.digests, digests)]]
-        )
+        of_examples = contents.vectors_of(contents.encoded)[torch.from_numpy(is_gone)]
+        vectors = torch.cat([of_examples, pool.vectors[torch.from_numpy(np.isin(pool.digests, digests))]])
         pool = pool.without(digests, vectors, contents.copy_radius)
     pool_rows = [len(x.digests) if x else 0 for x in (contents.pool, pool)]
     _note(f"forgot {is_gone.sum()} examples and {pool_rows[0] - pool_rows[1]} unlabelled rows")

@@ -153,9 +153,7 @@ def read_classifier(path: PathLike, choice: ModelChoice) -> SavedClassifier:
             identities,
             rows,
             rows_given=int(state["rows_given"]),
-            columns=ColumnNames(
-                **{role: tuple(x) if isinstance(x, list) else x for role, x in state["columns"].items()}
-            ),
+            columns=_columns_of(**state["columns"]),
             feature_names=state["column_names"] and np.array(state["column_names"], dtype=object),
             reads_whole=state["reads_whole"],
             pool=_pool_of(tensors),
@@ -169,6 +167,11 @@ def read_classifier(path: PathLike, choice: ModelChoice) -> SavedClassifier:
             tuning = migrations.tuning_of(contents, decisions)
         contents = dataclasses.replace(contents, tuning=tuning)
         return SavedClassifier(contents, decisions, parameters, _with_prefix(tensors, "solved."))
+
+
+def _columns_of(text: Any = None, label: str | None = None, vector: str | None = None) -> ColumnNames:
+    """JSON has made a list of several text columns."""
+    return ColumnNames(tuple(text) if isinstance(text, list) else text, label, vector)
 
 
 def _pool_of(tensors: Tensors) -> Pool | None:

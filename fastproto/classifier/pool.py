@@ -27,4 +27,4 @@ class Pool(NamedTuple):
             is_kept &= (distances[:, 0] > radius**2).numpy()
         if is_kept.all():
             return self
-        return Pool(self.vectors[is_kept], self.digests[is_kept]) if is_kept.any() else None
+        return Pool(self.vectors[torch.from_numpy(is_kept)], self.digests[is_kept]) if is_kept.any() else None

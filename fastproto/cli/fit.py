@@ -48,7 +48,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_files(parser, "val")
     twins = parser.add_argument_group("reading unlabelled files", "These are twins like those for --val.")
     for name in _UNLABELLED_FLAGS:
-        twins.add_argument(flag_of(f"unlabelled_{name}"), **FLAGS[name] | {"help": "the same, for --unlabelled"})
+        keywords: dict[str, Any] = FLAGS[name] | {"help": "the same, for --unlabelled"}
+        twins.add_argument(flag_of(f"unlabelled_{name}"), **keywords)
     parser.set_defaults(**{f"unlabelled_{name}": None for name in FLAGS})
     add_running(parser)
 

@@ -72,7 +72,8 @@ def encoder_from(files: Files, fingerprint: str, described: Mapping[str, Any]) -
     kind = ImageEncoder if described["kind"] == ImageEncoder.kind else PretrainedEncoder
     settings = {name: value for name, value in described.items() if name != "kind"}
     with _written_out(files) as folder:
-        encoder = kind(**{**settings, "name": folder, "revision": None, "fingerprint": fingerprint})
+        arguments: dict[str, Any] = {**settings, "name": folder, "revision": None, "fingerprint": fingerprint}
+        encoder = kind(**arguments)
     encoder.name = settings["name"]
     if isinstance(encoder, ImageEncoder):
         encoder.found = encoder.found._replace(revision=settings["revision"], fingerprint=settings["fingerprint"])
