@@ -12,6 +12,7 @@ from fastproto.arguments import check_at_least
 from fastproto.classifier.contents import Contents
 from fastproto.classifier.snapshot import Snapshot
 from fastproto.data.formats.tables.label_sheet import SUGGESTED, sheet_row
+from fastproto.models import VectorEncoder
 from fastproto.ops.nearest_prototypes import nearest_prototypes
 from fastproto.scoring.identity import identities_of
 from fastproto.scoring.progress import progress_bar
@@ -41,10 +42,17 @@ def suggestions(snapshot: Snapshot, queries: Sequence[Any], count: int, progress
         leads = logits[:, 0] - logits[:, 1] if k > 1 else logits[:, 0]
         for place in _unlike_each_other(snapshot.contents, vectors, leads.argsort(stable=True), count):
             labels = [prepared.labels[number] for number in classes[place].tolist()]
-            picks.append(sheet_row(rows[place] + 1, queries[rows[place]], labels, probabilities[place].tolist()))
+            shown = _for_sheet(snapshot.contents, queries[rows[place]])
+            picks.append(sheet_row(rows[place] + 1, shown, labels, probabilities[place].tolist()))
     if len(picks) < count:
         logging.getLogger("fastproto").info(f"only {len(picks)} distinct rows are not yet examples")
     return picks
+
+
+def _for_sheet(contents: Contents, query: Any) -> Any:
+    """A sheet holds a ready-made feature map as its mean, which is all that the classifier keeps of it."""
+    is_map = isinstance(contents.source.model.encoder, VectorEncoder) and query.vector.ndim == 2
+    return query._replace(vector=query.vector.mean(0)) if is_map else query
 
 
 def _new_rows(contents: Contents, queries: Sequence[Any]) -> list[int]:

@@ -109,3 +109,17 @@ def test_a_refused_command_changes_nothing(run, flags, message):
     assert message in run(f"fit {flags}", 1)
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
     assert json.loads(run("fit --unlabelled pool.npy --add --out saved --json").splitlines()[0])["uses_unlabelled"]
+
+
+def test_feature_maps_go_through_a_sheet_as_their_means(run):
+    np.savez("train.npz", embeddings=np.stack([X + 1, X - 1], 1), labels=Y)
+    np.save("pool.npy", np.stack([UNLABELLED + 1, UNLABELLED - 1], 1))
+    run("fit train.npz --out saved")
+    run("suggest pool.npy --classifier saved --count 3 --out todo.csv")
+    rows = sheet("todo.csv").assign(label="0")
+    rows.to_csv("done.csv", index=False)
+    run("fit done.csv --out saved --add")
+    added = FewShotClassifier.load("saved").snapshot().contents.encoded[0][len(X) :]
+    np.testing.assert_allclose(added, UNLABELLED[rows["row"].astype(int) - 1], atol=1e-6)
+    run("suggest pool.npy --classifier saved --count 320 --out next.csv")
+    assert len(sheet("next.csv")) == 317 and set(sheet("next.csv")["row"]).isdisjoint(rows["row"])
