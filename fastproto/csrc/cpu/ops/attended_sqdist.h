@@ -37,7 +37,7 @@ inline Tiling forward_tiling(const Sizes& size) {
 
 inline Tiling backward_tiling(const Sizes& size) {
   constexpr double CYCLES = 0.6;
-  constexpr Index QUERIES = 96, FEATURES = 256;  // 192 KB with their gradient
+  constexpr Index QUERIES = 144, FEATURES = 256;  // 288 KB with their gradient
   return {CYCLES,
           {{'N', CLASSES, grains::ANY},
            {'Q', within_budget(QUERIES, size['K']), grains::GROUP},
