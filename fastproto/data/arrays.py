@@ -9,7 +9,7 @@ from torch.utils.data import Subset, TensorDataset
 
 from fastproto.data.examples import EmbeddedRows, Examples, Labels, labels_of
 from fastproto.data.formats.tables.cells import as_string, is_missing
-from fastproto.data.lazy_rows import feature_rows, first_not_finite
+from fastproto.data.lazy_rows import UNUSABLE, feature_rows, first_unusable
 
 
 def holds_arrays(data: Any) -> bool:
@@ -89,7 +89,7 @@ def _checked_labels(given: Any, count: int, name: str) -> Labels:
 
 def _finite(rows: EmbeddedRows, name: str) -> EmbeddedRows:
     (array,) = rows.features.arrays
-    row = first_not_finite(array if array.dtype == torch.float32 else rows.features)
+    row = first_unusable(array if array.dtype == torch.float32 else rows.features)
     if row is not None:
-        raise ValueError(f"row {row} of {name} holds NaN or infinity")
+        raise ValueError(f"row {row} of {name} {UNUSABLE}")
     return rows

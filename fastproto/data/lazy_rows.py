@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 _NUMBERS_AT_ONCE = 1 << 20
+_LONGEST_ROW = 1e18  # the squared distances of longer ones can overflow float32
+UNUSABLE = f"holds NaN or infinity, or its length is over {_LONGEST_ROW:g}"
 _MOST_BYTES_COPIED = 1 << 28
 
 
@@ -135,13 +137,12 @@ def blocks_of(rows: Tensor | LazyRows) -> Iterator[Tensor]:
     return (rows[start : start + size] for start in range(0, len(rows), size))
 
 
-def first_not_finite(rows: Tensor | LazyRows) -> int | None:
-    """The first row that holds NaN or infinity."""
+def first_unusable(rows: Tensor | LazyRows) -> int | None:
+    """The first row of which `UNUSABLE` is true."""
     start = 0
     for block in blocks_of(rows):
-        if not block.sum().isfinite():  # a sum is far quicker than a test of each number, but it may overflow
-            is_finite = block.isfinite().flatten(1).all(1)
-            if not is_finite.all():
-                return start + int(is_finite.byte().argmin())
+        is_usable = torch.linalg.vector_norm(block.flatten(1), dim=1) <= _LONGEST_ROW
+        if not is_usable.all():
+            return start + int(is_usable.byte().argmin())
         start += len(block)
     return None

@@ -22,6 +22,9 @@ _CHANCE_OF_A_MISTAKE = 0.001  # in a whole file
 _LARGEST_SHARE = 0.4  # of a classifier's radius
 _SAMPLE = 32  # of the classes, and of the rows of each
 _PAIRS_AT_ONCE = 1024
+_MOST_EDITED_COPIES = 8  # of one row; more rows that lie as close together are a tight cluster
+_EDIT = 0.1  # this and the next are relative differences of a feature
+_ROUNDING = 2**-9  # a cast to bfloat16 leaves most features closer than this
 
 
 def distinct_places(examples: Examples, seen: Examples = ()) -> np.ndarray:
@@ -55,7 +58,7 @@ def distinct(examples: Examples) -> Examples:
 
 def note_left_out(count: int, name: str) -> None:
     if count:
-        logging.getLogger("fastproto").info(f"left out {count:,} {name} that are copies of other rows")
+        logging.getLogger("fastproto").warning(f"left out {count:,} {name} that are copies of other rows")
 
 
 def _copies_among_vectors(features: ArrayRows, classes: Tensor) -> tuple[np.ndarray, Tensor]:
@@ -72,7 +75,9 @@ def _copies_among_vectors(features: ArrayRows, classes: Tensor) -> tuple[np.ndar
         digests[maybe_equal] = vector_digests(features.select(torch.from_numpy(maybe_equal)).flattened())
         unrepeated = torch.from_numpy(first_rows(digests, classes.numpy()))
     suspects = classes_with_close_rows(vectors, sketch, unrepeated, classes, _LARGEST_SHARE * bound)
-    return digests, _near_copies(vectors, classes, suspects) if suspects.any() else classes.new_empty(2, 0)
+    if not suspects.any():
+        return digests, classes.new_empty(2, 0)
+    return digests, _outside_clusters(vectors, _near_copies(vectors, classes, suspects), digests, unrepeated)
 
 
 def _equal_within_classes(digests: np.ndarray, classes: Tensor) -> Tensor:
@@ -94,6 +99,24 @@ def _near_copies(vectors: Rows, classes: Tensor, suspects: Tensor) -> Tensor:
     # That search works on products, whose rounding hides the smallest distances.
     parts = pairs.split(_PAIRS_AT_ONCE, 1)
     return torch.cat([part[:, (vectors[part[0]] - vectors[part[1]]).norm(dim=1) <= radius] for part in parts], 1)
+
+
+def _outside_clusters(vectors: Rows, pairs: Tensor, digests: np.ndarray, unrepeated: Tensor) -> Tensor:
+    """Those of the close pairs that differ by rounding alone, or by little and in a small group.
+
+    Distinct rows may lie close together too: a class's easy examples do, and so do confident probabilities.
+    """
+    groups = groups_of(digests, pairs)
+    is_small = groups[unrepeated].bincount(minlength=len(groups))[groups[pairs[0]]] <= _MOST_EDITED_COPIES
+    parts = pairs.split(_PAIRS_AT_ONCE, 1)
+    differences = torch.cat([_relative_differences(vectors[part[0]], vectors[part[1]]) for part in parts])
+    return pairs[:, differences <= torch.where(is_small, _EDIT, _ROUNDING)]
+
+
+def _relative_differences(one: Tensor, other: Tensor) -> Tensor:
+    """The median over the features that are not 0 in both rows."""
+    shares = (one - other).abs() / (one.abs() + other.abs())
+    return shares.nanquantile(0.5, 1).nan_to_num() if len(shares) else shares.new_empty(0)
 
 
 def _dimensions(vectors: Rows, rows: Tensor) -> float:

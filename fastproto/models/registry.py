@@ -97,7 +97,16 @@ def new_head(blueprint: Blueprint, encoder: Encoder, settings: Mapping[str, Any]
     if isinstance(blueprint, nn.Module):
         return blueprint
     size = {"dim": encoder.dim} if "dim" in parameters_of(blueprint) else {}
-    return blueprint(**{**settings, **size})
+    arguments = {**settings, **size}
+    if not isinstance(blueprint, type):
+        try:
+            inspect.signature(blueprint).bind(**arguments)
+        except TypeError as error:
+            raise TypeError(
+                f"{argument('model')} is a function, so it must make a head from its settings, and it cannot: {error}; "
+                "to score with it, make it the forward of an nn.Module"
+            ) from None
+    return blueprint(**arguments)
 
 
 def construct(blueprint: Blueprint, encoder: Encoder | None, settings: Mapping[str, Any]) -> Model:

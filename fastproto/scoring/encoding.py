@@ -37,7 +37,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 def refuse_nan(*logits: Tensor) -> None:
     if any(x.isnan().any() for x in logits):
-        raise ValueError("the model's logits hold NaN, so its weights are damaged")
+        raise ValueError("the model's logits hold NaN, so its weights are damaged or its inputs are too large")
 
 
 def refuse_maps(model: Model) -> None:

@@ -59,7 +59,8 @@ def test_every_form_of_arrays_gives_the_figures_of_a_list(tmp_path, size):
 
 def test_copies_are_left_out_and_a_support_may_be_arrays(size):
     again = np.concatenate([X, X[:9], X[20:30] + np.float32(1e-4)]), np.concatenate([Y, Y[:9], Y[20:30]])
-    assert figures(again) == figures((X, Y))
+    accuracy, rows, _, *others = figures((X, Y))
+    assert figures(again) == (accuracy, rows, 19, *others)
     support, queries = (X[:100], Y[:100]), (np.float16(X[90:]), Y[90:])
     found = figures(queries, support=support, shot=2)
     assert found == figures(embedded(*queries), support=embedded(*support), shot=2)
@@ -127,6 +128,7 @@ def test_training_on_arrays_is_training_on_a_list(size):
         ((X[:3], np.array([1, 1, np.nan])), "label of row 2 of examples is missing"),
         ((X[:2], [1, 0.5]), "is 0.5, where a class"),
         ((np.float16([[1], [np.inf]]), [0, 1]), "row 1 of examples holds NaN or infinity"),
+        ((np.float32([[0], [1e19]]), [0, 1]), "row 1 of examples holds NaN or infinity, or its length is over 1e"),
         ((np.float64([[1e300], [0]]), [0, 1]), "row 0 of examples holds NaN or infinity"),
         (embedded(np.float32([[0], [np.nan]]), Y), "row 1 of examples holds NaN"),
         (TensorDataset(torch.ones(2, 2)), "must hold two tensors"),

@@ -2,6 +2,7 @@ import json
 
 import numpy as np
 import pytest
+import torch
 from scipy import stats
 from torch import nn
 
@@ -68,3 +69,8 @@ def test_heads_on_the_command_line(tmp_path, monkeypatch, capsys):
 def test_bad_heads_are_named(runs, options, message):
     with pytest.raises(ValueError, match=message):
         compare(DATA, runs, **options)
+
+
+def test_a_function_that_scores_is_told_to_be_a_module():
+    with pytest.raises(TypeError, match=r"model is a function.*forward of an nn.Module"):
+        evaluate((torch.randn(60, 4), torch.arange(60) % 5), model=lambda support, query: query)

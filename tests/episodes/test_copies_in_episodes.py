@@ -5,8 +5,10 @@ import re
 
 import numpy as np
 import pytest
+from scipy import special
 
 from fastproto.data import Embedded, example_of, synthetic_sample
+from fastproto.data.reading import as_examples
 from fastproto.episodes import audit, evaluate, explain, save_episodes, train
 from fastproto.episodes.distinct import distinct_places
 from fastproto.episodes.evaluation.sweep import table
@@ -37,7 +39,7 @@ def test_repeated_rows_give_the_accuracy_of_the_distinct_ones(by):
     expected = evaluate(ROWS, episodes=40)
     found = evaluate([*ROWS, *moved(ROWS * 2, by)], episodes=40)
     assert expected.accuracy < 0.9
-    assert (found.accuracy, found.sentences) == (expected.accuracy, len(ROWS))
+    assert (found.accuracy, found.sentences, found.left_out) == (expected.accuracy, len(ROWS), 2 * len(ROWS))
 
 
 @pytest.mark.parametrize("features", [1, 2, 8, 64])
@@ -50,6 +52,29 @@ def test_classes_that_each_lie_along_a_line_keep_every_row():
     lines = rng.normal(size=(40, 64))
     rows = [Embedded(np.float32(line * (3 + rng.normal())), str(i)) for i, line in enumerate(lines) for _ in range(12)]
     assert len(distinct_places(rows)) == len(rows)
+
+
+@pytest.mark.parametrize("kind", ["easy examples", "tight classes", "two scales", "probabilities"])
+def test_distinct_rows_that_lie_close_together_all_stay(kind):
+    rng = np.random.default_rng(0)
+    labels = np.arange(400) % 10
+    centres, noise = rng.normal(size=(10, 32))[labels], 1.5 * rng.normal(size=(400, 32))
+    is_early = np.arange(400)[:, None] < 200
+    features = {
+        "easy examples": centres + np.where(is_early, 0.02, 1) * noise,
+        "tight classes": centres + np.where(labels[:, None] < 2, 0.05, 1) * noise,
+        "two scales": np.where(is_early, 0.01, 1) * (centres + noise),
+        "probabilities": special.softmax(20 * np.eye(10)[labels] + 4 * noise[:, :10], 1),
+    }[kind]
+    assert len(distinct_places(as_examples((features, labels), "examples"))) == 400
+
+
+def test_any_number_of_rows_that_differ_by_rounding_are_copies(caplog):
+    report = evaluate([*ROWS, *moved(ROWS[:3] * 30, 1e-4)], model="proto", episodes=5)
+    assert (report.sentences, report.left_out) == (len(ROWS), 90)
+    assert [(x.levelname, x.message) for x in caplog.records] == [
+        ("WARNING", "left out 90 rows that are copies of other rows")
+    ]
 
 
 def test_case_spacing_and_punctuation_make_no_new_row_but_a_label_does():

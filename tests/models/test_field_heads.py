@@ -212,3 +212,10 @@ def test_wrong_tensors_are_named(head):
 def test_wrong_settings_are_named(cls, name, value):
     with pytest.raises(ValueError, match=f"{name} must be"):
         cls(**{name: value})
+
+
+@pytest.mark.parametrize("shots", [1, 5])
+def test_mahalanobis_keeps_its_digits_where_the_scatter_dwarfs_the_ridge(shots):
+    support, query = 1000 * torch.randn(5, shots, 32), 1000 * torch.randn(20, 32)
+    head = MahalanobisHead(normalize=False)
+    torch.testing.assert_close(head(support, query), head(support.double(), query.double()).float())

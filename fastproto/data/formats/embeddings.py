@@ -13,7 +13,7 @@ from fastproto.data.examples import EmbeddedRows, Examples, Labels, selected
 from fastproto.data.formats.file import DataFile
 from fastproto.data.formats.tables.cells import as_string, is_missing
 from fastproto.data.formats.tables.splits import SPLIT, in_chosen_splits
-from fastproto.data.lazy_rows import ArrayRows, feature_rows, first_not_finite
+from fastproto.data.lazy_rows import UNUSABLE, ArrayRows, feature_rows, first_unusable
 from fastproto.data.source import DataError, PathLike, check_unpacked
 
 _WANTED = ("embeddings", "labels", "texts", SPLIT)
@@ -116,9 +116,9 @@ def _finite_features(path: PathLike, array: np.ndarray) -> ArrayRows:
         features = feature_rows(array, "embeddings")
     except ValueError as error:
         raise DataError(f"{path}: {error}") from None
-    row = first_not_finite(features)
+    row = first_unusable(features)
     if row is not None:
-        raise DataError(f"{path}, row {row + 1}: the embedding holds NaN or infinity")
+        raise DataError(f"{path}, row {row + 1}: the embedding {UNUSABLE}")
     return features
 
 

@@ -50,7 +50,7 @@ class Report:
     na_rate: float = 0.0  # the share of the queries that were none of the above
     na_threshold: float | None = None  # the best logit below which that was the answer
     counts: InitVar[Counts | None] = None  # for comparisons and pictures; no field, so that the fields stay plain data
-    left_out: int = 0  # the rows that were not scored, since they are examples of the classifier or of the support
+    left_out: int = 0  # the rows that were not scored, since they are among the examples or repeat another row
     scored: int = 0  # the queries that the accuracy counts
     interval: list[float] = field(default_factory=lambda: [0.0, 1.0], hash=False)  # the ends of its 95% interval
     top_k_interval: list[float] = field(default_factory=lambda: [0.0, 1.0], hash=False)

@@ -49,7 +49,7 @@ class Task:
         self.sampler = sampler_for(self.pool, config)
         self.answerable: Examples = []
         self.truth = None
-        self.left_out = 0
+        self.left_out = len(pool) - len(self.pool)
         if config.support is not None:
             answerable = _answerable(examples, set(numbered_labels(self.pool).names), self.sampler)
             self.answerable, self.left_out = _unseen(answerable, self.pool)
@@ -103,8 +103,7 @@ def _fitted(support: Examples, config: EvaluationConfig) -> FewShotClassifier:
 
 
 def _unseen(examples: Examples, support: Examples) -> tuple[Examples, int]:
-    """The distinct examples that are not in the support, and the number of those that are."""
-    examples = distinct(examples)
+    """The distinct examples that are not in the support, and the number of the others."""
     queries = selected(examples, distinct_places(examples, support))
     if not queries:
         raise ValueError(f"every row is also in {argument('support')}, so none is left to score")

@@ -13,6 +13,8 @@ from fastproto.models.heads.linear import as_rows, check_query, joined_shots
 from fastproto.models.heads.prepared import PreparedClasses
 from fastproto.ops.core.execute import without_autocast
 
+_LEAST_RIDGE_IN_FLOAT32 = 1e-3  # for vectors of unit length
+
 
 class MahalanobisHead(Head):
     """Simple CNAPS's classifier (Bateni et al., 2020, "Improved Few-Shot Visual Classification").
@@ -42,9 +44,16 @@ class MahalanobisHead(Head):
     def prepare_groups(self, groups: Sequence[tuple[Tensor, Tensor | None]]) -> list[PreparedClasses]:
         groups = [self.checked(support, mask) for support, mask in groups]
         groups = [(as_rows(support, self.normalize), mask) for support, mask in groups]
+        dtype = groups[0][0].dtype
+        groups = [(self._widened(rows), mask) for rows, mask in groups]
         with without_autocast(groups[0][0]):
             scatter = _Scatter(*joined_shots(groups), self.ridge)
-            return [_Gaussians(support, mask, scatter, self.normalize) for support, mask in groups]
+            return [_Gaussians(support, mask, scatter, self.normalize, dtype) for support, mask in groups]
+
+    def _widened(self, rows: Tensor) -> Tensor:
+        """Woodbury's identity loses as many digits as the scatter exceeds the ridge by. Apple's GPUs lack float64."""
+        is_well_conditioned = self.normalize and self.ridge >= _LEAST_RIDGE_IN_FLOAT32
+        return rows if is_well_conditioned or rows.is_mps else rows.double()
 
 
 class _Scatter:
@@ -134,12 +143,17 @@ class _ByFactors:
 
 
 class _Gaussians(PreparedClasses):
-    def __init__(self, support: Tensor, mask: Tensor | None, scatter: _Scatter, normalize: bool) -> None:
+    """`dtype` is that of the logits. The support may be wider."""
+
+    def __init__(
+        self, support: Tensor, mask: Tensor | None, scatter: _Scatter, normalize: bool, dtype: torch.dtype
+    ) -> None:
         super().__init__(support, mask)
         N, K, D = support.shape[-3:]
         self.centre = scatter.centre
         self.ridge = scatter.ridge
         self.normalize = normalize
+        self.dtype = dtype
         self.counts = self.kept.sum(-1)
         self.numbers_per_pair = 3 * (1 + min(K, D) + D // max(1, N))
         means = support.sum(-2, keepdim=True) / self.counts.clamp(min=1)[..., None, None]
@@ -162,11 +176,11 @@ class _Gaussians(PreparedClasses):
         return [(shots, upload((counts == shots).any(0).nonzero().flatten(), device)) for shots in numbers]
 
     def __call__(self, query: Tensor) -> Tensor:
-        check_query(query, self.centre)
+        check_query(query, self.centre.to(self.dtype))
         query = as_rows(query, self.normalize) - self.centre
         logits = query.new_full((*query.shape[:-1], self.count), -math.inf)
         with without_autocast(query):
             for shots, classes, distances in self.parts:
                 applies = (self.counts[..., classes] == shots).unsqueeze(-2)
                 logits[..., classes] = (distances(query) / -self.ridge).where(applies, logits[..., classes])
-        return logits
+        return logits.to(self.dtype)
