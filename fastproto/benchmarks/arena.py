@@ -126,7 +126,8 @@ class Arena:
     def judge(self, function: Function) -> Record:
         """A contender's error against float64, and its mark if that is large."""
         results = as_tuple(self.bind(function, self.args, self._decided_grads)())
-        errors = [(x - exact).abs().max() / exact.abs().max() for x, exact in zip(results, self._exact, strict=True)]
+        pairs = zip(results, self._exact, strict=True)
+        errors = [(x - exact).abs().max() / (exact.abs().max() or 1) for x, exact in pairs]  # all may be undecided
         error = torch.stack(errors).max().item()
         return {"error": error, "mark": None if error < LARGEST_ERROR[self.group.precision] else "inexact"}
 

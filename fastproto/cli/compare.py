@@ -97,11 +97,10 @@ def _loaded(given: list[_Run | _OwnClass]) -> dict[str, Any]:
 def _checkpoints(name: str, folders: list[str], own_class: str | None) -> list[Any]:
     from fastproto.checkpoint.errors import ModelNeededError
     from fastproto.episodes import Checkpoint
-    from fastproto.episodes.evaluation.contenders import names_a_head
 
     if len(set(map(os.path.realpath, folders))) < len(folders):
         raise ValueError(f"--run {name} lists a folder twice")
     try:
-        return [x if names_a_head(x) else Checkpoint.load(x, model=model_of(own_class)) for x in folders]
+        return [Checkpoint.load(x, model=model_of(own_class)) for x in folders]
     except ModelNeededError as error:
         raise ValueError(f"{error.problem}; name its class with --model {name}={OWN_CLASS}") from None

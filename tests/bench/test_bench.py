@@ -133,3 +133,9 @@ def test_the_fewrel_command_and_its_second_run(tmp_path, monkeypatch):
     monkeypatch.setattr("fastproto.episodes.training.stepper.Stepper.step", None)
     monkeypatch.setattr(worker, "evaluate", None)
     assert f"{100 * worker.complete(Run('catt'), parse())['reports'][10]['accuracy']:.1f} ±" in printed
+
+
+def test_a_problem_with_two_best_flows_is_not_judged_by_its_gradient():
+    cost = torch.tensor([[[0, 1], [1, 0]], [[1, 1], [1, 1]]], dtype=torch.float64)
+    masses = torch.tensor([[[1, 2]] * 2, [[3, 2]] * 2], dtype=torch.float64)
+    assert ALL_WORKLOADS["emd"].is_decided(cost, *masses).tolist() == [True, False]

@@ -29,7 +29,7 @@ def test_heads_get_the_paired_interval_of_their_episodes():
 def test_the_rows_are_encoded_once():
     encoder, encoded = nn.Tanh(), []
     encoder.register_forward_hook(lambda _, __, output: encoded.append(len(output)))
-    comparison = compare(DATA, {"a": "proto", "b": "cosine", "c": ["subspace"]}, encoder=encoder, episodes=20)
+    comparison = compare(DATA, {"a": "proto", "b": "cosine", "c": "subspace"}, encoder=encoder, episodes=20)
     assert sum(encoded) == len(FEATURES)
     assert comparison.groups[1]["accuracy"] == evaluate(DATA, model="cosine", encoder=encoder, episodes=20).accuracy
 
@@ -45,15 +45,26 @@ def test_heads_on_a_checkpoint_and_a_run_of_two_seeds():
     assert "train trained on 3 or more" in comparison.notes[-1]
 
 
+def test_the_head_that_a_checkpoint_holds_keeps_its_weights():
+    maps = torch.randn(60, 3, 8), torch.arange(60) % 5
+    checkpoint = train(maps, "frn", steps=1, batch=1, way=3)
+    checkpoint.model.head.scale.data.neg_()
+    found = compare(maps, ["frn", "dn4"], checkpoint=checkpoint, episodes=10).groups[0]["accuracy"]
+    assert found == pytest.approx(evaluate(maps, checkpoint, episodes=10).accuracy)
+    assert found != pytest.approx(evaluate(maps, model="frn", episodes=10).accuracy)
+
+
 def test_heads_on_the_command_line(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     np.savez("data.npz", embeddings=FEATURES, labels=LABELS)
-    line = "compare data.npz --model proto,cosine --run mine=nearest --model fastproto.models:RidgeHead"
+    line = "compare data.npz --model proto,cosine --model nearest --model fastproto.models:RidgeHead"
     assert main(f"{line} --shot 1..3 --dirichlet 2 --episodes 20 --json".split()) == 0
     found = json.loads(capsys.readouterr().out)
     expected = compare(DATA, ["proto", "cosine", "nearest", "ridge"], shot=range(1, 4), dirichlet=2, episodes=20)
     assert [group["accuracy"] for group in found["groups"]] == [group["accuracy"] for group in expected.groups]
     assert found["setting"] == expected.setting
+    assert main(["compare", "data.npz", "--model", "proto", "--run", "trained=cosine"]) == 1
+    assert "no such folder" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -63,7 +74,7 @@ def test_heads_on_the_command_line(tmp_path, monkeypatch, capsys):
         (["proto", "absent"], {}, "model must be one of proto"),
         (["proto", "hatt"], {}, "hatt has to be trained"),
         (["proto", "tim"], {"model": "cosine"}, "the runs name their heads"),
-        ({"a": ["proto", "tim"], "b": "cosine"}, {}, "the run a lists a head beside others"),
+        ({"a": ["tim"], "b": "cosine"}, {}, "the run a lists tim, and there is no such folder"),
     ],
 )
 def test_bad_heads_are_named(runs, options, message):

@@ -189,3 +189,14 @@ def test_wrong_shapes_are_named(name):
 def test_wrong_settings_are_named(head, name, value):
     with pytest.raises(ValueError, match=f"{name} must be"):
         head(**{name: value})
+
+
+def test_frn_keeps_its_digits_far_from_the_origin():
+    support, query = 1000 + torch.randn(3, 1, 4, 64), 1000 + torch.randn(5, 4, 64)
+    torch.testing.assert_close(FRNHead()(support, query), FRNHead().double()(support.double(), query.double()).float())
+
+
+def test_a_position_of_zeros_gets_no_huge_gradient_from_deep_emd():
+    query = torch.randn(5, 4, 8).relu().index_fill(1, torch.tensor([0]), 0).requires_grad_()
+    (gradient,) = torch.autograd.grad(DeepEMDHead()(torch.rand(3, 1, 4, 8), query).sum(), query)
+    assert 0 < gradient.abs().max() < 100

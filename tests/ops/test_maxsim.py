@@ -114,3 +114,8 @@ def test_memory_does_not_grow_with_the_query_tokens_times_the_classes():
 def test_a_wrong_option(options, error, message):
     with pytest.raises(error, match=f"maxsim: {message}"):
         fastproto.maxsim(torch.zeros(1, 2, 3), torch.zeros(1, 2, 3), **options)
+
+
+def test_a_truth_value_is_no_k():
+    with pytest.raises(TypeError, match="k must be an integer, got bool"):
+        fastproto.maxsim(torch.randn(1, 2, 3), torch.randn(1, 2, 3), k=True)

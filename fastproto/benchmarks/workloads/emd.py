@@ -13,6 +13,19 @@ def make(M: int, T: int, D: int) -> list[Tensor]:
     return [1 - query @ support.mT, torch.rand(M, T) + 1e-3, torch.rand(M, T) + 1e-3]
 
 
+def is_decided(*inputs: Tensor) -> Tensor:
+    """Whether a problem has one best flow and one set of potentials: its gradients stay when its inputs are nudged."""
+    nudges = [1e-6 * torch.randn_like(x) for x in inputs]
+    gradients = []
+    for sign in (1, -1):
+        leaves = [(x.detach() + sign * nudge).requires_grad_() for x, nudge in zip(inputs, nudges, strict=True)]
+        with torch.enable_grad():
+            gradients.append(
+                torch.cat([x.flatten(1) for x in torch.autograd.grad(fastproto.emd(*leaves).sum(), leaves)], 1)
+            )
+    return (gradients[0] - gradients[1]).abs().amax(1) < 1e-5
+
+
 WORKLOAD = Workload(
     "emd",
     shapes(*({"M": M, "T": 25, "D": 640} for M in (25, 400, 900))),
@@ -23,4 +36,5 @@ WORKLOAD = Workload(
     compiled=(),
     flops=lambda cost, *_: 2 * cost.numel(),
     exact=fastproto.reference.emd,
+    is_decided=is_decided,
 )

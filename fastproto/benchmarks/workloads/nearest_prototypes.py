@@ -10,8 +10,12 @@ from fastproto.benchmarks.workloads import weighted_sqdist
 BEST = 5
 
 
+def _k(prototypes: Tensor) -> int:
+    return min(BEST, len(prototypes))
+
+
 def fused(query: Tensor, prototypes: Tensor, scores: Tensor | None = None) -> Tensor:
-    return fastproto.nearest_prototypes(query, prototypes, BEST, scores)[0]
+    return fastproto.nearest_prototypes(query, prototypes, _k(prototypes), scores)[0]
 
 
 def _distances(query: Tensor, prototypes: Tensor, scores: Tensor | None) -> Tensor:
@@ -21,13 +25,13 @@ def _distances(query: Tensor, prototypes: Tensor, scores: Tensor | None) -> Tens
 
 
 def plain(query: Tensor, prototypes: Tensor, scores: Tensor | None = None) -> Tensor:
-    return _distances(query, prototypes, scores).topk(BEST, largest=False).values
+    return _distances(query, prototypes, scores).topk(_k(prototypes), largest=False).values
 
 
 def norms_last(query: Tensor, prototypes: Tensor) -> Tensor:
     """`mm` + `topk`, with no other pass over the matrix."""
     shifted = torch.addmm(prototypes.square().sum(-1), query, prototypes.T, alpha=-2)
-    return shifted.topk(BEST, largest=False).values + query.square().sum(-1, True)
+    return shifted.topk(_k(prototypes), largest=False).values + query.square().sum(-1, True)
 
 
 def is_decided(query: Tensor, prototypes: Tensor, scores: Tensor | None = None) -> Tensor:

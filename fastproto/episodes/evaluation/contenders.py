@@ -39,14 +39,9 @@ def named_runs(runs: Runs) -> dict[str, Any]:
     return dict(zip(names, runs, strict=True))
 
 
-def names_a_head(text: str) -> bool:
-    """For a text in a list of checkpoints, where a folder of that name comes first."""
-    return text in HEADS and not os.path.exists(text)
-
-
 def _is_head(source: Any, is_listed: bool) -> bool:
     if isinstance(source, str):
-        return not is_listed or names_a_head(source)
+        return not is_listed
     return callable(source) and not isinstance(source, Model) and not is_model_class(source)
 
 
@@ -67,8 +62,11 @@ class Contenders:
         if run is None or (is_list and not run):
             raise ValueError(f"the run {name} needs a head, or a list of one or more checkpoints")
         sources = run if is_list else [run]
-        if len(sources) > 1 and any(isinstance(x, str) and names_a_head(x) for x in sources):
-            raise ValueError(f"the run {name} lists a head beside others, as if they were seeds; give each a run")
+        for source in sources if is_list else ():
+            if isinstance(source, str) and source in HEADS and not os.path.exists(source):
+                raise ValueError(
+                    f"the run {name} lists {source}, and there is no such folder; a head is a run by itself"
+                )
         return [self._head(x) if _is_head(x, is_list) else self._checkpoint(x) for x in sources]
 
     def _checkpoint(self, source: Any) -> Contender:
@@ -78,14 +76,22 @@ class Contenders:
     def _head(self, head: Any) -> Contender:
         if self.choice.model is not None:
             raise ValueError(f"{argument('model')} must be None, since the runs name their heads")
+        if self._trained is not None and head == self._trained.model.name:  # it keeps its weights, as in `evaluate`
+            return Contender(self._trained, is_head=True)
         choice = ModelChoice(None, self._base.model.encoder, head, self.choice.shortlist, self.choice.device)
         model = choice.resolve(self.task.pool).model
         return Contender(dataclasses.replace(self._base, model=model), is_head=True)
 
     @functools.cached_property
+    def _trained(self) -> Checkpoint | None:
+        """The checkpoint that the heads are put on."""
+        return None if self.choice.checkpoint is None else self.choice.resolve(self.task.pool)
+
+    @functools.cached_property
     def _base(self) -> Checkpoint:
         """What gives the heads their vectors."""
-        return dataclasses.replace(self.choice, model="proto").resolve(self.task.pool)
+        choice = self.choice if self._trained is None else ModelChoice(self._trained)
+        return dataclasses.replace(choice, model="proto").resolve(self.task.pool)
 
     @functools.cached_property
     def _vectors(self) -> Batch:
@@ -101,7 +107,7 @@ class Contenders:
     def report(self, contender: Contender) -> Report:
         checkpoint, is_head = contender
         model = checkpoint.model
-        if not is_head or model.takes_maps:
+        if not is_head or model.takes_maps or checkpoint is self._trained:
             return self.task.report(checkpoint)
         encoder = VectorEncoder(self._vectors.shape[-1]).to(model.encoder.device)
         return self.task.report(dataclasses.replace(checkpoint, model=Model(encoder, model.head)), self._vectors)

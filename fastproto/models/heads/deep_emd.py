@@ -78,9 +78,12 @@ class _ClassMaps(MapClasses):
 
 
 def _directions(maps: Tensor) -> Tensor:
-    """Each position, centred and scaled to the length √D."""
+    """Each position, centred and scaled to the length √D. One that has no direction gets no gradient."""
     D = maps.shape[-1]
-    return functional.layer_norm(maps, (D,), eps=_LEAST_SQUARED_LENGTH / D)
+    directions = functional.layer_norm(maps, (D,), eps=_LEAST_SQUARED_LENGTH / D)
+    if not directions.requires_grad:
+        return directions
+    return directions * (torch.linalg.vector_norm(directions.detach(), dim=-1, keepdim=True) != 0)
 
 
 def _masses(query: Tensor, maps: Tensor) -> tuple[Tensor, Tensor]:

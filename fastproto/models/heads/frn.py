@@ -11,6 +11,7 @@ from fastproto.ops.layers.projected_squares import projected_squares, projection
 
 _LEAST_RIDGE = 1e-6  # the authors'
 _MOST_IN_FLOAT32 = 2**13  # of ‖S‖² / λ; beyond it the rounding of S Sᵀ comes too near λ
+_MOST_FOR_QUERIES_IN_FLOAT32 = 2**22  # of the same; beyond it ‖q‖² − ‖p‖² may lose most of its digits
 
 
 class FRNHead(Head):
@@ -62,8 +63,12 @@ class _Reconstructions(MapClasses):
         shots = exact = shots.to(torch.promote_types(shots.dtype, torch.float32))
         ridge = positions.clamp(min=1).to(shots) / shots.shape[-1] * head.alpha.to(shots).exp() + _LEAST_RIDGE
         is_compiling = torch.compiler.is_compiling()  # then nothing may depend on values
-        if is_compiling or (squared_lengths(shots.detach()).sum(-1) > _MOST_IN_FLOAT32 * ridge).any():
+        self.dtype = shots.dtype
+        sizes = squared_lengths(shots.detach()).sum(-1) / ridge.detach()
+        if is_compiling or (sizes > _MOST_IN_FLOAT32).any():
             exact = (shots if shots.is_cuda else shots.cpu()).double()  # not every device has float64
+            if not is_compiling and exact.device == shots.device and (sizes > _MOST_FOR_QUERIES_IN_FLOAT32).any():
+                shots = exact
         ridge, rho = ridge[..., None, None].to(exact.device).to(exact), head.beta.to(exact.device).to(exact).exp()
 
         def as_shots(x: Tensor) -> Tensor:
@@ -92,4 +97,4 @@ class _Reconstructions(MapClasses):
             distances = (torch.einsum("...qnp,...npr->...qnr", p, self.metric) * p).sum(-1)
         if self.has_few_positions:
             distances = squared_lengths(positions).unsqueeze(-1) - distances
-        return -self.scale * distances.unflatten(-2, query.shape[-3:-1]).mean(-2)
+        return -self.scale * distances.unflatten(-2, query.shape[-3:-1]).mean(-2).to(self.dtype)

@@ -10,8 +10,8 @@ from torch import Tensor
 
 def as_integer(op: str, name: str, value: Any, least: int | None = None) -> int:
     """A Python or NumPy integer, or a symbolic one."""
-    if not isinstance(value, int | torch.SymInt):
-        if not hasattr(value, "__index__"):
+    if isinstance(value, bool) or not isinstance(value, int | torch.SymInt):
+        if isinstance(value, bool) or not hasattr(value, "__index__"):
             raise TypeError(f"{op}: {name} must be an integer, got {type(value).__name__}")
         value = operator.index(value)
     if least is not None and value < least:
