@@ -1,6 +1,7 @@
 """Changes what a fitted classifier knows. A change that changes nothing gives the very same contents."""
 
 import dataclasses
+import difflib
 import logging
 import warnings
 from collections.abc import Mapping, Sequence
@@ -9,9 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fastproto.classifier.calibration import (
-    Calibration,
-)
+from fastproto.classifier.calibration import Calibration
 from fastproto.classifier.contents import Contents
 from fastproto.classifier.decisions import MOST_SHOTS_FOR_RIDGE, Decisions
 from fastproto.classifier.fitting import check_can_describe, checked_descriptions, distinct_rows, texts_of
@@ -20,9 +19,12 @@ from fastproto.classifier.labels import check_same_kind, class_numbers
 from fastproto.classifier.overlap import match_unknown_examples, unknown_examples_among
 from fastproto.classifier.rejection import Aims
 from fastproto.data.examples import Examples
+from fastproto.ops.nearest_prototypes import nearest_prototypes
 from fastproto.scoring.encoding import concatenated, rows_of
 from fastproto.scoring.folds import folds
 from fastproto.scoring.identity import UNKNOWN, identities_of
+
+_ALIKE = 2  # times the distance of near-copies; a text with a greeting added lies about as far
 
 
 def grown(contents: Contents, examples: ReadExamples, labels: np.ndarray, keep_texts: bool, progress: bool) -> Contents:
@@ -50,7 +52,8 @@ def grown(contents: Contents, examples: ReadExamples, labels: np.ndarray, keep_t
     if not len(new):
         return contents
     if unseen := sorted(set(labels[new].tolist()) - set(known_classes)):  # a slip of the finger shows here
-        _note(f"{len(unseen)} classes are new: {', '.join(map(repr, unseen[:5]))}" + ", ..." * (len(unseen) > 5))
+        shown = ", ".join(_with_lookalike(label, known_classes) for label in unseen[:5])
+        _note(f"{len(unseen)} classes are new: {shown}" + ", ..." * (len(unseen) > 5))
     texts = texts_of([examples[row] for row in new.tolist()]) if keep_texts else None
     if texts or contents.texts:
         texts = [*(contents.texts or [None] * count), *(texts or [None] * len(new))]
@@ -65,6 +68,11 @@ def grown(contents: Contents, examples: ReadExamples, labels: np.ndarray, keep_t
         rows_given=contents.rows_given + examples.rows_read,
         columns=contents.columns if any(contents.columns) else examples.columns,
     )
+
+
+def _with_lookalike(label: Any, classes: list[Any]) -> str:
+    close = difflib.get_close_matches(label, classes, 1, 0.85) if isinstance(label, str) else []
+    return f"{label!r} (is it {close[0]!r}?)" if close else repr(label)
 
 
 def described(contents: Contents, descriptions: Mapping[Any, str] | None) -> Contents:
@@ -122,15 +130,34 @@ def forgotten(contents: Contents, given: Examples) -> Contents:
         pool = pool.without(digests, vectors, contents.copy_radius)
     pool_rows = [len(x.digests) if x else 0 for x in (contents.pool, pool)]
     _note(f"forgot {is_gone.sum()} examples and {pool_rows[0] - pool_rows[1]} unlabelled rows")
+    _warn_of_lookalikes(contents, is_gone)
     if contents.source.training:
         warnings.warn("if the model was trained on these rows, only new training can remove their trace", stacklevel=3)
     return dataclasses.replace(_without_rows(contents, is_gone), pool=pool)
 
 
+def _warn_of_lookalikes(contents: Contents, is_gone: np.ndarray) -> None:
+    """They may hold the same private words, but only the user can tell."""
+    if not is_gone.any() or is_gone.all():
+        return
+    vectors = contents.vectors_of(contents.encoded)
+    distances, _ = nearest_prototypes(vectors, vectors[torch.from_numpy(is_gone)])
+    rows = contents.known_rows[(distances[:, 0] <= (_ALIKE * contents.copy_radius) ** 2).numpy() & ~is_gone]
+    if len(rows):
+        warnings.warn(
+            f"{len(rows)} examples, such as row {rows[0]}, are very like a forgotten one, and stay", stacklevel=4
+        )
+
+
 def _without_old_labels(contents: Contents, examples: Examples, labels: np.ndarray) -> Contents:
-    """A text that is given under several labels keeps them all."""
-    known = contents.known_identities.exact.copy()
-    digests = identities_of(examples).exact
+    """A text that is given under several labels keeps them all. A retyped one stands for its original."""
+    known, known_loose = contents.known_identities
+    known = known.copy()
+    digests, loose = identities_of(examples)
+    is_new = ~np.isin(digests, known)
+    retyped = dict(zip(loose[is_new].tolist(), digests[is_new].tolist(), strict=True))
+    is_original = np.isin(known_loose, loose[is_new]) & ~np.isin(known, digests)
+    known[is_original] = [retyped[digest] for digest in known_loose[is_original].tolist()]
     places, rows = unknown_examples_among(contents, examples)
     known[rows] = digests[places]
     given = set(zip(digests.tolist(), labels.tolist(), strict=True))
@@ -176,15 +203,16 @@ def decisions_that_last(decisions: Decisions | None, contents: Contents, aims: A
         splits = folds(contents.class_numbers, needed, contents.groups) if needed and len(contents.labels) else []
         if sum(len(fold.held_out) for fold in splits) >= needed:
             return None
-    return _outdated(decisions, contents, decisions.calibration)
+    return outdated(decisions, contents, decisions.calibration)
 
 
 def decisions_without_trace(decisions: Decisions | None, contents: Contents) -> Decisions | None:
     """Those that stay after rows were forgotten, which may have had a part in any calibration but that of tuning."""
-    return decisions and contents.tuning and _outdated(decisions, contents, contents.tuning.calibration)
+    return decisions and contents.tuning and outdated(decisions, contents, contents.tuning.calibration)
 
 
-def _outdated(decisions: Decisions, contents: Contents, calibration: Calibration) -> Decisions:
+def outdated(decisions: Decisions, contents: Contents, calibration: Calibration) -> Decisions:
+    """Earlier decisions on new contents, without their figures."""
     shots = len(contents.labels) + len(contents.descriptions) + decisions.uses_names * len(contents.classes)
     if decisions.head == "ridge" and shots > MOST_SHOTS_FOR_RIDGE:
         raise ValueError(

@@ -4,6 +4,7 @@ import dataclasses
 import logging
 import re
 import threading
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
@@ -92,6 +93,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
 
     classes_: np.ndarray
     _snapshot: Snapshot
+    _was_keeping_texts = False
 
     def __init__(
         self,
@@ -153,7 +155,12 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
             return self._hold(snapshot)
 
     def partial_fit(
-        self, X: Any, y: Any, classes: Any = None, descriptions: Mapping[Any, str] | None = None, unlabelled: Any = None
+        self,
+        X: Any = (),
+        y: Any = (),
+        classes: Any = None,
+        descriptions: Mapping[Any, str] | None = None,
+        unlabelled: Any = None,
     ) -> "FewShotClassifier":
         """Adds the examples, descriptions and unlabelled rows that are new. The encoder stays as it is.
 
@@ -184,7 +191,8 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
     def forget(self, X: Any) -> "FewShotClassifier":
         """Removes these rows from the examples and the unlabelled rows, and drops all that was fitted with them.
 
-        If the encoder was fine-tuned on one, it raises `ValueError` and changes nothing.
+        It raises `ValueError` and changes nothing if the encoder was fine-tuned on one, or if the examples that are
+        left cannot give the thresholds for rejecting.
         """
         with self._changing():
             snapshot = self.snapshot()
@@ -192,7 +200,13 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
             if contents is snapshot.contents:
                 return self
             decisions = changes.decisions_without_trace(snapshot.known_decisions, contents)
-            return self._hold(Snapshot(contents, decisions, self.shortlist))
+            snapshot = Snapshot(contents, decisions, self.shortlist)
+            if any(self._aims) and (problem := self._why_aims_fail(snapshot)):
+                raise ValueError(
+                    f"nothing was forgotten, since the thresholds must be found again, and {problem}. Turn rejecting "
+                    "off first, with calibrate(false_rejects=0, target_accuracy=0), and calibrate again afterwards"
+                )
+            return self._hold(snapshot)
 
     def calibrate(
         self, X: Any = None, y: Any = None, false_rejects: float | None = None, target_accuracy: float | None = None
@@ -245,9 +259,20 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
             return self
         decisions = changes.decisions_that_last(self._snapshot.known_decisions, contents, self._aims)
         snapshot = Snapshot(contents, decisions, self.shortlist)
-        if self.target_accuracy:
-            self.rejection(snapshot)  # raises before the change, if the target cannot be met after it
+        if self.target_accuracy and (problem := self._why_aims_fail(snapshot)):
+            earlier = self.prepared().decisions
+            snapshot = Snapshot(contents, changes.outdated(earlier, contents, earlier.calibration), self.shortlist)
+            self.rejection(snapshot)  # raises if the target was not met before the change either
+            warnings.warn(f"the thresholds stay as they were, unchecked, since {problem}", stacklevel=3)
         return self._hold(snapshot)
+
+    def _why_aims_fail(self, snapshot: Snapshot) -> str | None:
+        calibration = snapshot.prepared().decisions.calibration
+        try:
+            rejection_for(calibration, self._aims)
+        except ValueError as error:
+            return str(error)
+        return None
 
     def _hold(self, snapshot: Snapshot) -> "FewShotClassifier":
         contents = snapshot.contents
@@ -257,6 +282,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
             "classes_": contents.classes,
         }
         self._snapshot = snapshot
+        self._was_keeping_texts |= bool(self.keep_texts)
         for name, value in attributes.items():
             if value is None:
                 self.__dict__.pop(name, None)
@@ -381,11 +407,14 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
             )
         parameters = {name: getattr(self, name) for name in PARAMETERS}
         parameters["model"] = self.model if isinstance(self.model, str) else None
+        contents = snapshot.contents
+        if self._was_keeping_texts and not self.keep_texts:
+            contents = dataclasses.replace(contents, texts=None)
         with claiming_file(path, overwrite):
             decisions = snapshot.known_decisions or snapshot.prepared().decisions
             is_untrained = isinstance(snapshot.contents.source.model, Untrained)
             solved = snapshot.prepared().solutions.tensors if is_untrained else {}
-            write_classifier(path, SavedClassifier(snapshot.contents, decisions, parameters, solved))
+            write_classifier(path, SavedClassifier(contents, decisions, parameters, solved))
 
     @classmethod
     def load(

@@ -10,11 +10,7 @@ import torch
 
 from fastproto.arguments import argument
 from fastproto.checkpoint import Checkpoint
-from fastproto.classifier.calibration import (
-    Calibration,
-    calibration_of,
-    sample_for_scale,
-)
+from fastproto.classifier.calibration import Calibration, calibration_of, sample_for_scale
 from fastproto.classifier.contents import Contents, Tuning, hints_of, names_help, shots_of
 from fastproto.classifier.decisions import MOST_SHOTS_FOR_RIDGE, Decisions
 from fastproto.classifier.finetuning import finetune, spare_examples

@@ -12,6 +12,7 @@ from fastproto.data.formats import frames
 from fastproto.data.formats.options import NO_COLUMNS, ColumnNames, ReadOptions
 from fastproto.data.formats.tables.cells import is_missing
 from fastproto.data.formats.tables.names import BOOKKEEPING_NAMES, LABEL_NAMES, TEXT_NAMES, is_one_of
+from fastproto.data.lazy_rows import UNUSABLE, first_unusable
 from fastproto.data.reading import as_queries, read_with
 
 
@@ -164,6 +165,8 @@ def _vectors(array: np.ndarray) -> list[Embedded]:
     finite = np.isfinite(array).reshape(len(array), -1).all(1)
     if not finite.all():
         raise ValueError(f"X[{finite.argmin()}] holds NaN, infinity or a missing value")
+    if (row := first_unusable(torch.from_numpy(array))) is not None:
+        raise ValueError(f"X[{row}] {UNUSABLE}")
     return list(map(Embedded, array))
 
 
@@ -180,7 +183,10 @@ def _as_numbers(array: np.ndarray) -> np.ndarray:
     try:
         return np.where(np.vectorize(is_missing)(array), np.nan, array).astype(np.float64)
     except ValueError:
-        raise ValueError(f"X has {array.shape[1]} columns, and some hold text; pass the texts' column alone") from None
+        raise ValueError(
+            f"X has {array.shape[1]} columns, and some hold text; pass the texts' column alone, or join several with "
+            "fastproto.data.read_examples(X, text_column=[...])"
+        ) from None
 
 
 def column_names_of(X: Any) -> np.ndarray | None:

@@ -97,11 +97,12 @@ class Summary:
             accuracy += f"on {self.held_out} held-out examples, {_ORIGINS[self.held_out_from]}"
         zero_shot = ", ".join(map(str, self.zero_shot[:_SHOWN])) + ", ..." * (len(self.zero_shot) > _SHOWN)
         rejecting = f"scores below {self.reject_below}, to lose {self.false_rejects or 0:.1%} of in-scope queries"
-        routing = f"probabilities below {self.least_probability}, " if self.least_probability else "no unsure answer, "
+        routing = f"probabilities below {self.least_probability}, " if self.least_probability else "nothing as unsure, "
         if self.answered is None:
             routing += "as before the change; how many answers are right now is not known"
         else:
-            routing += f"so that {self.target_accuracy:.1%} of the answers are right; "
+            routing += "so that " if self.least_probability else "since at least "
+            routing += f"{self.target_accuracy:.1%} of the answers are right; "
             routing += f"{self.answered:.1%} of in-scope queries will be answered"
         pool = f", {self.unlabelled} unlabelled rows" * bool(self.unlabelled)
         if self.held_out_from == "outdated":

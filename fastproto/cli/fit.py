@@ -72,10 +72,10 @@ def _is_update(args: argparse.Namespace) -> bool:
         if os.path.isfile(args.out) and not args.overwrite:
             raise FileExistsError(f"{args.out} exists; --add adds to it, and --overwrite replaces it")
         return False
-    if has_additions != args.add:
-        raise ValueError(
-            "--add needs DATA, --descriptions or --unlabelled, and for a saved classifier those need --add"
-        )
+    if args.add and not has_additions:
+        raise ValueError("--add needs DATA, --descriptions or --unlabelled")
+    if has_additions and not args.add:
+        raise ValueError("pass --add to add DATA, --descriptions or --unlabelled to a saved classifier")
     has_aims = args.false_rejects is not None or args.target_accuracy is not None
     if not (args.add or args.remove or args.forget or args.val or args.bundle or has_aims):
         raise ValueError("give DATA or --descriptions for a new classifier, or say what to change in a saved one")
@@ -151,6 +151,22 @@ def _updated(args: argparse.Namespace) -> "FewShotClassifier":
         labels = _labels(examples)
         classifier.partial_fit(examples, labels, classes=labels, descriptions=descriptions, unlabelled=unlabelled)
     if _filled(to_forget):
-        classifier.forget(to_forget)
+        _forget(classifier, to_forget)
     val = in_case_of(classifier.classes_.tolist(), val, args)
-    return classifier.calibrate(val or None, _labels(val), args.false_rejects, args.target_accuracy)
+    try:
+        return classifier.calibrate(val or None, _labels(val), args.false_rejects, args.target_accuracy)
+    except ValueError as error:
+        if val or not to_forget:
+            raise
+        raise ValueError(
+            f"nothing was forgotten, since the thresholds must be found again, and {error}. Pass --val too, or turn "
+            "rejecting off with --false-rejects 0 --target-accuracy 0"
+        ) from None
+
+
+def _forget(classifier: "FewShotClassifier", rows: list[Any]) -> None:
+    """The aims are checked afterwards, when --val or new ones may have come."""
+    aims = classifier.false_rejects, classifier.target_accuracy
+    classifier.false_rejects = classifier.target_accuracy = None
+    classifier.forget(rows)
+    classifier.false_rejects, classifier.target_accuracy = aims

@@ -107,6 +107,44 @@ def test_too_few_held_out_examples_are_refused_with_the_number_that_will_do():
         classifier.calibrate(blobs([50], 7, 0.05)[0], [1] * 50)
     with pytest.raises(ValueError, match="target_accuracy must be a share"):
         classifier.calibrate(target_accuracy=95)
-    with pytest.raises(ValueError, match="target_accuracy"):  # its own examples cannot show it
-        classifier.partial_fit(*blobs([3] * 8, 9, 0.6))
-    assert (classifier.summary().answered, classifier.summary().examples) == (1, len(X))
+    before = classifier.summary()
+    assert (before.answered, before.examples) == (1, len(X))
+    with pytest.warns(UserWarning, match="the thresholds stay as they were"):  # its own examples cannot show the target
+        after = classifier.partial_fit(*blobs([3] * 8, 9, 0.6)).summary()
+    assert (after.answered, after.examples, after.least_probability) == (None, len(X) + 24, before.least_probability)
+
+
+def test_a_retyped_text_corrects_its_original():
+    pytest.importorskip("sentence_transformers")
+    classifier = FewShotClassifier(encoder=ENCODER).fit(TEXTS, LABELS)
+    classifier.partial_fit([f"{TEXTS[0].upper()}!"], ["novel"])
+    assert classifier.snapshot().contents.labels.tolist() == [*LABELS[1:], "novel"]
+
+
+def test_a_slip_in_a_label_is_pointed_out(caplog):
+    classifier = FewShotClassifier().fit(X[:2], ["billing", "delivery"])
+    with caplog.at_level(logging.INFO, "fastproto"):
+        classifier.partial_fit(X[2:3], ["biling"])
+    assert "'biling' (is it 'billing'?)" in caplog.text
+
+
+def test_forgetting_names_an_example_that_is_very_like_the_forgotten_one():
+    classifier = FewShotClassifier().fit(np.concatenate([X, X[:1] + 1e-3]), [*Y, Y[0]])
+    with pytest.warns(UserWarning, match=f"such as row {len(X) + 1}, are very like a forgotten one"):
+        classifier.forget(X[:1])
+
+
+def test_forgetting_never_leaves_a_classifier_that_cannot_answer():
+    classifier = FewShotClassifier().fit(X, Y).calibrate(QUERIES, TRUTH, false_rejects=0.01)
+    before = classifier.snapshot()
+    with pytest.raises(ValueError, match="nothing was forgotten"):
+        classifier.forget(X[:1])
+    assert classifier.snapshot() is before
+    assert classifier.calibrate(false_rejects=0).forget(X[:1]).summary().examples == len(X) - 1
+
+
+def test_texts_are_not_saved_once_keep_texts_is_off(tmp_path):
+    pytest.importorskip("sentence_transformers")
+    FewShotClassifier(encoder=ENCODER, keep_texts=True).fit(TEXTS, LABELS).save(tmp_path / "with")
+    FewShotClassifier.load(tmp_path / "with").set_params(keep_texts=False).save(tmp_path / "without")
+    assert [TEXTS[0].encode() in (tmp_path / name).read_bytes() for name in ("with", "without")] == [True, False]

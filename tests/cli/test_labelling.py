@@ -14,7 +14,7 @@ from fastproto.data import Example, example_of, read_examples
 from fastproto.data.formats.tables.label_sheet import for_spreadsheets, sheet_row
 from fastproto.data.writing import write_rows
 from fastproto.scoring.identity import identities_of
-from tests.classifier.test_unlabelled import ENCODER, LABELS, POOL, TEXTS, UNLABELLED, X, Y
+from tests.classifier.test_unlabelled import ENCODER, LABELS, POOL, QUERIES, TEXTS, TRUTH, UNLABELLED, X, Y
 
 
 @pytest.fixture
@@ -94,8 +94,8 @@ def test_texts_and_labels_survive_a_spreadsheet(tmp_path):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--unlabelled pool.npy --out saved", "those need --add"),
-        ("train.npz --forget pool.npy --out saved", "those need --add"),
+        ("--unlabelled pool.npy --out saved", "pass --add"),
+        ("train.npz --forget pool.npy --out saved", "pass --add"),
         ("train.npz --unlabelled-format csv --out new", "--unlabelled-format needs --unlabelled"),
         ("train.npz --unlabelled pool.npy --out pool.npy --overwrite", "pool.npy"),
         ("--target-accuracy 0.95 --out saved", "--target-accuracy 0.95 needs at least 39"),
@@ -123,3 +123,19 @@ def test_feature_maps_go_through_a_sheet_as_their_means(run):
     np.testing.assert_allclose(added, UNLABELLED[rows["row"].astype(int) - 1], atol=1e-6)
     run("suggest pool.npy --classifier saved --count 320 --out next.csv")
     assert len(sheet("next.csv")) == 317 and set(sheet("next.csv")["row"]).isdisjoint(rows["row"])
+
+
+def test_forgetting_takes_its_thresholds_from_val(run):
+    np.savez("train.npz", embeddings=X, labels=Y)
+    np.savez("val.npz", embeddings=QUERIES, labels=TRUTH)
+    np.save("private.npy", X[:1])
+    run("fit train.npz --val val.npz --false-rejects 0.01 --out saved")
+    assert "Pass --val too" in run("fit --forget private.npy --out saved", 1)
+    assert "to lose 1.0% of in-scope" in run("fit --forget private.npy --val val.npz --out saved")
+
+
+def test_none_of_these_in_a_sheet_is_no_class(tmp_path):
+    (tmp_path / "done.csv").write_text(
+        "row,text,suggested,label\n1,lost card,card,card\n2,penguins,card,None of these\n"
+    )
+    assert [example.label for example in read_examples(tmp_path / "done.csv")] == ["card"]

@@ -22,6 +22,7 @@ from fastproto.data.images import image_file
 from fastproto.data.source import DataError, PathLike
 from fastproto.data.tokenizer import ENTITY_TAG
 from fastproto.data.writing import KeptText
+from fastproto.settings.evaluation import AnswerConfig
 
 SUGGESTED = ("suggested", "suggested_2", "suggested_3")
 _IMAGE = "image checksum"  # beside it, the text is an image's path
@@ -94,13 +95,14 @@ def read_sheet(
     if not options.labelled or plain(str(options.label_column or "label")) != "label":
         return rows, options
     label = columns.index("label")
-    filled = [row for row in rows if label < len(row.cells) and not _is_blank(row.cells[label])]
+    suggested = [i for i, name in enumerate(columns) if name in map(plain, SUGGESTED)]
+    classes = {preview(row.cells[i]) for row in rows for i in suggested if i < len(row.cells)}
+    filled = [row for row in rows if label < len(row.cells) and _names_a_class(row.cells[label], classes)]
     if not filled:
         raise DataError(f"{path} has nothing in its column 'label'; fill in some rows, and save it")
     if len(filled) < len(rows):
         logging.getLogger("fastproto").info(f"{path}: passed over {len(rows) - len(filled)} rows whose label is empty")
-    suggested = [i for i, name in enumerate(columns) if name in map(plain, SUGGESTED)]
-    _restore_numbers(filled, label, {preview(row.cells[i]) for row in rows for i in suggested if i < len(row.cells)})
+    _restore_numbers(filled, label, classes)
     return filled, options
 
 
@@ -135,8 +137,11 @@ def _with_own_columns(path: PathLike, columns: list[str], options: ReadOptions) 
     return options
 
 
-def _is_blank(cell: Any) -> bool:
-    return not cell.strip() if isinstance(cell, str) else is_missing(cell)
+def _names_a_class(cell: Any, classes: set[str]) -> bool:
+    """The words with which a classifier rejects count as an empty cell, unless they are one of its classes."""
+    if not isinstance(cell, str):
+        return not is_missing(cell)
+    return bool(cell.strip()) and (cell.strip() in classes or cell.strip().lower() != AnswerConfig.reject_label)
 
 
 def _as_it_was(cell: Any) -> Any:
