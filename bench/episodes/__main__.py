@@ -1,13 +1,14 @@
 """Times the whole call of `evaluate` on cached features, on the CPU, and prints a table for each part."""
 
 import argparse
+from collections.abc import Callable, Iterator
 
 from bench.episodes import heads, means
 from fastproto.benchmarks import machine
 from fastproto.benchmarks.table import machine_lines
 from fastproto.data.markdown import aligned
 
-PARTS = {"means": means.rows, "heads": heads.rows}
+PARTS: dict[str, Callable[[int], Iterator[list[str]]]] = {"means": means.rows, "heads": heads.rows}
 
 
 def main() -> None:

@@ -27,7 +27,7 @@ class WhitenedHead(Head):
         shrinkage: how far the covariance is drawn toward a multiple of the identity; above 0, and at most 1.
     """
 
-    transductive = False
+    transductive: bool | None = False
     prepares_groups_together = True
     has_unscaled_logits = True
 
