@@ -159,7 +159,7 @@ def assert_answers_of_the_head(rows, N, K, Q, k):
 @pytest.mark.parametrize("kind", [kind for kind in DATA if kind not in ("not finite", "any scale")])
 def test_episodes_from_row_numbers_have_the_answers_of_the_head(way, kind):
     rows = DATA[kind](300, 150)
-    for N, K, Q, k in [(1, 1, 1, 1), (3, 1, 20, 2), (5, 5, 75, 1), (7, 2, 97, 3), (8, 2, 97, 3), (37, 3, 200, 5)]:
+    for N, K, Q, k in [(1, 1, 1, 1), (3, 1, 20, 2), (5, 5, 75, 1), (7, 2, 97, 3), (8, 9, 97, 3), (37, 3, 200, 5)]:
         assert_answers_of_the_head(rows, N, K, Q, k)
 
 

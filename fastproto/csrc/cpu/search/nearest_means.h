@@ -17,6 +17,7 @@ namespace fastproto::ISA::nearest_means {
 enum Operand { ROWS, SHOTS, QUERIES, TRUTH, CENTRE, CODES, FACTS, OUT_BEST, OUT_IS_AMONG_BEST };
 
 constexpr Index BLOCK = 96;  // queries that are screened together
+constexpr int FEW_SHOTS = 8;
 
 // Each tile finds the means again, so an episode is cut only where threads would otherwise be idle.
 inline Tiling tiling(const Sizes& size) {
@@ -35,19 +36,52 @@ INLINE unsigned lanes_of(Words bits) {
 #endif
 }
 
+// Starts to fetch a row's first lines and its last, and so to look up its pages.
+INLINE void touch_row(const View& row, Index D) {
+  UNROLL for (int line = 0; line < 4; ++line) prefetch(row.data, line * CACHE_LINE);
+  prefetch(row.data, (D - 1) * row.stride[0]);
+}
+
+// The mean of a few dense rows of float32, with masked_avg_pool's order of additions. All are read side by side, so
+// that their waits for memory overlap.
+template <int K>
+INLINE void mean_of_few(float* mean, const View& rows, const Kept& shots, Index D) {
+  const float* shot[K];
+  UNROLL for (int k = 0; k < K; ++k) shot[k] = reinterpret_cast<const float*>(rows[shots[k]].data);
+  store(mean + (D - 1) / LANES<float> * LANES<float>, Vec<float>{});
+  for (Index start = 0; start < D; start += LANES<float>) {
+    const Index d = min(start, D - LANES<float>);  // the last vector overlaps the one before
+    Vec<float> total = {};
+    UNROLL for (int k = 0; k < K; ++k) {
+      prefetch(reinterpret_cast<const char*>(shot[k] + d), 4 * CACHE_LINE);
+      total += load(shot[k] + d);
+    }
+    store(mean + d, total / float(K));
+  }
+}
+
 // They are rounded to the rows' own dtype, as masked_avg_pool's are. A negative row number is no shot.
 inline Matrix<float> means_of(const Tile& tile) {
   const Index N = tile.size['N'], K = tile.size['K'], D = tile.size['D'];
   const masked_pool::Pool<float> pool(tile);
   const Matrix<float> means(N, D);
-  const DType dtype = tile.operand[ROWS].dtype;
+  const View& rows = tile.operand[ROWS];
+  const DType dtype = rows.dtype;
   const View mean = {scratch_array<char>(D * sizeof(float)), {size_of(dtype)}, dtype, false};
   Kept shots(K);
   for (Index n = 0; n < N; ++n) {
+    for (Index k = 0; n + 1 < N && k < min(K, FEW_SHOTS); ++k) {
+      touch_row(rows[max(0, integer_at(tile.operand[SHOTS][n + 1], k))], D);
+    }
     shots.count = 0;
     for (Index k = 0; k < K; ++k) {
       shots.at[shots.count] = integer_at(tile.operand[SHOTS][n], k);
       shots.count += shots.at[shots.count] >= 0;
+    }
+    if (shots.count <= FEW_SHOTS && is_dense<float>(rows[0]) && D >= LANES<float>) {
+      in_whole_groups<FEW_SHOTS>(
+          shots.count, [&](auto count, Index) INLINE_LAMBDA { mean_of_few<count>(means[n], rows, shots, D); });
+      continue;
     }
     pool.forward(shots, shots.count, View{}, mean);
     load_row(means[n], mean, D);
@@ -234,8 +268,9 @@ void answer(const Tile& tile) {
       const bool is_rank_open = k > 1 && !is_in && distances.surely_before(own) < k;
       store_position(out_best, first + i, contenders[0]);
       store_position(out_is_among_best, first + i, is_in);
-      open[open_count] = {i, is_rank_open};
-      open_count += is_rank_open || contenders.count > 1;
+      if (!is_rank_open && contenders.count == 1) continue;
+      open[open_count++] = {i, is_rank_open};
+      touch_row(rows[row_of(i)], D);
     }
 
     for (Index j = 0; j < open_count; ++j) {
