@@ -41,6 +41,7 @@ nav:
       - reference/fastproto.compat.md
   - Contributing:
       - architecture.md
+      - gpu-kernels.md
 
 extra_css: [style.css]
 

@@ -19,7 +19,8 @@ def kernel_of(op: str) -> str:
 
 
 def _describe_extension() -> str:
-    lacks = [op for op in fastproto.__all__ if hasattr(fastproto.reference, op) and not cuda.covers(kernel_of(op))]
+    ops = [op for op in fastproto.__all__ if hasattr(fastproto.reference, op) and op != "emd"]  # that runs on the CPU
+    lacks = [op for op in ops if not cuda.covers(kernel_of(op))]
     built = ", ".join(cuda.library().architectures)
     other = backends.stand_in("cuda")
     return f"ready: built for {built}; it leaves {', '.join(lacks)} and float64 to {other}"

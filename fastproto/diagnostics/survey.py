@@ -1,5 +1,6 @@
 """Runs every op on every back end present, and makes the table of `fastproto check`."""
 
+import importlib.util
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -90,6 +91,8 @@ def judge(title: str, backend: str, device: str, dtype: str) -> Row:
     row = Row(title, backend, device, dtype, "absent", "")
     if backend == "cuda" and not cuda.covers(kernel_of(spec.name), getattr(torch, dtype)):
         return row
+    if spec is EMD and importlib.util.find_spec("scipy") is None:
+        return row._replace(detail="its formula needs SciPy, which is not installed")
     results = []
     for sizes, batch, mean in _cases(spec, backend):
         case = " ".join(f"{axis}={size}" for axis, size in sizes.items()) + (f", mean {mean:g}" if mean else "")

@@ -132,7 +132,8 @@ def test_what_it_lacks_falls_to_triton_or_torch(emulated, other):
     convolution = backends.triton.launchers("conv_max_pool", "conv_max_pool")
     pooling = backends.triton.launchers("masked_pool", "masked_max_pool")
     assert ran == ([convolution, pooling, pooling] if other == "triton" else [])
-    assert f"leaves class_scores, conv_max_pool, nearest_prototypes, segment_pool and float64 to {other}" in describe()
+    lacks = "class_scores, conv_max_pool, maxsim, nearest_prototypes, segment_pool"
+    assert f"leaves {lacks} and float64 to {other}" in describe()
 
 
 def test_it_runs_where_triton_is_missing(emulated):

@@ -19,7 +19,7 @@ SHARED_BYTES = {"sm_80": 101_376, "sm_89": 101_376, "sm_90": 232_448, "gfx942": 
 SPILLED_BYTES_ON_SM_90 = 64
 
 FLOAT, INTEGER = "float share", "integer for each float"
-# The counts that miss their thresholds, for the reasons in docs/gpu.md. They may not get worse.
+# The counts that miss their thresholds, for the reasons in docs/gpu-kernels.md. They may not get worse.
 SHORTFALLS = {
     ("weighted_sqdist._distances", "bfloat16"): {FLOAT: 0.6, INTEGER: 0.58},
     ("weighted_sqdist._query_gradient", "bfloat16"): {INTEGER: 0.29},
