@@ -88,7 +88,7 @@ def test_adding_and_removing(run):
         ("fit train.jsonl --out other --add", "there is no classifier other"),
         ("fit train.jsonl --out train.jsonl --overwrite", "is also an input"),
         ("fit train.jsonl --out saved --add --finetune", "--finetune is for a new classifier"),
-        ("fit train.jsonl --out saved --remove a", "need --add"),
+        ("fit train.jsonl --out saved --remove a", "pass --add"),
         ("fit --out saved --remove aa", "no class 'aa'; is it 'a'?"),
         ("fit --out saved --remove a b c", "every class"),
         ("fit --out saved --false-rejects 5", "--false-rejects must be a share"),
