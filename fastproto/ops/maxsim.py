@@ -29,9 +29,12 @@ def _launch(kernel: str, args: Sequence[Any], *more: Tensor | None) -> None:
     cpp.launch(f"maxsim.{kernel}", (query, support, METRIC_NUMBERS[metric], query_mask, support_mask, slots, *more))
 
 
-def _search(args: Sequence[Any], scores: Tensor) -> Tensor:
-    """Fills the scores, and returns the winners as a view of their first slot, since an operand has three axes."""
-    winners = scores.new_empty(*scores.shape, args[0].shape[-2], args[4].shape[-1], dtype=torch.int32)[..., 0]
+def _search(args: Sequence[Any], scores: Tensor, room: Tensor) -> Tensor:
+    """Fills the scores, and returns the winners as a view of their first slot, since an operand has three axes.
+
+    They are stored in `room`, an int32 tensor that is resized for them.
+    """
+    winners = room.resize_(*scores.shape, args[0].shape[-2], args[4].shape[-1])[..., 0]
     _launch("forward", args, scores, winners)
     return winners
 
@@ -40,7 +43,7 @@ def _forward_cpp(args: Sequence[Any], outputs: Sequence[Tensor], save: bool) -> 
     query, support, _, _, slots, _ = args
     (scores,) = outputs
     if save and 4 * scores.numel() * query.shape[-2] * slots.shape[-1] <= query.nbytes + support.nbytes:
-        return _search(args, scores)
+        return _search(args, scores, scores.new_empty(0, dtype=torch.int32))
     _launch("forward", args, scores, None)
     return None
 
@@ -53,11 +56,13 @@ def _gather(args: Sequence[Any], grad: Tensor, winners: Tensor, gradients: Seque
 
 
 def _backward_cpp(args: Sequence[Any], grads: Sequence[Tensor], needs: Sequence[bool], saved: Any) -> list[Tensor]:
+    room = grads[0].new_empty(0, dtype=torch.int32)  # one for all chunks, since new ones would fragment the heap
+
     def of_chunk(needs: Sequence[bool], *operands: Any) -> list[Tensor | None]:
         *chunk, grad = operands
         chunk.append(args[-1])
         wide = [x.new_empty(x.shape, dtype=wide_dtype(x.dtype)) if needs[i] else None for i, x in enumerate(chunk[:2])]
-        _gather(chunk, grad, _search(chunk, grad.new_empty(grad.shape)), wide)
+        _gather(chunk, grad, _search(chunk, grad.new_empty(grad.shape), room), wide)
         return wide
 
     if saved is None:
