@@ -24,7 +24,7 @@ from fastproto.scoring.encoding import concatenated, rows_of
 from fastproto.scoring.folds import folds
 from fastproto.scoring.identity import UNKNOWN, identities_of
 
-_ALIKE = 2  # times the distance of near-copies; a text with a greeting added lies about as far
+_ALIKE = 2  # times the distance of near-copies, within which a warning names an example
 
 
 def grown(contents: Contents, examples: ReadExamples, labels: np.ndarray, keep_texts: bool, progress: bool) -> Contents:

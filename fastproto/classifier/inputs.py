@@ -162,10 +162,10 @@ def _vectors(array: np.ndarray) -> list[Embedded]:
         array = _as_numbers(array)
     with np.errstate(over="ignore"):
         array = array.astype(np.float32)
-    finite = np.isfinite(array).reshape(len(array), -1).all(1)
-    if not finite.all():
-        raise ValueError(f"X[{finite.argmin()}] holds NaN, infinity or a missing value")
     if (row := first_unusable(torch.from_numpy(array))) is not None:
+        finite = np.isfinite(array).reshape(len(array), -1).all(1)
+        if not finite.all():
+            raise ValueError(f"X[{finite.argmin()}] holds NaN, infinity or a missing value")
         raise ValueError(f"X[{row}] {UNUSABLE}")
     return list(map(Embedded, array))
 

@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from fastproto.ops.core.op import runs_cpp
-from fastproto.torch_internals import can_skip_dispatcher, is_in_forward_mode
+from fastproto.ops.core.op import is_direct, runs_cpp
 
 _LEAST_ROWS = 12  # fewer would leave most of a vector idle
 
@@ -14,7 +13,7 @@ def may_launch(*tensors: Tensor) -> bool:
     if torch.compiler.is_compiling() or not all(runs_cpp(x) and x.numel() for x in tensors):
         return False
     needs_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
-    return can_skip_dispatcher(tensors) and not is_in_forward_mode(tensors) and not needs_gradient
+    return is_direct(tensors) and not needs_gradient
 
 
 def may_launch_on_rows(rows: Tensor, matrices: Tensor) -> bool:
