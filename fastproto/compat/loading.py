@@ -19,6 +19,10 @@ def from_state_dict(state_dict: Mapping[str, Tensor]) -> nn.Module:
 
     Call it as `model(support, query, N, K, Q)`, where `support` and `query` are dicts of `word`, `pos1`, `pos2` and
     `mask`. Proto and Proto-HATT return the logits and the predictions; MLMAN also returns its inconsistency.
+
+    Parameters keep the authors' names, without DataParallel's `module.` segments. Padding reaches the results as it
+    does in their code. Proto and Proto-HATT pool over it. MLMAN adds 100 to the score of two real tokens instead of
+    masking, and its maximum sees the zeros that pad a sentence to the longest of its batch.
     """
     if isinstance(state_dict, Mapping) and isinstance(inner := state_dict.get("state_dict"), Mapping):
         state_dict = inner

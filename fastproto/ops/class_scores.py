@@ -177,12 +177,18 @@ def class_scores(
 ) -> Tensor:
     """Compares each query with every shot, and reduces scale · similarity within each class. No Q × S matrix is stored.
 
+    It keeps an integer for each row, and for backward k winners or two sums for each result. On a GPU, the backward
+    pass of "cosine" and "logsumexp" also copies the inputs. The `torch` back end holds at least one query's scores, and
+    copies shots that it must normalise or widen.
+
     Args:
         query: (..., Q, D).
         support: (..., N, K, D); or, with labels, the rows (..., S, D).
-        labels: (..., S), integers below `classes`. A negative label drops its row.
+        labels: (..., S), integers below `classes`. A negative label drops its row. One that is too large raises
+            `ValueError` on the CPU, and fails a device assertion on a GPU.
         support_mask: (..., N, K), or (..., S) with labels; bool or integer, and non-zero keeps a shot.
-        classes: N. With labels it is by default the largest label plus 1, and finding that waits for a GPU.
+        classes: N. With labels it is by default the largest label plus 1. Finding that waits for a GPU, and breaks
+            the graph of `torch.compile`.
         metric: "dot"; "cosine", which is 0 for a zero vector; or "sqdist", which is minus the squared distance.
         reduce: "max"; "topk", the sum of the k best; or "logsumexp". The first of equal shots gets the gradient.
         k: for "topk" alone. A class with fewer shots sums those that it has.

@@ -74,6 +74,8 @@ def conv_max_pool(
 ) -> Tensor:
     """The maximum over the kept tokens of ReLU(conv1d(x)). The first of equal maxima gets the gradient.
 
+    It keeps the position of each maximum. The `torch` back end holds the states of at least one whole sentence.
+
     Args:
         x: (..., T, E). Masked tokens, and the places beyond each end, read as zeros.
         weight: (D, E, W), as in `nn.Conv1d(E, D, W, padding="same")`.

@@ -27,8 +27,10 @@ def cross_attention(
 ) -> tuple[Tensor, Tensor]:
     """Attention in both directions, from the one matrix of scores A = scale · Q Sᵀ.
 
-    A is kept for backward only where it is no larger than the inputs.
     For every pair of Q queries and N classes, pass shapes (Q, 1, Tq, D) and (1, N, Ts, D).
+
+    A is kept for backward only where it is no larger than the inputs. On the CPU, long sequences take up to about 35 MB
+    a thread, and twice that in float64. Threads that share one pair also hold the results of their pieces.
 
     Args:
         query: (..., Tq, D).

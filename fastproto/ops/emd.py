@@ -96,8 +96,11 @@ _OP = Op(
 def emd(cost: Tensor, row_mass: Tensor | None = None, column_mass: Tensor | None = None) -> Tensor:
     """The earth mover's distance: the least Σ F ⊙ cost over flows F ≥ 0 whose rows and columns sum to the masses.
 
-    The solver is exact, and runs on the CPU; tensors on a GPU are copied there and back. The cost's gradient is F.
-    Where several flows are best, the gradients are those of one of them.
+    The solver is exact, and runs on the CPU; tensors on a GPU are copied there and back. The cost's gradient is F, and
+    the masses' come from the dual potentials. Where several flows are best, the gradients are those of one of them.
+
+    Threads share out the batch. A problem's time grows about as the cube of its side. A thread needs up to 28 bytes for
+    each pair in float32, or about 120 MB at the limit. The flows and the masses' gradients are kept for backward.
 
     Args:
         cost: (..., T, S), with T and S at most 2,048. +inf forbids a pair. NaN or −inf makes the distance NaN.

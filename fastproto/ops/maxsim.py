@@ -124,6 +124,9 @@ def maxsim(
 ) -> Tensor:
     """Late interaction: over a query's tokens, the sum of each one's k greatest similarities with a class's tokens.
 
+    For backward it keeps k winners for each query token and class, if they are no larger than the inputs. Otherwise it
+    finds them again, a chunk at a time.
+
     Args:
         query: (..., Q, Tq, D).
         support: (..., N, Ts, D). The tokens of a class's shots are joined along Ts.

@@ -37,6 +37,8 @@ _PAIRS = Op(
 def multi_cross_scores(query: Tensor, support: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Σ_h tanh(W [s; q; |s − q|; s ⊙ q] + b)_h for every query q and shot s: HAPN's instance attention.
 
+    It keeps H numbers for each query and each shot.
+
     Args:
         query: (..., Q, D).
         support: (..., N, K, D).

@@ -74,9 +74,12 @@ OP = Op(
 def segment_pool(x: Tensor, labels: Tensor, classes: int, reduce: str = "mean") -> Tensor:
     """The mean, sum or maximum of each class's rows, without padding. The first of equal maxima gets the gradient.
 
+    It may keep an integer for each row, to sort the rows by label.
+
     Args:
         x: (..., S, D).
-        labels: (..., S), integers below `classes`. A negative label drops its row.
+        labels: (..., S), integers below `classes`. A negative label drops its row. One that is too large raises
+            `ValueError` on the CPU, and fails a device assertion on a GPU.
         classes: N.
         reduce: "mean", "sum" or "max".
 

@@ -35,7 +35,7 @@ class DeepEMDHead(Head):
     Args:
         temperature: multiplies the logits.
         epochs: passes over the shots, in a fixed random order. With 0, a class's map is the mean, and has a gradient.
-        lr: the learning rate of those passes.
+        lr: the learning rate of those passes. The best one grows with the square of the features' length.
     """
 
     takes_maps = True

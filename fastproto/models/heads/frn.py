@@ -19,6 +19,7 @@ class FRNHead(Head):
 
     S holds the K · T positions of a class's shots, λ = exp(alpha) · K · T / D, and ρ = exp(beta). The parameters
     `scale`, `alpha` and `beta` start at 1, 0 and 0, which suits features whose positions have a length of about 1.
+    The authors' second loss, which keeps the classes' positions orthogonal, is left out.
 
     From Wertheimer et al. 2021, "Few-Shot Classification with Feature Map Reconstruction Networks".
     """

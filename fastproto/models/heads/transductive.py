@@ -1,4 +1,8 @@
-"""Heads that need no training and read an episode's queries together, so that each helps to classify the others."""
+"""Heads that need no training and read an episode's queries together, so that each helps to classify the others.
+
+On a CPU and without gradients, an episode of up to 1,024 shots and queries runs in one C++ kernel. All else runs in
+batched PyTorch, where gradients go through every step of each head but TIM.
+"""
 
 from torch import Tensor
 
