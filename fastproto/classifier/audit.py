@@ -32,13 +32,16 @@ _SHOWN = 5
 
 @dataclass(frozen=True)
 class Audit:
-    """Rows are numbered from 1.
+    """Rows are numbered from 1, through all files.
 
     Attributes:
-        suspects: a row for every example, the most doubtful first. docs/classifier.md explains its keys.
+        suspects: the `row`, `text` and `label` of every example, the most doubtful first. `suggested` is the class that
+            the other examples give it, which may be its own. `label_probability` and `suggested_probability` are those
+            of the two classes; a class's only example has none, and comes last. `similar_example` is the nearest one
+            of a suggested other class, and `duplicate_of` is the row of a copy or near-copy with another label.
         duplicates: each `text` whose copies and near-copies have several `labels`, with their `rows`.
         overlaps: two `labels` that are often taken for each other, the `count` of such examples, and their `share`
-            of the two classes' distinct `examples`.
+            of the two classes' distinct `examples`, which is at least 15%.
     """
 
     suspects: list[dict[str, Any]]

@@ -66,6 +66,10 @@ _List = TypeVar("_List", bound=list[Any])
 class FewShotClassifier(ClassifierMixin, BaseEstimator):
     """`fit` encodes the examples and keeps them. Nothing is trained, unless `finetune` is on.
 
+    X is texts or vectors, in a list, an array, a DataFrame or a Hugging Face data set. A missing value is an error.
+    Several threads may predict at once, also while another changes the classifier: each call answers by the state that
+    it began with. It passes scikit-learn's `check_estimator`, and works without scikit-learn.
+
     Args:
         model: the name of a head that needs no training, or a model or a head of your own. By default it is the
             checkpoint's, or else the best by leave-one-out. A model is not copied, so fit again after training it.
@@ -354,7 +358,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         return (row | {"rejected": answers.may_reject and row["label"] == config.reject_label} for row in rows)
 
     def predict(self, X: Any) -> np.ndarray:
-        """The best class of each query. Only `classify` rejects."""
+        """The best class of each query. It refuses an empty text. Only `classify` rejects."""
         snapshot = self.snapshot()
         return snapshot.contents.classes[self._best_classes(snapshot, X)]
 
@@ -366,7 +370,10 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         return snapshot.prepared().answers(query, 1).classes[:, 0].numpy()
 
     def predict_proba(self, X: Any) -> np.ndarray:
-        """Softmax of the logits, at the temperature that fits held-out support examples best.
+        """A softmax of each logit's gap to the best one, calibrated on held-out examples.
+
+        A trained model gets only a temperature, as does a classifier with fewer than 20 held-out mistakes. Otherwise
+        the gaps are also raised to a fitted power, and measured against the query's other gaps.
 
         An empty text says nothing, so all classes get the same probability.
         """

@@ -44,7 +44,10 @@ class _TokensOnDemand(Sequence[str]):
 
 
 def example_of(text: str, label: str = "") -> Example:
-    """Splits at spaces and punctuation. `<e1>`, `<e2>` and their closing tags mark a relation's entities."""
+    """Splits at spaces and punctuation. Chinese and Japanese get a token for each character.
+
+    `<e1>`, `<e2>` and their closing tags mark a relation's entities. Such a text is split only at spaces and tags.
+    """
     clean = unicodedata.normalize("NFC", text).strip()
     if ENTITY_TAG.search(clean):
         tagged = tagged_example(clean, label)

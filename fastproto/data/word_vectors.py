@@ -31,7 +31,11 @@ class WordVectors(NamedTuple):
 
 
 def read_vectors(path: PathLike) -> WordVectors:
-    """Of words that differ in case alone, the one in lower case is kept, or else the first."""
+    """Reads GloVe text, word2vec text or binary, or the FewRel toolkit's JSON list.
+
+    Of words that differ in case alone, the one in lower case is kept, or else the first. Unknown words share one
+    vector, which starts at zero.
+    """
     words, matrix = _parse(Source(path))
     broken = np.flatnonzero(~np.isfinite(matrix).all(1))
     if len(broken):
