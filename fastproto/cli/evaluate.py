@@ -31,7 +31,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_option(parser, defaults, "top_k", "also report how often the class is among this many")
     parser.add_argument("--out-of-scope", metavar="LABEL", help="with --classifier: the label of rows of no class")
-    parser.add_argument("--json", action="store_true", help="print each report as one JSON object")
+    parser.add_argument(
+        "--json",
+        action="store_true",
+        help="print each report as one JSON object, with the fields of fastproto.episodes.Report",
+    )
     parser.add_argument("--per-class", metavar="FILE", help="write each class's results: .csv, .tsv, .jsonl or .json")
     parser.add_argument("--plot", metavar="FILE", help="draw accuracy against way, shot or noise: .png, .svg or .pdf")
     parser.add_argument("--confusion", metavar="FILE", help="draw the confusion matrix: .png, .svg or .pdf")

@@ -86,7 +86,8 @@ def with_lists_joined(argv: Sequence[str]) -> list[str]:
 def add_running(parser: Parser) -> None:
     """Where and how the model runs."""
     parser.add_argument("--device", default="cpu", help="cpu, cuda, cuda:1, ... (cpu)")
-    parser.add_argument("--precision", choices=PRECISIONS, help="of a pretrained encoder's arithmetic (float32)")
+    text = "of a pretrained encoder's arithmetic; it is not saved with the model (float32)"
+    parser.add_argument("--precision", choices=PRECISIONS, help=text)
     parser.add_argument("--quiet", action="store_true", help="no progress on standard error")
 
 
@@ -101,11 +102,11 @@ def add_classifier(parser: Parser, support: str) -> None:
 def add_source(parser: Parser, with_shortlist: bool = True) -> None:
     """The encoder and the head."""
     parser.add_argument("--checkpoint", metavar="DIR", help="a folder written by `fastproto train`")
-    text = "a Hugging Face model (without a checkpoint all-MiniLM-L6-v2, or a multilingual one)"
+    text = "a Hugging Face model (without a checkpoint all-MiniLM-L6-v2, a multilingual one, or DINOv2-small)"
     parser.add_argument("--encoder", metavar="NAME_OR_FOLDER", help=text)
     add_model(parser, "by default the checkpoint's, or else the best by leave-one-out")
     if with_shortlist:
-        text = "mlman: score only the M nearest classes; approximate"
+        text = "mlman: score only the M classes whose mean token state is nearest; faster, but approximate"
         parser.add_argument("--shortlist", type=int, metavar="M", help=text)
 
 

@@ -18,10 +18,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for ablation in dict.fromkeys(name for names in ABLATIONS.values() for name in names):
         text = f"an ablation of {', '.join(model for model, names in ABLATIONS.items() if ablation in names)}"
         parser.add_argument(flag_of(f"no_{ablation}"), action="append_const", dest="off", const=ablation, help=text)
-    text = "tokens a sentence (40, or a pretrained encoder's own)"
+    text = "the most tokens read of a sentence (40, or a pretrained encoder's own limit)"
     parser.add_argument("--max-length", type=int, metavar="N", help=text)
     add_episodes(parser, defaults)
-    parser.add_argument("--val", metavar="FILE", help="data to report accuracy on")
+    parser.add_argument("--val", metavar="FILE", help="data to report 5-way accuracy on")
     add_files(parser, "val")
     for field in dataclasses.fields(TrainingConfig):
         if field.metadata["help"]:

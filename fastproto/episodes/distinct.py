@@ -1,6 +1,8 @@
 """Leaves copies out of the rows that are scored in episodes, so that no query is among its own shots.
 
-The model plays no part in this, so that all models get the same episodes.
+Texts are copies if they differ only in case, spacing or punctuation. Vectors are copies if they differ only by
+rounding, or if at most 8 of them almost coincide. The model plays no part in this, so that all models get the same
+episodes.
 """
 
 import logging

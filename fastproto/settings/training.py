@@ -34,15 +34,17 @@ def option(default: Any, flag_help: str | None = None, recorded: bool = True, pa
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingConfig:
-    """The keyword arguments of `train`. docs/commands.md explains those that have a flag.
+    """The keyword arguments of `train`. `fastproto train --help` explains those that have a flag.
 
     Attributes:
         way, shot, queries, noise, seed, drop_small_classes, na_rate, dirichlet: as in `EpisodeSampler`.
         descriptions: a text for each label, or their file.
         settings: further arguments of the model's class, such as `max_length` or `instance_attention`.
         optimizer: a function from the list of parameters to an optimiser, in place of SGD; or that optimiser.
+            `learning_rate`, `weight_decay` and `encoder_learning_rate` are refused beside it.
         schedule: a function from an optimiser and the number of steps to a scheduler, in place of the model's recipe.
-            It is stepped after every step, except that `ReduceLROnPlateau` is stepped at every report.
+            It is stepped after every step, except that `ReduceLROnPlateau` is stepped at every report. That one watches
+            the validation accuracy in the mode "max", and else the training loss.
         device: by default where the model is, which for a new one is the CPU.
         precision: "bfloat16" runs a pretrained encoder under autocast.
         out: a folder for the checkpoint and the metrics.
@@ -71,7 +73,11 @@ class TrainingConfig:
     )
     finetune: bool = option(False, "train that encoder too")
     pooling: str | None = option(
-        None, "that encoder's own, or entities for the states at their markers, as for fine-tuned relations", False, str
+        None,
+        "own for that encoder's vector, or entities for its states at their markers (entities when fine-tuning on "
+        "relations, else own)",
+        False,
+        str,
     )
 
     # The optimisation.
@@ -93,8 +99,10 @@ class TrainingConfig:
     # Where and how it runs.
     out: PathLike | None = option(None, recorded=False)
     save_every: int = option(1000, "steps between saves; 0 saves at the end alone", recorded=False)
-    resume: bool = option(False, "continue the run in the folder, with the same arguments", recorded=False)
-    overwrite: bool = option(False, "replace the checkpoint in the folder", recorded=False)
+    resume: bool = option(
+        False, "continue the run in the folder, with the same arguments, or start it if there is none", recorded=False
+    )
+    overwrite: bool = option(False, "replace the run in the folder, once the new one has finished", recorded=False)
     device: torch.device | str | None = option(None, recorded=False)
     precision: str | None = option(None, recorded=False)
     progress: bool = option(False, recorded=False)

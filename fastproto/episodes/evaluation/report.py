@@ -18,47 +18,77 @@ _SHOWN = 5  # of the weakest classes, and of the confusions
 
 @dataclass(frozen=True)
 class Report:
-    accuracy: float  # from 0 to 1
-    ci95: float  # the distance to the farther end of its 95% interval
+    """What `evaluate` found. The fields are the keys of `fastproto evaluate --json`. Shares are from 0 to 1.
+
+    Attributes:
+        accuracy, episode_accuracies: the mean over episodes, and each one's own in the sampler's order.
+        interval, ci95: the ends of its 95% interval, and the distance to the farther one. That is 1.96 standard errors
+            of the mean, widened to Wilson's interval if the episodes are fewer than 30 or all score alike.
+        scored: the queries that the accuracy counts.
+        left_out: the rows that were not scored, since they are among the examples or repeat another row.
+        trained_classes: how many of the classes the model was trained on.
+        top_k, top_k_accuracy, top_k_interval: how often the class is among the best `top_k`, which is 1 if there are
+            no more classes than were asked for.
+        macro_f1, per_class: over all queries, the mean F1, and each class's `label`, `queries`, `precision`, `recall`
+            and `f1`.
+        confusions: the 20 most frequent mistakes, each with its `label`, `predicted` and `count`.
+        calibration_error: of a classifier, the mean gap between the best class's probability and the accuracy, over
+            15 equal bins.
+        false_rejects, accuracy_after_rejecting: of a classifier that rejects, the share of the in-scope rows that it
+            rejected, and the accuracy with those counted as wrong.
+        out_of_scope_caught: the share of the out-of-scope rows that it rejected.
+        episodes, way, shot, queries, noise, seed, dirichlet: the setting. A range is a text such as "5..50", and `shot`
+            may be "all". `queries` is 0 when every row is scored against a separate support.
+        dirichlet_capped: the share of the episodes in which a class had too few rows for its share of the queries.
+        descriptions: whether each class had one, beside its shots.
+        na_rate, na_threshold: the share of the queries that were none of the above, and the best logit below which
+            that was the answer.
+        shortlist, shortlist_recall: its length, and the share of the queries whose class was on it.
+        model, encoder, backend, device, seconds: what ran, and for how long.
+        classes, sentences: the numbers of the data's classes and rows, of whatever kind.
+        are_texts, unknown_words: whether the rows are texts, and the share of their tokens that the vocabulary lacks.
+    """
+
+    accuracy: float
+    ci95: float
     episodes: int
-    way: int | str  # a range is a text, such as "5..50"
-    shot: int | str  # that too, or "all"
-    queries: int  # for each class; 0 when every row is scored against a separate support file
+    way: int | str
+    shot: int | str
+    queries: int
     noise: float
     seed: int
     model: str
     backend: str
     device: str
     classes: int
-    sentences: int  # the rows of the data, of whatever kind
-    unknown_words: float  # their share of the tokens
+    sentences: int
+    unknown_words: float
     seconds: float
     encoder: str = "cnn"
     top_k: int = 1
     top_k_accuracy: float | None = None
     macro_f1: float | None = None
     shortlist: int | None = None
-    shortlist_recall: float | None = None  # the share of queries whose class was on it
+    shortlist_recall: float | None = None
     per_class: list[dict[str, Any]] = field(default_factory=list, repr=False, hash=False)
-    confusions: list[dict[str, Any]] = field(default_factory=list, repr=False, hash=False)  # the most frequent
-    # These are of a fitted classifier. The last three need a threshold, and the last also rows that are out of scope.
+    confusions: list[dict[str, Any]] = field(default_factory=list, repr=False, hash=False)
     calibration_error: float | None = None
-    false_rejects: float | None = None  # the share of the in-scope rows that were rejected
-    accuracy_after_rejecting: float | None = None  # with those counted as wrong
+    false_rejects: float | None = None
+    accuracy_after_rejecting: float | None = None
     out_of_scope_caught: float | None = None
-    descriptions: bool = False  # whether each class had one, beside its shots
-    na_rate: float = 0.0  # the share of the queries that were none of the above
-    na_threshold: float | None = None  # the best logit below which that was the answer
+    descriptions: bool = False
+    na_rate: float = 0.0
+    na_threshold: float | None = None
     counts: InitVar[Counts | None] = None  # for comparisons and pictures; no field, so that the fields stay plain data
-    left_out: int = 0  # the rows that were not scored, since they are among the examples or repeat another row
-    scored: int = 0  # the queries that the accuracy counts
-    interval: list[float] = field(default_factory=lambda: [0.0, 1.0], hash=False)  # the ends of its 95% interval
+    left_out: int = 0
+    scored: int = 0
+    interval: list[float] = field(default_factory=lambda: [0.0, 1.0], hash=False)
     top_k_interval: list[float] = field(default_factory=lambda: [0.0, 1.0], hash=False)
-    trained_classes: int = 0  # those of the classes that the model was trained on
-    dirichlet: float | None = None  # the concentration that the classes' shares of the queries were drawn with
-    dirichlet_capped: float = 0.0  # the share of the episodes in which a class had too few rows for its draw
-    episode_accuracies: list[float] = field(default_factory=list, repr=False, hash=False)  # in the sampler's order
-    are_texts: bool = True  # and not vectors or images
+    trained_classes: int = 0
+    dirichlet: float | None = None
+    dirichlet_capped: float = 0.0
+    episode_accuracies: list[float] = field(default_factory=list, repr=False, hash=False)
+    are_texts: bool = True
 
     def __post_init__(self, counts: Counts | None) -> None:
         object.__setattr__(self, "_counts", counts)

@@ -20,6 +20,8 @@ _DEVICES_WITH_FUSED_SGD = ("cuda", "mps", "xpu")
 class LazySGD(Optimizer):
     """Gives the weights of `torch.optim.SGD(params, lr, weight_decay=weight_decay)`, within rounding.
 
+    It is the default optimiser of `train`. Any other, and a compiled model, gets a dense gradient of the word table.
+
     A step reads a few thousand rows of a word table, and all that happens to the others is decay. So each row's decay
     is put off until the row is needed. Call `catch_up(rows)` before a forward pass reads those rows, and `catch_up()`
     when training is over.

@@ -32,6 +32,8 @@ def encoder_of(source: EncoderSource, **sizes: int) -> Encoder:
 class CNNEncoder(Encoder):
     """`Sentences` (..., T) → vectors (..., dim).
 
+    A position is the distance to an entity's first token. Padding reads as zeros, and is left out of the maximum.
+
     Args:
         vocabulary_size: a `Vocabulary`, or the number of word ids. With a number it cannot tokenize until `train` or a
             `Checkpoint` gives it a vocabulary.

@@ -34,14 +34,19 @@ class PretrainedEncoder(Encoder):
 
     The sentences are best left on the CPU, where they are sorted by length. The vectors are on the encoder's device.
 
+    They equal those of sentence-transformers, with the model's prompt and `truncate_dim`. A model that states no
+    pooling gets the mean of its tokens, and one whose files lack some weights is refused. Word attention and MLMAN get
+    the last layer's states. When a model with vectors of unit length is tuned, the loss multiplies the logits of
+    heads such as `ProtoHead` by 10, since they could not otherwise be sharp.
+
     A model that needs more than ids and a mask, such as static embeddings, has `reads_tokens` off. `tokenize` then
-    gives its vectors straight away, and it cannot be tuned.
+    gives its vectors straight away, and it is neither tuned nor cached.
 
     Args:
         name: a folder, or a model on the hub.
         finetune: on, the model's weights are this module's parameters. Off, they are no part of its `state_dict`, and
             results are cached on disk.
-        max_length: tokens a text; by default the model's own limit.
+        max_length: tokens a text; by default the model's own limit, or 8,192 if it has none.
         fingerprint: refuse a model with any other content.
         precision: "bfloat16" runs the model under autocast. Its weights and results stay float32.
         revision: a commit, branch or tag on the hub. With a `fingerprint` it is only the first place to look.

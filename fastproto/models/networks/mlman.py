@@ -26,6 +26,9 @@ from fastproto.settings.names import ABLATIONS
 class MLMAN(Model):
     """A query is matched with each class token by token, so this model has no head that works on vectors.
 
+    Dropout 0.2 acts on the embeddings and on the LSTM's input. To bound memory, the pairs of a query and a class are
+    taken in chunks. Where those do not all fit, each is computed again in the backward pass instead of being stored.
+
     Args:
         dim: twice the hidden size, and the CNN's filters.
         cross_attention: off, the attended tokens are zeros.
