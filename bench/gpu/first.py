@@ -1,6 +1,8 @@
 """Checks each op once, and times each model's step and each op, in under nine minutes.
 
-Everything is compiled first, on all cores. The timing then has the machine to itself.
+Everything is compiled first, on all cores. The timing then has the machine to itself. `timing.py` has the
+clocks. The baselines are the eager forms of each op's workload and `torch.compile`, all with the same TF32 setting. A
+contender that is inexact or fails is marked in its row, and the run goes on. If it is fastproto, the exit status is 1.
 """
 
 import argparse

@@ -1,4 +1,7 @@
-"""Times calls on a GPU: by CUDA events, which leave out the host, and by the wall clock, which does not."""
+"""Times calls on a GPU: by CUDA events, which leave out the host, and by the wall clock, which does not.
+
+L2 is emptied first, and the calls take turns over copies of their inputs, so that none finds them in the cache.
+"""
 
 import itertools
 import statistics

@@ -19,22 +19,27 @@ SHARED_BYTES = {"sm_80": 101_376, "sm_89": 101_376, "sm_90": 232_448, "gfx942": 
 SPILLED_BYTES_ON_SM_90 = 64
 
 FLOAT, INTEGER = "float share", "integer for each float"
-# The counts that miss their thresholds, for the reasons in docs/gpu-kernels.md. They may not get worse.
+# The counts that miss their thresholds. They may not get worse.
 SHORTFALLS = {
+    # Widening a bfloat16 takes one integer instruction a number.
     ("weighted_sqdist._distances", "bfloat16"): {FLOAT: 0.6, INTEGER: 0.58},
     ("weighted_sqdist._query_gradient", "bfloat16"): {INTEGER: 0.29},
     ("weighted_sqdist._class_gradients", "bfloat16"): {INTEGER: 0.23},
     ("attended_sqdist._distances", "bfloat16"): {INTEGER: 0.33},
+    # These also zero the masked shots, and step a pointer for each shot.
     ("attended_sqdist._logit_gradient", "float32"): {INTEGER: 0.23},
     ("attended_sqdist._logit_gradient", "bfloat16"): {FLOAT: 0.66, INTEGER: 0.4, "warps": 12},
     ("attended_sqdist._vector_gradients", "float32"): {FLOAT: 0.69, INTEGER: 0.22},
     ("attended_sqdist._vector_gradients", "bfloat16"): {FLOAT: 0.61, INTEGER: 0.42},
+    # A result's loop sums over only 64 tokens. Only long queries take the forward loop of 253; sentences get 398.
     ("cross_attention._attention", "bfloat16"): {"multiply-adds": 253},
     ("cross_attention._gradients", "bfloat16"): {"multiply-adds": 385},
+    # These gather the chosen rows, and so are bound by memory.
     ("chosen_pairs._query_gradient", "float32"): {FLOAT: 0.38, INTEGER: 0.94},
     ("chosen_pairs._query_gradient", "bfloat16"): {FLOAT: 0.32, INTEGER: 1.5},
     ("chosen_pairs._class_gradients", "float32"): {FLOAT: 0.49, INTEGER: 0.41},
     ("chosen_pairs._class_gradients", "bfloat16"): {FLOAT: 0.44, INTEGER: 0.7},
+    # It gathers each filter's winning token, which is 1/T of a dense product's arithmetic.
     ("conv_max_pool._filter_gradients", "float32"): {FLOAT: 0.07, INTEGER: 11.8},
     ("conv_max_pool._filter_gradients", "bfloat16"): {FLOAT: 0.05, INTEGER: 14.3},
 }
@@ -43,6 +48,7 @@ SHORTFALLS_OF_VARIANTS = {
     "chosen_pairs._query_gradient": {FLOAT: 0.28, INTEGER: 1.5},
     "chosen_pairs._class_gradients": {FLOAT: 0.32, INTEGER: 1.21},
     "conv_max_pool._filter_gradients": {FLOAT: 0.05, INTEGER: 13.5},
+    # Each segment's winners are compared with every token, to make the product's one-hot factor.
     "conv_max_pool._token_gradient": {"multiply-adds": 265, "spills in the loop": 12},
 }
 SHORTFALLS_OF_MAXSIM = {
