@@ -22,7 +22,7 @@ def add_options(add: Callable[..., Any]) -> None:
         metavar="OP",
         help=", ".join(ALL_WORKLOADS),
     )
-    add("--sizes", nargs="+", choices=SIZES, default=list(SIZES), help="all by default")
+    add("--sizes", nargs="+", choices=SIZES, default=list(SIZES), help="all by default; sweep is 10 to 10,000 classes")
     add("--dtypes", nargs="+", choices=["float32", "bfloat16"], default=["float32"], help="of all inputs (float32)")
     add_common_options(add, visits=5)
 

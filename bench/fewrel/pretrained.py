@@ -1,4 +1,8 @@
-"""Fine-tunes a pretrained encoder with the relations' descriptions, and tests it. Run it again to continue it."""
+"""Fine-tunes a pretrained encoder with the relations' descriptions, and tests it. Run it again to continue it.
+
+To train BERT-base as the published models do, pass `--encoder google-bert/bert-base-uncased --rate 2e-5 --steps 3000
+--device cuda`. That has not been run. For all-mpnet-base-v2, only the settings in docs/results.md have been tried.
+"""
 
 import argparse
 import time

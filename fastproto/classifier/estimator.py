@@ -79,12 +79,15 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         device: where to compute.
         precision: "bfloat16" runs a pretrained encoder under autocast.
         cache_queries: keep the vectors of queries in the cache on disk, as those of the examples are.
-        finetune: `fit` first tunes the encoder to the examples, which takes minutes.
+        finetune: `fit` first tunes the encoder to the examples, which takes minutes. Its embedding tables stay fixed.
+            If too few examples can be held out for `false_rejects` or `target_accuracy`, it stops before it trains.
         descriptions: a text for some labels, which counts as one more example. A label needs no other.
+            Where labels count as examples too, they are read as words, such as "card arrival" for card_arrival.
         false_rejects: `classify` rejects the queries that look least like any class: so many that it would lose this
             share of the queries that do belong to one.
         progress: show a bar while encoding and tuning.
         keep_texts: answers quote the examples' texts, and `save` stores them. Off, `example` is a row's number.
+            The texts of unlabelled rows are never kept.
         target_accuracy: `classify` rejects the queries that it is least sure of: so many that this share of its other
             answers is right.
         bundle: `save` stores the whole encoder and tokenizer, as it always does if they were fine-tuned.
@@ -139,6 +142,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         """X is texts or an array of vectors. Earlier examples are forgotten. With descriptions, both may be empty.
 
         `unlabelled` is further rows of X's kind, whose classes are not known, and of which some may have none.
+        Their repeats count once, and their copies and near-copies of examples are not used.
         """
         aims = self._aims
         given = ReadExamples([]) if self.descriptions and has_no_rows(X) else as_read(X)
@@ -168,7 +172,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
     ) -> "FewShotClassifier":
         """Adds the examples, descriptions and unlabelled rows that are new. The encoder stays as it is.
 
-        A known example under another label gets that label.
+        A known example under another label gets that label, even if its case or punctuation differs.
         `classes` is needed only to declare a new label that differs from an old one only in case.
         """
         with self._changing():
@@ -195,6 +199,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
     def forget(self, X: Any) -> "FewShotClassifier":
         """Removes these rows from the examples and the unlabelled rows, and drops all that was fitted with them.
 
+        Their near-copies among the unlabelled rows go too, while similar examples stay and are named in a warning.
         It raises `ValueError` and changes nothing if the encoder was fine-tuned on one, or if the examples that are
         left cannot give the thresholds for rejecting.
         """
@@ -397,7 +402,11 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         return float(np.average(predicted == truth.numpy(), weights=sample_weight))
 
     def suggest(self, X: Any, count: int = SUGGESTIONS) -> list[dict[str, Any]]:
-        """The rows of X that are most worth labelling, best first, as `fastproto suggest` writes them."""
+        """The rows of X that are most worth labelling, best first, as `fastproto suggest` writes them.
+
+        Each has its `row` in X from 1, its `text`, three `suggested` classes with their `probability`, and an empty
+        `label`. A ready-made vector is in `vector`, so that the filled table can be added to the classifier.
+        """
         snapshot = self.snapshot()
         return suggestions(snapshot, _queries(X, snapshot.contents, may_be_empty=True), count, self.progress)
 
@@ -432,7 +441,10 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         precision: str | None = None,
         model: Any = None,
     ) -> "FewShotClassifier":
-        """`encoder` and `model` are as in `Checkpoint.load`."""
+        """Opens a saved classifier, without fitting it again. `encoder` and `model` are as in `Checkpoint.load`.
+
+        A bundled encoder is unpacked into a temporary folder while it loads.
+        """
         choice = ModelChoice(None, encoder, model, None, device, precision)
         contents, decisions, parameters, solved = read_classifier(path, choice)
         source = contents.source

@@ -29,7 +29,10 @@ FLAGS: dict[str, dict[str, Any]] = {
     "vector_column": _COLUMN,
     "no_header": {"action": "store_true", "default": None, "help": "a table's first row is data"},
     "split": {"metavar": "NAME", "help": "the part of a file that has several, such as test or val,test"},
-    "format": {"metavar": "NAME", "help": f"{', '.join(FORMATS)}; by default told by the extension and content"},
+    "format": {
+        "metavar": "NAME",
+        "help": f"{', '.join(FORMATS)}, or an extension; by default told by the extension and content",
+    },
     "separator": {"metavar": "CHARACTER", "help": "between a table's cells, such as ';' or tab"},
     "skip_rows": {"metavar": "N", "type": int, "help": "lines at the top to pass over"},
     "encoding": {"metavar": "NAME", "help": "such as utf-8 or cp1252; by default detected"},
@@ -63,5 +66,5 @@ def add_files(parser: argparse.ArgumentParser, other: str | None, with_classes: 
 
 def _add_classes(parser: argparse.ArgumentParser) -> None:
     for flag, verb in [("--classes", "use only"), ("--exclude-classes", "leave out")]:
-        text = f"{verb} these classes: labels, a data file, or a file with a label a line"
+        text = f"{verb} these classes: labels separated by spaces or commas, a data file, or a file with a label a line"
         parser.add_argument(flag, nargs="+", action="extend", metavar="LABEL_OR_FILE", help=text)

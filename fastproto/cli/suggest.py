@@ -16,7 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--count", type=int, default=SUGGESTIONS, metavar="N", help=f"rows to pick ({SUGGESTIONS})")
     text = "columns of POOL to copy into the output, such as an id"
     parser.add_argument("--keep-columns", nargs="+", action="extend", metavar="NAME", help=text)
-    parser.add_argument("--out", metavar="FILE", help=".csv, .tsv, .jsonl or .json; by default CSV on standard output")
+    text = ".csv, .tsv, .jsonl or .json, which you may save again as any table; by default CSV on standard output"
+    parser.add_argument("--out", metavar="FILE", help=text)
     parser.add_argument("--overwrite", action="store_true", help="replace that file")
     parser.add_argument("--encoder", metavar="NAME_OR_FOLDER", help="where the classifier's encoder has moved")
     add_model(parser, "only a classifier with a model of your own needs it")

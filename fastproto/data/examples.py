@@ -98,7 +98,11 @@ class Embedded(NamedTuple):
 
 
 class ImageFile(NamedTuple):
-    """A PNG or JPEG file, as `read_examples` gives it. Its pixels are read when they are needed."""
+    """A PNG or JPEG file, as `read_examples` gives it. Its pixels are read when they are needed.
+
+    They are turned upright by their EXIF data. What is transparent becomes white, or black if the picture itself is all
+    white. In the results of `predict`, an image's `text` is its path.
+    """
 
     path: str  # absolute
     label: str

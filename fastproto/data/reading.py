@@ -40,14 +40,18 @@ def read_examples(
     """The rows of these files, folders, DataFrames or Hugging Face data sets, pooled.
 
     Texts come as `Example`, ready-made vectors as `Embedded`, and images as `ImageFile`. Columns that are not named are
-    found by the rules in docs/data.md, and the choice goes to the logger `fastproto`.
+    found by the rules in docs/data.md, and the choice goes to the logger `fastproto`. Nothing is unpickled.
+
+    A single column of queries has a header only if that is a usual name, such as `text`. In labels, an accented letter
+    is the same however Unicode composes it, and a non-breaking space is a space.
 
     Args:
-        text_column: a name, or a number from 1; so too `label_column` and `vector_column`. The texts of a list of
-            columns are joined.
+        text_column: a name in any case, or a number from 1; so too `label_column` and `vector_column`. The texts of a
+            list of columns are joined in that order, without the empty cells.
         split: the part to read, or several joined by commas.
         header: false if a table's first row is data.
-        format: overrides the extension and the content.
+        format: a format's name or extension, which overrides the file's extension and content. Besides the usual
+            extensions, .ndjson, .pq and .xlsm are known.
         separator: the character between a table's cells.
         skip_rows: the lines at the top to pass over.
         encoding: by default chardet's choice.

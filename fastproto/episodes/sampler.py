@@ -40,10 +40,11 @@ class EpisodeSampler:
         shots_only: draw no queries.
         episodes: how many one pass of a `DataLoader` has; by default it never ends.
         described: the data has one more row for each of `classes`, after the labelled ones. It is that class's last
-            shot in every episode, so `shot` may be 0.
+            shot in every episode, so `shot` may be 0. The other shots and the queries are the same as without it.
         na_rate: the share of an episode's queries that are added from classes outside it, rounded to whole queries.
         dirichlet: draw the classes' shares of an episode's way × queries from the symmetric Dirichlet distribution of
             this concentration (Veilleux et al., 2021). What a class has too few rows for goes to the others.
+            A class may get no query.
     """
 
     def __init__(
@@ -216,7 +217,8 @@ class EpisodeSampler:
     def split(self, batch: Tensor, episode: int | None = None) -> Any:
         """A loader's batch, or features made of it → the support (N, K, ...), the queries (Q, ...) and their labels.
 
-        With a range or `dirichlet`, it needs the number of the `episode`. With a range, it also gives the two masks.
+        With a range or `dirichlet`, it needs the number of the `episode`, as from
+        `enumerate(loader, sampler.next_episode)`. With a range, it also gives a `support_mask` and a `query_mask`.
         """
         if episode is None and (self.has_ranges or self.dirichlet is not None):
             raise ValueError(

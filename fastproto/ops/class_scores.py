@@ -177,6 +177,8 @@ def class_scores(
 ) -> Tensor:
     """Compares each query with every shot, and reduces scale · similarity within each class. No Q × S matrix is stored.
 
+    At 5-way with single vectors, it gains little or nothing over one matrix product.
+
     It keeps an integer for each row, and for backward k winners or two sums for each result. On a GPU, the backward
     pass of "cosine" and "logsumexp" also copies the inputs. The `torch` back end holds at least one query's scores, and
     copies shots that it must normalise or widen.

@@ -125,7 +125,8 @@ def maxsim(
     """Late interaction: over a query's tokens, the sum of each one's k greatest similarities with a class's tokens.
 
     For backward it keeps k winners for each query token and class, if they are no larger than the inputs. Otherwise it
-    finds them again, a chunk at a time.
+    finds them again, a chunk at a time. The `torch` back end computes the padded tokens too, and holds the query
+    tokens' scores of one chunk.
 
     Args:
         query: (..., Q, Tq, D).

@@ -46,6 +46,8 @@ class TrainingConfig:
             It is stepped after every step, except that `ReduceLROnPlateau` is stepped at every report. That one watches
             the validation accuracy in the mode "max", and else the training loss.
         device: by default where the model is, which for a new one is the CPU.
+        resume: a run that has finished is left as it is. An unfinished one keeps the `pooling` that it had.
+        overwrite: files in `out` that are no part of the earlier run are left alone.
         precision: "bfloat16" runs a pretrained encoder under autocast.
         out: a folder for the checkpoint and the metrics.
         progress: show a progress bar and the reports on standard error.

@@ -81,7 +81,8 @@ def _captions(labels: Sequence[Any], descriptions: Descriptions | None) -> list[
 def plot_confusion(report: Report, path: PathLike, descriptions: Descriptions | None = None) -> None:
     """The share of each class's queries that got each answer. Of more than 40 classes, those with most mistakes.
 
-    With `descriptions`, as in `evaluate`, a class's name stands beside its label.
+    With `descriptions`, as in `evaluate`, a class's name stands beside its label. That is the first text of an entry
+    in pid2name.json, the part of a description before a colon, or the whole of a short one.
     """
     from matplotlib.figure import Figure
 

@@ -29,7 +29,8 @@ from fastproto.settings.evaluation import EPISODE_OPTIONS, EvaluationConfig
 def evaluate(examples: Any, checkpoint: Source | None = None, **options: Any) -> Report:
     """Measures accuracy on episodes from `EpisodeSampler`. `EvaluationConfig` lists the options.
 
-    `examples` may also be a pair (features, labels) of arrays or tensors, or a `TensorDataset`.
+    `examples` may also be a DataFrame, a Hugging Face data set, a pair (features, labels) of arrays or tensors, or a
+    `TensorDataset`.
     """
     config = EvaluationConfig(checkpoint=checkpoint, **options)
     if config.shot == "all":

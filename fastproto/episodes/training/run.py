@@ -46,7 +46,8 @@ def train(
     """Trains a model on episodes from `examples`, and returns it in evaluation mode.
 
     Args:
-        examples: may also be a pair (features, labels) of arrays or tensors, or a `TensorDataset`; so may `val`.
+        examples: may also be a DataFrame, a Hugging Face data set, a pair (features, labels) of arrays or tensors, or
+            a `TensorDataset`; so may `val`.
         model: a `Model`, which is trained in place. Or what to build one from: a name, a subclass of `Model`, a head,
             or the class of a head.
         val: examples to report 5-way accuracy on.

@@ -43,7 +43,7 @@ class PretrainedEncoder(Encoder):
     gives its vectors straight away, and it is neither tuned nor cached.
 
     Args:
-        name: a folder, or a model on the hub.
+        name: a folder, or a model on the hub. One that sentence-transformers has downloaded also loads offline.
         finetune: on, the model's weights are this module's parameters. Off, they are no part of its `state_dict`, and
             results are cached on disk.
         max_length: tokens a text; by default the model's own limit, or 8,192 if it has none.

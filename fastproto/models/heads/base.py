@@ -32,7 +32,8 @@ def _declaration_holds(cls: type, methods: Sequence[str]) -> bool:
 class Head(nn.Module):
     """Classifies query vectors by support vectors. A subclass needs `forward` or `prepare`; each gives the other.
 
-    Any other `nn.Module` with such a `forward` works as a head too.
+    Any other `nn.Module` with such a `forward` works as a head too. That `forward` always sees all of an episode's
+    classes, and a class with no shot gets −inf whatever it says.
     """
 
     dim: int | None = None  # D, for a head whose weights fix it

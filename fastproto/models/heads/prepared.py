@@ -102,7 +102,10 @@ class PreparedClasses(ABC):
         return type(self).select is not PreparedClasses.select
 
     def select(self, classes: Tensor) -> "PreparedClasses":
-        """Picks classes (P, M) from a support set with no leading dimensions, as a batch of P sets of M classes."""
+        """Picks classes (P, M) from a support set with no leading dimensions, as a batch of P sets of M classes.
+
+        It is optional. With it, finding a prediction's `example` need not score every class.
+        """
         raise NotImplementedError(f"{type(self).__name__} cannot select classes")
 
 

@@ -30,7 +30,7 @@ class HAPN(AttentionModel):
     """A sentence's vector is attention_pool(h, tanh(W h + b) · u) over its token states h.
 
     Without `word_attention` it is their maximum. The feature scores always come from the maximum. It takes the
-    arguments of `HAPNHead` and of `CNNEncoder`.
+    arguments of `HAPNHead` and of `CNNEncoder`. Its vectors have unit length if those of a pretrained encoder do.
     """
 
     name = "hapn"
