@@ -198,12 +198,16 @@ def decisions_that_last(decisions: Decisions | None, contents: Contents, aims: A
     """
     if decisions is None or decisions.origin == "examples":
         return None
-    needed = aims.least_held_out
-    if not contents.is_tuned:
-        splits = folds(contents.class_numbers, needed, contents.groups) if needed and len(contents.labels) else []
-        if sum(len(fold.held_out) for fold in splits) >= needed:
-            return None
+    if not contents.is_tuned and can_hold_out_enough(contents, aims):
+        return None
     return outdated(decisions, contents, decisions.calibration)
+
+
+def can_hold_out_enough(contents: Contents, aims: Aims) -> bool:
+    """It counts the examples, and scores none."""
+    needed = aims.least_held_out
+    splits = folds(contents.class_numbers, needed, contents.groups) if needed and len(contents.labels) else []
+    return sum(len(fold.held_out) for fold in splits) >= needed
 
 
 def decisions_without_trace(decisions: Decisions | None, contents: Contents) -> Decisions | None:

@@ -268,10 +268,11 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
             return self
         decisions = changes.decisions_that_last(self._snapshot.known_decisions, contents, self._aims)
         snapshot = Snapshot(contents, decisions, self.shortlist)
-        if self.target_accuracy and (problem := self._why_aims_fail(snapshot)):
+        aims_may_fail = self.target_accuracy or not changes.can_hold_out_enough(contents, self._aims)
+        if aims_may_fail and (problem := self._why_aims_fail(snapshot)):
             earlier = self.prepared().decisions
             snapshot = Snapshot(contents, changes.outdated(earlier, contents, earlier.calibration), self.shortlist)
-            self.rejection(snapshot)  # raises if the target was not met before the change either
+            self.rejection(snapshot)  # raises if the aims were not met before the change either
             warnings.warn(f"the thresholds stay as they were, unchecked, since {problem}", stacklevel=3)
         return self._hold(snapshot)
 

@@ -114,6 +114,16 @@ def test_too_few_held_out_examples_are_refused_with_the_number_that_will_do():
     assert (after.answered, after.examples, after.least_probability) == (None, len(X) + 24, before.least_probability)
 
 
+def test_a_removal_that_leaves_too_few_examples_keeps_the_threshold_for_false_rejects():
+    examples, labels = blobs([3] * 4, 7, 0.05)
+    classifier = FewShotClassifier(false_rejects=0.1).fit(examples, labels)
+    threshold = classifier.summary().reject_below
+    with pytest.warns(UserWarning, match="the thresholds stay as they were.*needs 9 held-out examples"):
+        classifier.remove(2, 3)
+    assert classifier.summary().reject_below == threshold
+    assert [row["label"] for row in classifier.classify(examples[:6])] == [0, 0, 0, 1, 1, 1]
+
+
 def test_a_retyped_text_corrects_its_original():
     pytest.importorskip("sentence_transformers")
     classifier = FewShotClassifier(encoder=ENCODER).fit(TEXTS, LABELS)
