@@ -8,7 +8,7 @@ import safetensors
 
 from fastproto import FewShotClassifier
 from fastproto.data import example_of
-from fastproto.episodes import evaluate, predict, train
+from fastproto.episodes import evaluate, evaluate_classifier, predict, train
 
 pd = pytest.importorskip("pandas")
 FRAME = pd.DataFrame({"text": ["lost card", "card lost", "refund now", "now refund"], "label": list("aabb")})
@@ -23,6 +23,11 @@ def checkpoint():
 @pytest.fixture
 def classifier(checkpoint):
     return FewShotClassifier(checkpoint=checkpoint).fit(FRAME.text, FRAME.label)
+
+
+def test_a_whole_test_set_says_that_the_model_was_trained_on_its_classes(checkpoint):
+    classifier = FewShotClassifier(checkpoint=checkpoint).fit(FRAME.text[::2], FRAME.label[::2])
+    assert "the model was trained on 2 of these 2 classes" in str(evaluate_classifier(FRAME[1::2], classifier))
 
 
 @pytest.mark.filterwarnings("ignore:the model was trained on")
