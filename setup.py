@@ -1,6 +1,6 @@
 """Builds fastproto._cpu, the C++ kernels, and with FASTPROTO_BUILD_CUDA=1 fastproto._cuda. Neither needs PyTorch.
 
-A failed C++ build leaves a working package that runs on the reference back end.
+A failed C++ build leaves a working package that runs on the torch back end.
 FASTPROTO_REQUIRE_NATIVE=1 makes the failure fatal instead.
 """
 

@@ -10,7 +10,8 @@ from fastproto.cli.options import add_running, add_source, keywords_for
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("data", nargs="+", metavar="DATA", help="labelled texts or vectors; several files are pooled")
+    text = "labelled texts, vectors or images; several files are pooled"
+    parser.add_argument("data", nargs="+", metavar="DATA", help=text)
     parser.add_argument("--out", metavar="FILE", help="every example, most doubtful first: .csv, .tsv, .jsonl or .json")
     parser.add_argument("--overwrite", action="store_true", help="replace that file")
     parser.add_argument("--json", action="store_true", help="print all findings as one JSON object")

@@ -16,9 +16,10 @@ def _size(text: str) -> tuple[str, int]:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--ops", nargs="+", action="extend", choices=BENCHMARKS, metavar="OP", help=f"of {', '.join(BENCHMARKS)}")
+    text = f"of {', '.join(BENCHMARKS)}; by default a few usual ones"
+    add("--ops", nargs="+", action="extend", choices=BENCHMARKS, metavar="OP", help=text)
     add("--size", default="20-way", metavar="NAME", help="5-way, 20-way or large (20-way)")
-    text = "sizes in place of those, such as Q=50 N=10 D=768; a wrong name lists the op's"
+    text = "sizes that replace those of --size, such as Q=50 N=10 D=768"
     add("--shape", nargs="+", action="extend", type=_size, metavar="NAME=N", help=text)
     add("--dtype", choices=["float32", "bfloat16"], default="float32", help="of all contenders' inputs (float32)")
     add("--passes", nargs="+", choices=["forward", "backward"], default=["forward", "backward"], help="(both)")

@@ -1,4 +1,4 @@
-"""Check every op on every back end present against float64, and renew the verdicts on the Triton kernels."""
+"""Check every op on every back end present against float64, and store which Triton kernels passed."""
 
 import argparse
 from collections import Counter

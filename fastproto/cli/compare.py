@@ -34,8 +34,6 @@ def _heads(text: str) -> list[_Run]:
 
 
 def _runs(text: str) -> list[_Run]:
-    if "=" not in text:
-        return _heads(text)
     name, listed = _named(text)
     return [_Run(name, [os.path.expanduser(folder) for folder in listed.split(",") if folder])]
 

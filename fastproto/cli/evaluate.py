@@ -22,14 +22,14 @@ from fastproto.settings.evaluation import EPISODE_OPTIONS, EvaluationConfig
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     defaults = defaults_of(EvaluationConfig)
-    add_classifier(parser, "draw the shots from here, and score every row of DATA")
+    add_classifier(parser, "draw the shots from here, and score every row of DATA", in_episodes=True)
     add_option(parser, defaults, "episodes", "episodes to run")
     add_episodes(parser, defaults, several=True)
     add_na_threshold(parser)
     parser.add_argument(
         "--table", action="store_true", help="print one table; by default of 5- and 10-way, 1 and 5 shots"
     )
-    add_option(parser, defaults, "top_k", "also report how often the class is among this many")
+    add_option(parser, defaults, "top_k", "also report how often the class is among this many, if there are more")
     parser.add_argument("--out-of-scope", metavar="LABEL", help="with --classifier: the label of rows of no class")
     parser.add_argument(
         "--json",

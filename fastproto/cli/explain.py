@@ -12,8 +12,8 @@ from fastproto.settings.evaluation import QUERIES_ON_A_PAGE, EvaluationConfig
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", required=True, metavar="FILE", help="the page to write, such as episode.html")
     parser.add_argument("--overwrite", action="store_true", help="replace that file")
-    add_source(parser, with_shortlist=False)
-    add_episodes(parser, defaults_of(EvaluationConfig) | {"queries": QUERIES_ON_A_PAGE}, with_na_rate=False)
+    add_source(parser, with_shortlist=False, in_episodes=True, head="proto")
+    add_episodes(parser, defaults_of(EvaluationConfig) | {"queries": QUERIES_ON_A_PAGE}, only_one=True)
     add_files(parser, None, with_classes=True)
 
 

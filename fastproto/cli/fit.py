@@ -21,7 +21,8 @@ _UNLABELLED_FLAGS = [name for name in FLAGS if not name.startswith("label")]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("data", nargs="*", metavar="DATA", help="labelled texts or vectors; several files are pooled")
+    text = "labelled texts, vectors or images; several files are pooled"
+    parser.add_argument("data", nargs="*", metavar="DATA", help=text)
     parser.add_argument("--out", required=True, metavar="FILE", help="the saved classifier")
     parser.add_argument("--overwrite", action="store_true", help="replace it by a new one")
     parser.add_argument(
@@ -30,11 +31,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--remove", nargs="+", action="extend", metavar="LABEL", help="take these classes out of it")
     text = "erase these rows from it, whatever their labels; repeatable"
     parser.add_argument("--forget", action="append", metavar="FILE", help=text)
-    text = "texts or vectors without labels, to learn from too; repeatable"
+    text = "texts, vectors or images without labels, to learn from too; repeatable"
     parser.add_argument("--unlabelled", action="append", metavar="FILE", help=text)
     parser.add_argument("--finetune", action="store_true", help="tune the encoder to the examples; it takes minutes")
     parser.add_argument("--descriptions", metavar="FILE", help="a table or JSON object with a text for each label")
-    text = "reject the queries that look least like any class, at the cost of this share of the others"
+    text = "reject the queries that look least like any class, at the cost of this share of those that have one"
     parser.add_argument("--false-rejects", type=float, metavar="SHARE", help=text)
     text = "reject the queries that it is least sure of, so that this share of the other answers is right"
     parser.add_argument("--target-accuracy", type=float, metavar="SHARE", help=text)

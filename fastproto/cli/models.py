@@ -4,6 +4,7 @@ import argparse
 import os
 import pkgutil
 import sys
+from collections.abc import Collection
 from typing import Any
 
 from fastproto.settings import names
@@ -17,8 +18,12 @@ def model_names() -> list[str]:
     return registry.model_names() if registry else list(names.HEADS | names.MODELS)
 
 
-def add_model(parser: argparse.ArgumentParser, text: str, default: str | None = None) -> None:
-    text = f"{', '.join(model_names())}, or {OWN_CLASS} for a head or a model of your own; {text}"
+def add_model(
+    parser: argparse.ArgumentParser, text: str, default: str | None = None, unlisted: Collection[str] = ()
+) -> None:
+    """The help leaves out the names in `unlisted`. The command says why it refuses them."""
+    listed = [name for name in model_names() if name not in unlisted]
+    text = f"{', '.join(listed)}, or " * bool(listed) + f"{OWN_CLASS} for a head or a model of your own; {text}"
     parser.add_argument("--model", type=_checked, default=default, metavar="NAME", help=text)
 
 

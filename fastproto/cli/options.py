@@ -10,7 +10,7 @@ from typing import Any
 
 from fastproto.cli.models import add_model, model_of
 from fastproto.cli.spelling import flag_of
-from fastproto.settings.names import PRECISIONS
+from fastproto.settings.names import HEADS_FOR_EPISODES, PRECISIONS
 from fastproto.settings.sizes import parsed
 
 Parser = argparse.ArgumentParser
@@ -67,7 +67,7 @@ def _add_episode_setting(parser: Parser, defaults: Defaults, name: str, text: st
             expected = "a number" if parse is float else "a whole number, or a range such as 1..10"
             raise argparse.ArgumentTypeError(f"must be {expected}; got {text!r}") from None
 
-    text += f" ({default}); several may be given" if several else f" ({default})"
+    text += f" ({default}); commas separate several" if several else f" ({default})"
     metavar = "X" if parse is float else "N"
     parser.add_argument(flag_of(name), type=value, default=str(default), metavar=metavar, help=text)
 
@@ -91,20 +91,25 @@ def add_running(parser: Parser) -> None:
     parser.add_argument("--quiet", action="store_true", help="no progress on standard error")
 
 
-def add_classifier(parser: Parser, support: str) -> None:
+def add_classifier(parser: Parser, support: str, in_episodes: bool = False) -> None:
     """What `evaluate` and `predict` classify with."""
     either = parser.add_mutually_exclusive_group()
     either.add_argument("--classifier", metavar="FILE", help="one that `fastproto fit` saved")
     either.add_argument("--support", action="append", metavar="FILE", help=f"{support}; repeatable")
-    add_source(parser)
+    add_source(parser, in_episodes=in_episodes)
 
 
-def add_source(parser: Parser, with_shortlist: bool = True) -> None:
-    """The encoder and the head."""
+def add_source(
+    parser: Parser, with_shortlist: bool = True, in_episodes: bool = False, head: str = "the best by leave-one-out"
+) -> None:
+    """The encoder and the head. `head` names the one that is taken if there is no checkpoint."""
     parser.add_argument("--checkpoint", metavar="DIR", help="a folder written by `fastproto train`")
-    text = "a Hugging Face model (without a checkpoint all-MiniLM-L6-v2, a multilingual one, or DINOv2-small)"
+    text = "a Hugging Face model (all-MiniLM-L6-v2, a multilingual one, or DINOv2-small)"
+    text += "; or where a saved model's encoder has moved"
     parser.add_argument("--encoder", metavar="NAME_OR_FOLDER", help=text)
-    add_model(parser, "by default the checkpoint's, or else the best by leave-one-out")
+    add_model(
+        parser, f"by default the checkpoint's, or else {head}", unlisted=() if in_episodes else HEADS_FOR_EPISODES
+    )
     if with_shortlist:
         text = "mlman: score only the M classes whose mean token state is nearest; faster, but approximate"
         parser.add_argument("--shortlist", type=int, metavar="M", help=text)
@@ -132,12 +137,19 @@ def add_na_threshold(parser: Flags) -> None:
     parser.add_argument("--na-threshold", type=float, metavar="X", help=text)
 
 
-def add_episodes(parser: Parser, defaults: Defaults, several: bool = False, with_na_rate: bool = True) -> None:
-    """What `train` and `evaluate` draw episodes from, and how. With `several`, a setting takes a list of values."""
+def add_episodes(parser: Parser, defaults: Defaults, several: bool = False, only_one: bool = False) -> None:
+    """What a command draws episodes from, and how.
+
+    Args:
+        several: a setting takes a list of values.
+        only_one: the command draws one episode, which has fixed sizes and a class for every query.
+    """
     text = "files or folders of labelled texts, vectors or images, in any format that --format lists; they are pooled"
     parser.add_argument("data", nargs="+", metavar="DATA", help=text)
-    _add_episode_setting(parser, defaults, "way", "classes an episode, a range such as 5..50, or all", several)
-    text = "support examples a class, or a range such as 1..10" + ", or all of --support" * several
+    text = "classes an episode, or all" if only_one else "classes an episode, a range such as 5..50, or all"
+    _add_episode_setting(parser, defaults, "way", text, several)
+    text = "support examples a class" if only_one else "support examples a class, or a range such as 1..10"
+    text += ", or all of --support" * several
     _add_episode_setting(parser, defaults, "shot", text, several)
     add_option(parser, defaults, "queries", "queries a class")
     text = "draw the classes' shares of the queries from a Dirichlet distribution of this concentration, such as 2"
@@ -145,7 +157,7 @@ def add_episodes(parser: Parser, defaults: Defaults, several: bool = False, with
     text = "the chance that a shot comes from a class outside the episode"
     _add_episode_setting(parser, defaults, "noise", text, several)
     add_descriptions(parser)
-    if with_na_rate:
+    if not only_one:
         add_option(parser, defaults, "na_rate", "the share of the queries that are none of the episode's classes")
     add_option(parser, defaults, "seed", "the same seed gives the same result")
     add_option(parser, defaults, "drop_small_classes", "leave out classes with too few examples for an episode")

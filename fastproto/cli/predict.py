@@ -28,12 +28,13 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     defaults = defaults_of(AnswerConfig)
-    text = "texts or vectors, in any format that --format lists; or - to answer each line of standard input"
+    text = "texts, vectors or images, in any format that --format lists; or - to answer each line of standard input"
     text += "; or, with neither --classifier nor --support, a file of FewRel's test episodes"
     parser.add_argument("data", metavar="QUERIES", help=text)
     add_classifier(parser, "the labelled examples")
     add_option(parser, defaults, "top_k", "classes to give for each row")
-    add_option(parser, defaults, "reject_below", "a best score, from 0 to 1, under which no class is given")
+    text = "a best score, from 0 to 1, under which no class is given; by default only a --classifier's thresholds apply"
+    parser.add_argument("--reject-below", type=float, default=defaults["reject_below"], metavar="X", help=text)
     add_option(parser, defaults, "reject_label", "given instead")
     text = "columns of QUERIES to copy into the output, such as an id"
     parser.add_argument("--keep-columns", nargs="+", action="extend", metavar="NAME", help=text)

@@ -5,13 +5,13 @@ import dataclasses
 import logging
 
 from fastproto.cli.file_flags import add_files
-from fastproto.cli.models import add_model
+from fastproto.cli.models import add_model, model_names
 from fastproto.cli.options import add_running
 from fastproto.settings.labelling import SUGGESTIONS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("data", metavar="POOL", help="texts or vectors, in any format that --format lists")
+    parser.add_argument("data", metavar="POOL", help="texts, vectors or images, in any format that --format lists")
     parser.add_argument("--classifier", required=True, metavar="FILE", help="one that `fastproto fit` saved")
     parser.add_argument("--count", type=int, default=SUGGESTIONS, metavar="N", help=f"rows to pick ({SUGGESTIONS})")
     text = "columns of POOL to copy into the output, such as an id"
@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", metavar="FILE", help=text)
     parser.add_argument("--overwrite", action="store_true", help="replace that file")
     parser.add_argument("--encoder", metavar="NAME_OR_FOLDER", help="where the classifier's encoder has moved")
-    add_model(parser, "only a classifier with a model of your own needs it")
+    add_model(parser, "only a classifier with a model of your own needs it", unlisted=model_names())
     parser.set_defaults(checkpoint=None, shortlist=None)
     add_files(parser, None)
     add_running(parser)

@@ -20,6 +20,8 @@ HEADS = {
     "frn": "heads.frn:FRNHead",
     "deep-emd": "heads.deep_emd:DeepEMDHead",
 }
+# These are transductive or take feature maps, so a classifier refuses them.
+HEADS_FOR_EPISODES = ("bd-cspn", "laplacian-shot", "pt-map", "tim", "dn4", "frn", "deep-emd")
 MODELS = {
     "proto": "networks.proto:ProtoNet",
     "catt": "networks.catt:ProtoCATT",

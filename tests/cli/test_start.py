@@ -1,12 +1,15 @@
 """Help and usage errors come without PyTorch, from names that agree with the library's own tables."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
+from contextlib import nullcontext
 
 import pytest
 
+from fastproto import FewShotClassifier
 from fastproto.benchmarks.suite import ALL_WORKLOADS
 from fastproto.cli import main
 from fastproto.data.formats import FORMATS
@@ -21,6 +24,16 @@ def test_the_names_agree():
     assert {spec.name for spec in SPECS} | {"emd"} == set(names.OPS)
     assert set(ALL_WORKLOADS) == set(names.BENCHMARKS)
     assert [MODELS[name].name for name in names.MODELS] == list(names.MODELS)
+
+
+def test_the_help_of_fit_lists_the_heads_that_a_classifier_takes(capsys):
+    with pytest.raises(SystemExit):
+        main(["fit", "--help"])
+    listed = set(re.findall(r"([\w-]+),", re.sub(r"-\n +", "-", capsys.readouterr().out)))
+    for name in names.HEADS:
+        classifier = FewShotClassifier(model=name)
+        with nullcontext() if name in listed else pytest.raises(ValueError, match=r"transductive|feature maps"):
+            classifier.fit([[0, 1], [0, 2], [5, 0], [6, 0]], [0, 0, 1, 1])
 
 
 @pytest.mark.parametrize("program", [[sys.executable, "-m", "fastproto"], [shutil.which("fastproto")]])
