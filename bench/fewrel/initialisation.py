@@ -85,7 +85,10 @@ def main() -> None:
     for name, (checkpoint,) in runs.items():
         print(f"{name}: {checkpoint.training['steps_done']:,} steps")
     relations = data.read_relations(tuple(args.train), args.test)
-    for title, examples in (("Held-out training relations", relations.held_out), ("Test relations", relations.reported)):
+    for title, examples in (
+        ("Held-out training relations", relations.held_out),
+        ("Test relations", relations.reported),
+    ):
         print(f"\n{title}\n{compare(examples, runs, way=5, shot=5, queries=1, episodes=args.episodes)}", flush=True)
 
 

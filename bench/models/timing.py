@@ -1,5 +1,6 @@
 """Times one job's contenders in turns, and makes the table."""
 
+import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,13 +12,19 @@ from fastproto.data.markdown import aligned
 
 SECONDS_A_VISIT = 1.0
 HOPELESS = 1.5  # a form this much slower than the best of its kind gets no further visit
+LONG_CALL = 10.0  # seconds; warming up adds little to a plain call this long, so its time counts
 KINDS = ("fastproto", "plain", "compile")
 HEADINGS = ("model", "work", "fastproto s", "plain s", "compile s", "× plain", "× compile", "MB", "plain MB")
 
 
 def measure(job: Job, contenders: dict[str, Contender], device: str, visits: int) -> Row:
     """Each contender's best time and peak memory. A first call warms it up, and gives the memory."""
-    peaks = {name: machine.peak_bytes(contender.call, device) for name, contender in contenders.items()}
+    peaks, first_calls = {}, {}
+    for name, contender in contenders.items():
+        started = time.perf_counter()
+        peaks[name] = machine.peak_bytes(contender.call, device)
+        first_calls[name] = time.perf_counter() - started
+    long_calls = {name: x for name, x in first_calls.items() if x > LONG_CALL and name.startswith("plain")}
 
     def for_whole_job(best: Mapping[str, float]) -> dict[str, float]:
         return {name: seconds / contenders[name].share for name, seconds in best.items()}
@@ -25,10 +32,12 @@ def measure(job: Job, contenders: dict[str, Contender], device: str, visits: int
     def is_due(name: str, visit: int, best: Mapping[str, float]) -> bool:
         whole = for_whole_job(best)
         kind = name.partition(":")[0]
-        return visit == 0 or whole[name] < HOPELESS * min(whole[other] for other in whole if other.startswith(kind))
+        return (visit == 0 and name not in long_calls) or whole[name] < HOPELESS * min(
+            whole[other] for other in whole if other.startswith(kind)
+        )
 
     calls = {name: machine.synchronized(contender.call, device) for name, contender in contenders.items()}
-    seconds = for_whole_job(best_seconds(calls, visits, SECONDS_A_VISIT, is_due=is_due))
+    seconds = for_whole_job(best_seconds(calls, visits, SECONDS_A_VISIT, known=long_calls, is_due=is_due))
     forms: dict[str, dict[str, Any]] = {name: {"peak_bytes": peaks[name], "seconds": seconds[name]} for name in calls}
 
     def best_of(kind: str) -> dict[str, Any]:

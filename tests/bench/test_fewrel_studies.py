@@ -4,9 +4,11 @@ import json
 import re
 
 import pytest
+import torch
 
-from bench.fewrel import gaps, lead, pretrained
+from bench.fewrel import gaps, initialisation, lead, pretrained
 from fastproto.data import synthetic_sample, write_fewrel
+from fastproto.models import MLMAN
 
 pytestmark = pytest.mark.kernels
 
@@ -35,6 +37,19 @@ def test_the_lead_is_the_difference_of_the_two_curves(run, tmp_path):
     assert [queries for queries, *_ in rows] == [20, 40]
     assert all(gap == pytest.approx(mlman - proto) for _, proto, mlman, gap in rows)
     assert (tmp_path / "out/lead.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_published_initialisation_of_mlman_keeps_the_words_and_none_of_ours():
+    model = MLMAN(10)
+    words = model.encoder.words.weight.clone()
+    initialisation.initialise_as_published(model)
+    assert torch.equal(model.encoder.words.weight, words)
+    assert model.encoder.conv.weight.abs().max() <= (3 * 60) ** -0.5
+    assert model.encoder.positions[0].weight.std().item() == pytest.approx(1, abs=0.2)
+    assert model.compare[2].weight.abs().max() <= (6 / 101) ** 0.5
+    forward_bias = model.lstm.bias_ih_l0 + model.lstm.bias_hh_l0
+    assert forward_bias.tolist() == [0] * 100 + [2] * 100 + [0] * 200
+    assert model.lstm.bias_ih_l0_reverse.abs().max() <= 0.1
 
 
 def test_each_model_is_trained_from_each_seed_and_compared_with_protonet(run, tmp_path):
