@@ -101,6 +101,9 @@ class PreparedClassifier:
             text = f"the unlabelled rows lower the held-out accuracy to {held_out.accuracy:.1%}, so they are not used"
             logging.getLogger("fastproto").info(text)
             return
+        if self.model.name != "ridge":
+            text = f"the head ridge takes the place of {self.model.name}, since it alone learns from unlabelled rows"
+            logging.getLogger("fastproto").info(text)
         self.uses_pool, self.searches, self.fair_accuracy = True, False, None
         self.held_out = held_out
         self.model = Untrained(self.model, "ridge").eval()

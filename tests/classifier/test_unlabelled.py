@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import re
 
 import numpy as np
 import pytest
@@ -38,6 +39,14 @@ QUERIES, TRUTH = blobs([100] * 8, 2)
 
 def fitted(pool, **options):
     return FewShotClassifier(**options).fit(X, Y, unlabelled=pool)
+
+
+def test_a_note_says_that_the_pool_replaces_the_chosen_head(caplog):
+    with caplog.at_level("INFO", "fastproto"):
+        summary = FewShotClassifier().fit(X * np.arange(1, 25)[:, None] ** 0.01, Y, unlabelled=UNLABELLED).summary()
+    chosen = re.search(r"chose the head ([\w-]+)", caplog.text)[1]
+    assert summary.head == "ridge" != chosen
+    assert f"the head ridge takes the place of {chosen}" in caplog.text
 
 
 @pytest.mark.parametrize(
