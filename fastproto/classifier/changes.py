@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from fastproto.arguments import argument
 from fastproto.classifier.calibration import Calibration
 from fastproto.classifier.contents import Contents
 from fastproto.classifier.decisions import MOST_SHOTS_FOR_RIDGE, Decisions
@@ -17,13 +18,16 @@ from fastproto.classifier.fitting import check_can_describe, checked_description
 from fastproto.classifier.inputs import ReadExamples
 from fastproto.classifier.labels import check_same_kind, class_numbers
 from fastproto.classifier.overlap import match_unknown_examples, unknown_examples_among
-from fastproto.classifier.rejection import Aims
+from fastproto.classifier.prepared import PreparedClassifier
+from fastproto.classifier.rejection import Aims, Rejection
 from fastproto.data.examples import Examples
 from fastproto.ops.nearest_prototypes import nearest_prototypes
 from fastproto.scoring.encoding import concatenated, rows_of
 from fastproto.scoring.folds import folds
 from fastproto.scoring.identity import UNKNOWN, identities_of
+from fastproto.scoring.intervals import wilson_interval
 
+_TOLERATED_RISE = 0.05  # in the share of held-out examples that old thresholds reject
 _ALIKE = 2  # times the distance of near-copies, within which a warning names an example
 
 
@@ -129,7 +133,7 @@ def forgotten(contents: Contents, given: Examples) -> Contents:
         vectors = torch.cat([of_examples, pool.vectors[torch.from_numpy(np.isin(pool.digests, digests))]])
         pool = pool.without(digests, vectors, contents.copy_radius)
     pool_rows = [len(x.digests) if x else 0 for x in (contents.pool, pool)]
-    _note(f"forgot {is_gone.sum()} examples and {pool_rows[0] - pool_rows[1]} unlabelled rows")
+    _note(f"forgetting {is_gone.sum()} examples and {pool_rows[0] - pool_rows[1]} unlabelled rows")
     _warn_of_lookalikes(contents, is_gone)
     if contents.source.training:
         warnings.warn("if the model was trained on these rows, only new training can remove their trace", stacklevel=3)
@@ -208,6 +212,24 @@ def can_hold_out_enough(contents: Contents, aims: Aims) -> bool:
     needed = aims.least_held_out
     splits = folds(contents.class_numbers, needed, contents.groups) if needed and len(contents.labels) else []
     return sum(len(fold.held_out) for fold in splits) >= needed
+
+
+def check_thresholds_still_fit(before: PreparedClassifier, after: PreparedClassifier, rejection: Rejection) -> None:
+    """Raises if thresholds that were kept clearly reject more of the held-out examples than before the change.
+
+    A head such as `whitened` is fitted to all classes together, so a change can move every logit.
+    """
+    were_rejected, are_rejected = (prepared.rejected_examples(rejection) for prepared in (before, after))
+    if not len(were_rejected) or not len(are_rejected):
+        return
+    earlier_share = float(were_rejected.double().mean())
+    least_share, _ = wilson_interval(int(are_rejected.sum()), len(are_rejected))
+    if least_share > earlier_share + _TOLERATED_RISE:
+        raise ValueError(
+            f"nothing was changed, since the old thresholds would reject {are_rejected.double().mean():.0%} of the "
+            f"held-out examples instead of {earlier_share:.0%}, and those are too few for new ones. Set "
+            f"{argument('false_rejects')} and {argument('target_accuracy')} to 0 for the change, and calibrate again"
+        )
 
 
 def decisions_without_trace(decisions: Decisions | None, contents: Contents) -> Decisions | None:

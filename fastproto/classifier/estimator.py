@@ -269,10 +269,14 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         decisions = changes.decisions_that_last(self._snapshot.known_decisions, contents, self._aims)
         snapshot = Snapshot(contents, decisions, self.shortlist)
         aims_may_fail = self.target_accuracy or not changes.can_hold_out_enough(contents, self._aims)
-        if aims_may_fail and (problem := self._why_aims_fail(snapshot)):
+        problem = self._why_aims_fail(snapshot) if aims_may_fail else None
+        if problem:
             earlier = self.prepared().decisions
             snapshot = Snapshot(contents, changes.outdated(earlier, contents, earlier.calibration), self.shortlist)
             self.rejection(snapshot)  # raises if the aims were not met before the change either
+        if (problem or decisions) and any(self._aims) and not contents.is_tuned:
+            changes.check_thresholds_still_fit(self.prepared(), snapshot.prepared(), self.rejection(snapshot))
+        if problem:
             warnings.warn(f"the thresholds stay as they were, unchecked, since {problem}", stacklevel=3)
         return self._hold(snapshot)
 

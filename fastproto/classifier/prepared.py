@@ -19,6 +19,7 @@ from fastproto.classifier.decisions import (
     is_clearly_worse,
 )
 from fastproto.classifier.pool_regression import PooledSupport, PoolRegression, Solution
+from fastproto.classifier.rejection import Rejection
 from fastproto.devices import upload
 from fastproto.models.batches import first_tensor
 from fastproto.models.heads.solutions import Solutions, solved
@@ -149,6 +150,17 @@ class PreparedClassifier:
                 calibration = dataclasses.replace(calibration, accuracy=self.fair_accuracy)
             self.known_decisions = Decisions(self.model.name, self.uses_names, calibration, "examples", self.uses_pool)
         return self.known_decisions
+
+    @torch.no_grad()
+    def rejected_examples(self, rejection: Rejection) -> Tensor:
+        """Whether each example is rejected when it is held out. It is empty if no class has one to spare."""
+        regression = self._regression() if self.uses_pool else None
+        held_out = regression.held_out(self.shots.folds(MOST_HELD_OUT)) if regression else self.held_out
+        if held_out is None:
+            return torch.zeros(0, dtype=torch.bool)
+        answers = self.decisions.calibration.with_figures(held_out, self.labels).answer_table
+        probabilities, logits, _ = answers.T
+        return rejection.rejects(logits, probabilities)
 
     def calibrated_on(self, query: Encoded, truth: Tensor) -> Decisions:
         """The decisions, with a calibration from other labelled examples."""

@@ -5,7 +5,8 @@ import dataclasses
 import json
 import logging
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 from fastproto.cli.file_flags import FLAGS, add_files
@@ -136,6 +137,7 @@ def _new(args: argparse.Namespace) -> "FewShotClassifier":
 
 def _updated(args: argparse.Namespace) -> "FewShotClassifier":
     """Classes are removed first, so that one command can replace a class's examples. Rows are forgotten last."""
+    from fastproto.classifier.rejection import Aims
     from fastproto.cli.files import in_case_of, load_classifier, main_options, read_files
 
     classifier = load_classifier(args.out, args)
@@ -145,14 +147,17 @@ def _updated(args: argparse.Namespace) -> "FewShotClassifier":
     examples, val, descriptions = _read(args, columns)
     unlabelled = _read_unlabelled(args, columns)
     to_forget = read_files(dataclasses.replace(main_options(args), labelled=False), args.forget, columns)
-    if args.remove:
-        classifier.remove(args.remove)
-    examples = in_case_of(classifier.classes_.tolist(), examples, args)
-    if examples or descriptions or unlabelled:
-        labels = _labels(examples)
-        classifier.partial_fit(examples, labels, classes=labels, descriptions=descriptions, unlabelled=unlabelled)
+    has_new_aims = any(getattr(args, name) not in (None, getattr(classifier, name)) for name in Aims._fields)
+    with _without_aims(classifier) if val or has_new_aims else nullcontext():
+        if args.remove:
+            classifier.remove(args.remove)
+        examples = in_case_of(classifier.classes_.tolist(), examples, args)
+        if examples or descriptions or unlabelled:
+            labels = _labels(examples)
+            classifier.partial_fit(examples, labels, classes=labels, descriptions=descriptions, unlabelled=unlabelled)
     if _filled(to_forget):
-        _forget(classifier, to_forget)
+        with _without_aims(classifier):
+            classifier.forget(to_forget)
     val = in_case_of(classifier.classes_.tolist(), val, args)
     try:
         return classifier.calibrate(val or None, _labels(val), args.false_rejects, args.target_accuracy)
@@ -165,9 +170,10 @@ def _updated(args: argparse.Namespace) -> "FewShotClassifier":
         ) from None
 
 
-def _forget(classifier: "FewShotClassifier", rows: list[Any]) -> None:
+@contextmanager
+def _without_aims(classifier: "FewShotClassifier") -> Iterator[None]:
     """The aims are checked afterwards, when --val or new ones may have come."""
     aims = classifier.false_rejects, classifier.target_accuracy
     classifier.false_rejects = classifier.target_accuracy = None
-    classifier.forget(rows)
+    yield
     classifier.false_rejects, classifier.target_accuracy = aims

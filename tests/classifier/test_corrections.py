@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from fastproto import FewShotClassifier
+from fastproto.cli import main
 from fastproto.data import Embedded
 from fastproto.episodes import evaluate_classifier
 from fastproto.scoring.identity import identities_of
@@ -122,6 +123,25 @@ def test_a_removal_that_leaves_too_few_examples_keeps_the_threshold_for_false_re
         classifier.remove(2, 3)
     assert classifier.summary().reject_below == threshold
     assert [row["label"] for row in classifier.classify(examples[:6])] == [0, 0, 0, 1, 1, 1]
+
+
+@pytest.mark.parametrize("aims", ["--val val.npz --false-rejects 0.02", "--false-rejects 0.1 --target-accuracy 0.85"])
+def test_a_removal_that_moves_every_logit_is_refused_with_a_way_on(aims, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    for seed, (name, counts) in enumerate({"train": [15] * 4, "val": [25] * 4, "first": [60]}.items()):
+        vectors, labels = blobs(counts, seed, 0.1)
+        np.savez(name, embeddings=vectors, labels=labels)
+    assert main(f"fit train.npz --out saved --model whitened {aims}".split()) == 0
+    before = (tmp_path / "saved").read_bytes()
+    assert main(["fit", "--out", "saved", "--remove", "1", "2", "3"]) == 1
+    assert "nothing was changed, since the old thresholds would reject" in capsys.readouterr().err
+    assert (tmp_path / "saved").read_bytes() == before
+
+    for way_on in ("--val first.npz", "--false-rejects 0.1 --target-accuracy 0"):
+        (tmp_path / "saved").write_bytes(before)
+        assert main(f"fit --out saved --remove 1 2 3 {way_on}".split()) == 0
+        rows = FewShotClassifier.load("saved").classify(blobs([200], 9, 0.1)[0])
+        assert np.mean([row["rejected"] for row in rows]) < 0.25
 
 
 def test_a_retyped_text_corrects_its_original():

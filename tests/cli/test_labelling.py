@@ -55,7 +55,7 @@ def test_vectors_go_through_a_sheet_and_are_forgotten(run, ending):
     assert "passed over 2 rows whose label is empty" in run(f"fit done.{ending} --out saved --add")
     added = FewShotClassifier.load("saved").snapshot().contents.encoded[0][len(X) :]
     np.testing.assert_array_equal(added, UNLABELLED[rows["row"][:3].astype(int) - 1])
-    assert "forgot 3 examples and 5 unlabelled rows" in run(f"fit --forget done.{ending} --out saved")
+    assert "forgetting 3 examples and 5 unlabelled rows" in run(f"fit --forget done.{ending} --out saved")
 
 
 def test_a_sheet_is_read_by_its_own_columns_whatever_was_kept_or_remembered(run):
