@@ -24,17 +24,17 @@ MORE_STEPS_THAN_FIT = 10**7
 @torch.no_grad()
 def initialise_as_published(model: MLMAN) -> None:
     """The linear layers and the LSTM's forward direction start from Glorot's, and all else from PyTorch's defaults."""
-    for layer in (*model.encoder.positions, model.encoder.conv, model.lstm):
-        layer.reset_parameters()
-    for layer in (model.project, model.compare[0], model.compare[2]):
-        nn.init.xavier_uniform_(layer.weight)
-        layer.bias.zero_()
-    lstm = model.lstm
-    for gate in (*lstm.weight_ih_l0.chunk(4), *lstm.weight_hh_l0.chunk(4)):
-        nn.init.xavier_uniform_(gate)
-    for bias in (lstm.bias_ih_l0, lstm.bias_hh_l0):
-        bias.zero_()
-        _, forget_gate, _, _ = bias.chunk(4)
+    for name, layer in model.named_modules():
+        if isinstance(layer, nn.Embedding | nn.Conv1d | nn.LSTM) and name != "encoder.words":
+            layer.reset_parameters()
+    for layer in model.modules():
+        if isinstance(layer, nn.Linear):
+            nn.init.xavier_uniform_(layer.weight)
+            layer.bias.zero_()
+    for source in ("ih", "hh"):
+        for gate in model.lstm.get_parameter(f"weight_{source}_l0").chunk(4):
+            nn.init.xavier_uniform_(gate)
+        _, forget_gate, _, _ = model.lstm.get_parameter(f"bias_{source}_l0").zero_().chunk(4)
         forget_gate.fill_(1)
 
 
@@ -51,7 +51,7 @@ def train_from(initialisation: str, args: argparse.Namespace) -> None:
     relations = data.read_relations(tuple(args.train), args.test)
     words = data.read_word_vectors(args.vectors)
     model = MLMAN(words.vocabulary, word_dim=words.vectors.shape[1])
-    model.encoder.words.weight.copy_(words.vectors)
+    model.get_parameter("encoder.words.weight").copy_(words.vectors)
     if initialisation == "authors":
         initialise_as_published(model)
     interrupt_after(args.minutes)

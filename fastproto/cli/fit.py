@@ -137,7 +137,6 @@ def _new(args: argparse.Namespace) -> "FewShotClassifier":
 
 def _updated(args: argparse.Namespace) -> "FewShotClassifier":
     """Classes are removed first, so that one command can replace a class's examples. Rows are forgotten last."""
-    from fastproto.classifier.rejection import Aims
     from fastproto.cli.files import in_case_of, load_classifier, main_options, read_files
 
     classifier = load_classifier(args.out, args)
@@ -147,7 +146,8 @@ def _updated(args: argparse.Namespace) -> "FewShotClassifier":
     examples, val, descriptions = _read(args, columns)
     unlabelled = _read_unlabelled(args, columns)
     to_forget = read_files(dataclasses.replace(main_options(args), labelled=False), args.forget, columns)
-    has_new_aims = any(getattr(args, name) not in (None, getattr(classifier, name)) for name in Aims._fields)
+    aims = (args.false_rejects, classifier.false_rejects), (args.target_accuracy, classifier.target_accuracy)
+    has_new_aims = any(given not in (None, old) for given, old in aims)
     with _without_aims(classifier) if val or has_new_aims else nullcontext():
         if args.remove:
             classifier.remove(args.remove)

@@ -34,7 +34,7 @@ def option(default: Any, flag_help: str | None = None, recorded: bool = True, pa
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingConfig:
-    """The keyword arguments of `train`. `fastproto train --help` explains those that have a flag.
+    """The keyword arguments of `train`. The help of `fastproto train` explains those that have a flag.
 
     Attributes:
         way, shot, queries, noise, seed, drop_small_classes, na_rate, dirichlet: as in `EpisodeSampler`.
