@@ -18,7 +18,7 @@ _SHOWN = 5  # of the weakest classes, and of the confusions
 
 @dataclass(frozen=True)
 class Report:
-    """What `evaluate` found. The fields are the keys of `fastproto evaluate --json`. Shares are from 0 to 1.
+    """What `evaluate` found. The fields are the keys of the command's JSON output. Shares are from 0 to 1.
 
     Attributes:
         accuracy, episode_accuracies: the mean over episodes, and each one's own in the sampler's order.
