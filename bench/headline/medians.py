@@ -18,7 +18,7 @@ def tables_in(text: str) -> list[Table]:
 
 def rounded(value: float) -> str:
     """To two digits or to a whole number, which is as much as repeats from run to run."""
-    return f"{value:,.0f}" if value >= 9.95 or value == 0 else f"{value:#.2g}"
+    return f"{value:,.0f}" if value >= 9.95 else f"{value:#.2g}"
 
 
 class Row(NamedTuple):
@@ -36,8 +36,11 @@ class Row(NamedTuple):
         return statistics.median(self.values(heading))
 
     def figure(self, heading: str) -> str:
-        """A dash stands for a figure that some run could not take."""
-        return "–" if any(run[heading] == "–" for run in self.runs) else rounded(self.median(heading))
+        return rounded(self.median(heading))
+
+    def megabytes(self, heading: str) -> str:
+        """A dash means that some run could not measure them."""
+        return "–" if any(run[heading] == "–" for run in self.runs) else f"{self.median(heading):,.0f}"
 
     def ratio(self, heading: str) -> str:
         return f"{self.figure(heading)}×"

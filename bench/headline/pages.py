@@ -63,8 +63,8 @@ def _models(rows: list[Row]) -> dict[str, str]:
                 NAMES[row.text("model")],
                 row.figure("fastproto s"),
                 row.ratio_and_range("× plain"),
-                row.figure("MB"),
-                row.figure("plain MB"),
+                row.megabytes("MB"),
+                row.megabytes("plain MB"),
             ]
             for row in work
         )
@@ -95,8 +95,8 @@ def _ops(rows: list[Row]) -> dict[str, str]:
             forward.ratio_and_range("× plain"),
             forward.ratio_and_range("× best"),
             both.ratio_and_range("× best"),
-            forward.figure("extra MB"),
-            forward.figure("plain MB"),
+            forward.megabytes("extra MB"),
+            forward.megabytes("plain MB"),
         ]
         for forward, both in passes
     )
@@ -137,7 +137,7 @@ def _search(rows: list[Row]) -> dict[str, str]:
             row.text(method),
             row.figure("s"),
             "" if row is ours else row.ratio_and_range("× ours"),
-            row.figure("extra MB"),
+            row.megabytes("extra MB"),
         ]
         for row in rows
     )

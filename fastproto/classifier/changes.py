@@ -217,7 +217,8 @@ def can_hold_out_enough(contents: Contents, aims: Aims) -> bool:
 def check_thresholds_still_fit(before: PreparedClassifier, after: PreparedClassifier, rejection: Rejection) -> None:
     """Raises if thresholds that were kept clearly reject more of the held-out examples than before the change.
 
-    A head such as `whitened` is fitted to all classes together, so a change can move every logit.
+    A head such as `whitened` is fitted to all classes together, so removing some can move every logit. After an
+    addition this test would mislead, since the new examples may be hard ones, as suggested rows are.
     """
     were_rejected, are_rejected = (prepared.rejected_examples(rejection) for prepared in (before, after))
     if not len(were_rejected) or not len(are_rejected):

@@ -274,7 +274,9 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
             earlier = self.prepared().decisions
             snapshot = Snapshot(contents, changes.outdated(earlier, contents, earlier.calibration), self.shortlist)
             self.rejection(snapshot)  # raises if the aims were not met before the change either
-        if (problem or decisions) and any(self._aims) and not contents.is_tuned:
+        keeps_thresholds = any(self._aims) and (problem or decisions)
+        has_lost_classes = len(contents.classes) < len(self.classes_)
+        if keeps_thresholds and has_lost_classes and not contents.is_tuned:
             changes.check_thresholds_still_fit(self.prepared(), snapshot.prepared(), self.rejection(snapshot))
         if problem:
             warnings.warn(f"the thresholds stay as they were, unchecked, since {problem}", stacklevel=3)

@@ -67,6 +67,6 @@ def test_every_speed_up_in_the_readme_has_its_range_beside_the_method():
     assert speed_ups <= set(re.findall(r"([\d.,]+×) \([\d.,]+–[\d.,]+\)", performance))
 
 
-@pytest.mark.parametrize(("value", "text"), [(0, "0"), (0.0372, "0.037"), (1, "1.0"), (9.96, "10"), (8217, "8,217")])
+@pytest.mark.parametrize(("value", "text"), [(0.0372, "0.037"), (1, "1.0"), (9.96, "10"), (8217, "8,217")])
 def test_a_figure_has_two_digits_or_is_whole(value, text):
     assert rounded(value) == text
