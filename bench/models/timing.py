@@ -32,9 +32,8 @@ def measure(job: Job, contenders: dict[str, Contender], device: str, visits: int
     def is_due(name: str, visit: int, best: Mapping[str, float]) -> bool:
         whole = for_whole_job(best)
         kind = name.partition(":")[0]
-        return (visit == 0 and name not in long_calls) or whole[name] < HOPELESS * min(
-            whole[other] for other in whole if other.startswith(kind)
-        )
+        has_no_time = visit == 0 and name not in long_calls
+        return has_no_time or whole[name] < HOPELESS * min(whole[other] for other in whole if other.startswith(kind))
 
     calls = {name: machine.synchronized(contender.call, device) for name, contender in contenders.items()}
     seconds = for_whole_job(best_seconds(calls, visits, SECONDS_A_VISIT, known=long_calls, is_due=is_due))

@@ -1,5 +1,6 @@
 """A model with its vocabulary and the record of its training."""
 
+from collections.abc import Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -71,6 +72,10 @@ class Checkpoint:
         """
         contents = read_folder(Path(folder))
         return cls.rebuild(folder, contents.description, contents.weights, contents.words, encoder, model)
+
+    def count_trained(self, classes: Iterable[Any]) -> int:
+        """How many of these classes the model was trained on."""
+        return len(set(classes) & set(self.training.get("classes", [])))
 
     def describe(self) -> tuple[dict[str, Any], Tensors]:
         """What `rebuild` needs: plain data, and the weights."""

@@ -64,7 +64,7 @@ class Task:
 
     def report(self, source: Checkpoint, inputs: Batch | None = None) -> Report:
         classes = self.sampler.classes
-        seen = len(set(classes) & set(source.training.get("classes", [])))
+        seen = source.count_trained(classes)
         if seen:
             warnings.warn(f"the model was trained on {seen} of these {len(classes)} classes", stacklevel=3)
         inputs = self.inputs_for(source.model) if inputs is None else inputs

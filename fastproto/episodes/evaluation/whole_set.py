@@ -97,7 +97,7 @@ def evaluate_classifier(
         seed=0,
         classes=len(number_of),
         sentences=len(unseen),
-        trained_classes=len(set(known) & set(snapshot.contents.source.training.get("classes", []))),
+        trained_classes=snapshot.contents.source.count_trained(known),
         left_out=len(examples) - len(unseen),
         unknown_words=unknown_words,
         top_k=k,
